@@ -1,0 +1,1 @@
+"""Detection, and a reader and writer for each format."""

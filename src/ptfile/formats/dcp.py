@@ -1,0 +1,146 @@
+"""Distributed checkpoints: `.metadata` places chunks, each a `torch.save` inside a larger file."""
+
+from __future__ import annotations
+
+import re
+from functools import partial
+from typing import Any
+
+from ptfile.dtypes import DType
+from ptfile.errors import CorruptError, Error, UnsupportedError
+from ptfile.formats.documents import malformed
+from ptfile.formats.hub import missing_shard
+from ptfile.formats.session import Contents, Session, SessionDialect
+from ptfile.sources.base import Source, Window
+from ptfile.sources.folders import Folder, inside, whole_file
+from ptfile.sources.records import Record
+from ptfile.tensors.base import Tensor, Unreadable, checked_index, checked_indexes, checked_shape
+from ptfile.tensors.chunked import Chunk, ChunkedTensor, DeferredTensor
+from ptfile.text import natural_order, quoted
+
+LONGEST_LIST = 1 << 20
+CHUNK_COST = 100
+
+
+def read(folder: Folder, session: Session) -> Contents:
+    names = [".metadata"]
+    if not folder.has(".metadata"):  # saved without collectives: an index for each rank
+        names = [name for name in folder.top_files() if re.fullmatch(r"__\d+\.metadata", name)]
+    entries: dict[str, list[Any]] = {}
+    places: dict[tuple[str, Any], Any] = {}
+    paths: dict[str, Any] = {}
+    indexes = [found for name in sorted(names, key=natural_order) if (found := folder.record(name))]
+    for index in indexes:
+        described = session.unpickle_record(index, SessionDialect(session, folder.name))
+        with malformed("it is not the index of a distributed checkpoint", index):
+            for name, entry in described.state_dict_metadata.items():
+                entries.setdefault(name, []).append(entry)
+            for key, place in described.storage_data.items():
+                offset = getattr(key, "offset", None)
+                at = None if offset is None else checked_indexes(offset, "chunk offset")
+                places.setdefault((str.__str__(key.fqn), at), place)
+            paths |= getattr(described, "planner_data", None) or {}
+    reader, tree = _Chunks(folder, session, places), dict[Any, Any]()
+    with malformed("it is not the index of a distributed checkpoint", indexes[0]):
+        for name, versions in entries.items():
+            is_tensor = hasattr(versions[0], "chunks")
+            value = reader.tensor(name, versions) if is_tensor else reader.value(name)
+            _place(tree, paths.get(name) or (name,), value, session)
+    return Contents("dcp", tree)
+
+
+class _Chunks:
+    def __init__(self, folder: Folder, session: Session, places: dict[Any, Any]) -> None:
+        self._folder, self._session, self._places = folder, session, places
+        self._files: dict[str, Record | Error] = {}
+
+    def _range(self, name: str, offsets: Any) -> Source:
+        place = self._places[name, offsets]
+        path = inside(place.relative_path, self._folder.name)
+        if path not in self._files:
+            self._files[path] = self._folder.record(path) or missing_shard(self._folder, path)
+        if isinstance(record := self._files[path], Error):
+            raise record
+        for transform in getattr(place, "transform_descriptors", None) or ():
+            if not transform.startswith("stream.zstd/"):
+                raise UnsupportedError(f"its chunks went through the extension {quoted(transform)}")
+        source, offset = record.as_source(), checked_index(place.offset, "position")
+        source.require(offset + checked_index(place.length, "length"))
+        return _Range(source, offset, place.length)
+
+    def _note(self, error: CorruptError) -> None:
+        if str(error) not in map(str, self._session.damage[-50:]):
+            self._session.damaged(error)
+
+    def value(self, name: str) -> Any:
+        try:
+            return self._session.read_part(whole_file(self._range(name, None), name)).tree
+        except CorruptError as error:
+            self._note(error)
+            return None
+
+    def tensor(self, name: str, versions: list[Any]) -> Tensor:
+        shape, properties = checked_shape(versions[0].size), versions[0].properties
+        dtype = properties.state_[0] if type(properties.state_) is tuple else properties.dtype
+        if not isinstance(dtype, DType):
+            raise UnsupportedError("its dtype is not one that ptfile knows", tensor=name)
+        chunks = []
+        try:
+            for chunk in (chunk for version in versions for chunk in version.chunks):
+                self._session.work.spend(CHUNK_COST)
+                offsets, sizes = (
+                    checked_indexes(chunk.offsets, "offset"),
+                    checked_shape(chunk.sizes),
+                )
+                if 0 not in sizes and (len(versions) == 1 or (name, offsets) in self._places):
+                    opener = _ChunkOpener(self._range(name, offsets), name, self._session)
+                    chunks.append(Chunk(offsets, DeferredTensor(dtype, sizes, opener)))
+        except CorruptError as error:
+            self._note(error)
+            self._session.has_faults = True
+            return Unreadable(dtype, shape, error)
+        return ChunkedTensor(dtype, shape, chunks)
+
+
+class _Range(Window):
+    def to_the_end(self) -> Source:
+        return Window(self._parent, self._start, self._parent.size - self._start)
+
+
+class _ChunkOpener:
+    """Opens a chunk later, perhaps on another thread or machine, so in a session of its own."""
+
+    def __init__(self, source: Any, name: str, session: Session) -> None:
+        self._source, self._name = source, name
+        self._new_session = partial(
+            Session, session._read, limits=session.limits, verify=session.verify
+        )
+
+    def __call__(self) -> Any:
+        session, source = self._new_session(), self._source
+        session.facts["places_shards"] = True
+        # In the safetensors variant, the tensors of a file form one document at its end.
+        rest = source.to_the_end()
+        is_document = rest.peek(4, 5) == b"\0\0\0\0{"
+        tree = session.read(session.own(rest if is_document else source)).tree
+        return tree.get(self._name) if is_document else tree
+
+
+def _place(tree: dict[Any, Any], path: Any, value: Any, session: Session) -> None:
+    """Integer steps stand for lists, as in torch's own planner."""
+    node: Any = tree
+    session.work.spend(len(path))
+    for step, following in zip(path, [*path[1:], None], strict=True):
+        if type(step) not in (str, int):
+            raise TypeError("a step of a path is neither a name nor an index")
+        if type(node) is list:
+            if not 0 <= step < LONGEST_LIST:
+                raise ValueError("an index in a path is out of range")
+            session.work.spend(max(step - len(node), 0))
+            node += [None] * (step + 1 - len(node))
+        existing = node[step] if type(node) is list else node.get(step)
+        if following is None:
+            node[step] = value
+        elif existing is None:
+            node[step] = [] if type(following) is int else {}
+        node = node[step]

@@ -1,0 +1,50 @@
+"""Plain pickles, as `pickle.dump` and dill write them, and joblib's, with arrays in between."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+from ptfile.errors import UnsupportedError
+from ptfile.formats.session import Contents, Session, SessionDialect
+from ptfile.pickling.machine import Machine
+from ptfile.pickling.opaque import Opaque
+from ptfile.pickling.stream import Stream
+from ptfile.rebuild.arrays import array_in
+from ptfile.sources.base import Source
+from ptfile.sources.records import Record
+from ptfile.tensors.base import checked_shape
+
+
+class _PickleDialect(SessionDialect):
+    def build(self, machine: Machine, target: Any, state: Any) -> Any:
+        # scikit-learn once carried joblib as sklearn.externals.joblib.
+        name = target.class_.rpartition("joblib.")[2] if isinstance(target, Opaque) else ""
+        if name == "numpy_pickle.NumpyArrayWrapper":
+            return self._joblib_array(machine.stream, state)
+        if name in ("numpy_pickle.NDArrayWrapper", "numpy_pickle.ZNDArrayWrapper"):
+            raise UnsupportedError("joblib before 0.10 kept arrays in side files; open those")
+        return super().build(machine, target, state)
+
+    def _joblib_array(self, stream: Stream, state: Any) -> Any:
+        dtype, shape = state["dtype"], checked_shape(state["shape"])
+        if isinstance(dtype, Opaque):
+            raise UnsupportedError("a joblib array has a dtype whose size cannot be told")
+        if dtype.hasobject:
+            with self.session.nested(self.file):
+                return self.session.unpickle(stream, self)
+        if state.get("numpy_array_alignment_bytes") is not None:
+            stream.take(stream.take(1)[0])
+        nbytes = prod(shape) * dtype.itemsize
+        stream.source.require(stream.tell() + nbytes)
+        record = Record(stream.source, stream.tell(), nbytes, f"array at {stream.tell()}")
+        stream.skip(nbytes)
+        self.session.storages.append(record)
+        self.session.facts["joblib"] = True
+        return array_in(record, dtype, shape, state["order"] == "F", state.get("subclass"))
+
+
+def read(source: Source, session: Session) -> Contents:
+    stream = Stream(source, session.limits)
+    tree = session.unpickle(stream, _PickleDialect(session, source.name))
+    return Contents("pickle", tree, end=stream.tell())

@@ -1,0 +1,189 @@
+"""A list of files that are one checkpoint: the parts of a split file, or one file a rank."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from ptfile.errors import CorruptError, Error, UsageError, warn
+from ptfile.formats.session import Contents, Session
+from ptfile.formats.sniff import HEAD, sniff
+from ptfile.pickling.opaque import Opaque
+from ptfile.recursion import Recursion, unwind
+from ptfile.sources.base import Joined, Source
+from ptfile.sources.folders import Folder, whole_file
+from ptfile.sources.locations import display_name
+from ptfile.tensors.base import Tensor, Unreadable
+from ptfile.tensors.chunked import ChunkedTensor, concatenated
+from ptfile.tensors.comparing import same_bytes
+from ptfile.text import listing, natural_order, quoted
+from ptfile.trees.children import label_of
+from ptfile.trees.names import check_depth, trail_keys
+
+_COUNTER = re.compile(r"(?P<stem>.*?)(?P<count>[0-9]{1,9}|[a-z]{2})", re.DOTALL)
+_SCALARS = (str, bytes, int, float, type(None))
+MERGE_COST = 8
+
+
+def read_list(
+    locations: Sequence[Any], session: Session, resolve: Callable[[Any, Session], Source | Folder]
+) -> Contents:
+    if not locations:
+        raise UsageError("the list of files is empty")
+    sources = []
+    for location in locations:
+        if isinstance(found := resolve(location, session), Folder):
+            raise UsageError(
+                "a list holds the files of one checkpoint, not folders", file=found.name
+            )
+        sources.append(found)
+    if not all(sniff(source.peek(0, HEAD)) for source in sources) and not _are_ranks(sources):
+        return session.read(Joined(_in_split_order(sources), display_name(locations)))
+    if len({source.name for source in sources}) == len(sources):
+        sources.sort(key=lambda source: natural_order(source.name))
+    shards = [session.read_part(whole_file(source, "")) for source in sources]
+    merger = _Merger(session, display_name(locations))
+    tree = unwind(merger.merge([shard.tree for shard in shards], None, 0))
+    merger.finish()
+    metadata = {key: value for shard in shards for key, value in shard.metadata.items()}
+    return Contents("ranks", tree, metadata)
+
+
+def _are_ranks(sources: list[Source]) -> bool:
+    """Two whole checkpoints among them: then the odd one out is a bad rank, not a part."""
+    return (
+        sum(
+            sniff(source.peek(0, HEAD)) in ("legacy", "safetensors") or _is_whole_zip(source)
+            for source in sources
+        )
+        > 1
+    )
+
+
+def _is_whole_zip(source: Source) -> bool:
+    return source.peek(0, 4) == b"PK\3\4" and source.peek(max(source.size - 22, 0), 4) == b"PK\5\6"
+
+
+def _in_split_order(parts: list[Source]) -> list[Source]:
+    """Parts named as `split` names them are put in order, and none may be missing."""
+    matches = [found for part in parts if (found := _COUNTER.fullmatch(part.name))]
+    if len(matches) < len(parts) or len({found["stem"] for found in matches}) > 1:
+        return parts
+    counts = [found["count"] for found in matches]
+    if len({count.isdigit() for count in counts}) > 1 or len(set(counts)) < len(counts):
+        return parts
+    numbers = [int(c) if c.isdigit() else 26 * (ord(c[0]) - 97) + ord(c[1]) - 97 for c in counts]
+    ordered = sorted(zip(numbers, counts, parts, strict=True), key=lambda entry: entry[0])
+    for (number, count, _), (following, _, _) in zip(ordered, ordered[1:], strict=False):
+        if following > number + 1:
+            letters = "".join(chr(97 + digit) for digit in divmod(number + 1, 26) if digit < 26)
+            absent = str(number + 1).zfill(len(count)) if count.isdigit() else letters
+            raise CorruptError(
+                f"the part {quoted(os.path.basename(matches[0]['stem'] + absent))} is missing"
+            )
+    return [part for _, _, part in ordered]
+
+
+class _Merger:
+    """Lays the ranks' trees over one another. A tensor that cannot be joined becomes a fault."""
+
+    def __init__(self, session: Session, file: str) -> None:
+        self._session, self._file = session, file
+        self._unused = set(session.concat)
+        self._differing: list[str] = []
+        self._done: dict[tuple[int, ...], Any] = {}
+
+    def merge(self, nodes: list[Any], trail: Any, depth: int) -> Recursion:
+        first, identity = nodes[0], tuple(map(id, nodes))
+        if identity in self._done:
+            return self._done[identity]
+        check_depth(depth, self._session.limits)
+        if any(isinstance(node, Tensor) for node in nodes):
+            self._done[identity] = self._tensor(nodes, _name(trail))
+        elif len(nodes) == 1:
+            return first
+        elif all(isinstance(node, dict) for node in nodes):
+            merged: Any = OrderedDict() if type(first) is OrderedDict else {}
+            self._done[identity] = merged
+            if type(first) is OrderedDict:
+                vars(merged).update(vars(first))
+            for key in dict.fromkeys(key for node in nodes for key in node):
+                self._session.work.spend(MERGE_COST * len(nodes))
+                present = [node[key] for node in nodes if key in node]
+                merged[key] = yield self.merge(present, (trail, key), depth + 1)
+        elif all(type(node) in (list, tuple) and len(node) == len(first) for node in nodes):
+            self._done[identity] = items = []
+            for index, column in enumerate(zip(*nodes, strict=True)):
+                self._session.work.spend(MERGE_COST * len(nodes))
+                items.append((yield self.merge(list(column), (trail, index), depth + 1)))
+            self._done[identity] = items if type(first) is list else tuple(items)
+        else:
+            return (yield from self._other(nodes, trail, depth))
+        return self._done[identity]
+
+    def _other(self, nodes: list[Any], trail: Any, depth: int) -> Recursion:
+        first = nodes[0]
+        if all(isinstance(node, Opaque) and node.class_ == first.class_ for node in nodes):
+            self._done[tuple(map(id, nodes))] = first
+            for field in ("args_", "kwargs_", "items_", "state_"):
+                parts = [getattr(node, field) for node in nodes]
+                setattr(first, field, (yield self.merge(parts, trail, depth + 1)))
+        elif not all(type(node) is type(first) for node in nodes) or (
+            isinstance(first, (*_SCALARS, list, tuple))
+            and (not isinstance(first, _SCALARS) or any(n != first == first for n in nodes))
+        ):
+            self._differing.append(_name(trail))
+        return first
+
+    def _tensor(self, parts: list[Any], name: str) -> Tensor:
+        first: Tensor = next(part for part in parts if isinstance(part, Tensor))
+        pattern = next((p for p in self._session.concat if fnmatchcase(name, p)), None)
+        self._unused.discard(pattern or "")
+        try:
+            if len(parts) == 1:
+                return first
+            if not all(isinstance(part, Tensor) and part.dtype is first.dtype for part in parts):
+                raise UsageError("the files disagree on its type; are they of one checkpoint?")
+            if all(isinstance(part, ChunkedTensor) and part.shape == first.shape for part in parts):
+                chunks = [chunk for part in parts for chunk in part.shards]
+                return ChunkedTensor(first.dtype, first.shape, chunks)
+            if pattern is not None:
+                return _joined(parts, self._session.concat[pattern])
+            if all(same_bytes(first, part) for part in parts[1:]):
+                return first
+            raise UsageError(
+                f"this name is repeated in {len(parts)} files with different values, and they do "
+                "not record how to join them; if it is split over tensor-parallel ranks, give its "
+                f"axis with `ptfile convert --join --concat {quoted(name + ':AXIS')}`"
+            )
+        except Error as error:
+            self._session.has_faults = True
+            return Unreadable(first.dtype, first.shape, error._at(file=self._file))
+
+    def finish(self) -> None:
+        if self._unused:
+            raise UsageError(f"--concat {listing(sorted(self._unused))} matches no tensor")
+        if self._differing:
+            names = listing(self._differing)
+            warn(f"{self._file}: the files differ in {names}; the first file's values are used")
+
+
+def _name(trail: Any) -> str:
+    return ".".join(map(label_of, trail_keys(trail, 64))) or "tensor"
+
+
+def _joined(parts: list[Tensor], axis: int) -> Tensor:
+    first = parts[0]
+    if not -first.ndim <= axis < first.ndim:
+        raise UsageError(f"it has {first.ndim} axes, so it cannot be joined on axis {axis}")
+    axis %= first.ndim
+    if len({(part.shape[:axis], part.shape[axis + 1 :], part.ndim) for part in parts}) > 1:
+        shapes = ", ".join(str(list(part.shape)) for part in parts[:8])
+        raise UsageError(f"its parts ({shapes}) do not line up on axis {axis}")
+    if any(part.layout != "strided" or part.dtype.kind == "q" for part in parts):
+        raise UsageError("only dense tensors can be joined")
+    return concatenated(parts, axis)

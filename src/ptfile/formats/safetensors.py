@@ -1,0 +1,112 @@
+"""safetensors: a length, a JSON header, and data that the header's ranges must tile."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+from ptfile.dtypes import BY_SAFETENSORS, DTYPES, UINT8
+from ptfile.errors import CorruptError, Error, UnsupportedError, warn
+from ptfile.formats.documents import malformed, parse_json
+from ptfile.formats.session import Contents, Session
+from ptfile.formats.sniff import HEAD, LARGEST_SAFETENSORS_HEADER, sniff
+from ptfile.sources.base import Source
+from ptfile.sources.records import Record
+from ptfile.tensors.base import Tensor, checked_index, checked_shape
+from ptfile.tensors.strided import PackedTensor, contiguous
+from ptfile.text import quoted
+
+if TYPE_CHECKING:
+    from ptfile.formats.writing import Plan
+
+METADATA = "__metadata__"
+FLOAT4_PAIRS = DTYPES["float4_e2m1fn_x2"]
+
+
+def read(source: Source, session: Session) -> Contents:
+    described = Record(source, 8, int.from_bytes(source.read(0, 8), "little"), "header")
+    start = 8 + described.nbytes
+    source.require(start)
+    session.work.spend(described.nbytes)
+    header = parse_json(session.content(described), described)
+    tree, records = {}, []
+    with malformed("it does not describe tensors", described):
+        metadata = header.pop(METADATA, None) or {}
+        if not all(isinstance(value, str) for value in metadata.values()):
+            raise ValueError("a value of its metadata is not a string")
+        for name, entry in header.items():
+            try:
+                records.append(_record(source, start, name, entry))
+                tree[name] = _tensor(records[-1], entry)
+            except Error as error:
+                raise error._at(tensor=name) from None
+    end = _check_tiling(records, start)
+    if end > source.size:
+        session.damaged(source.truncated(end))
+        for record in records:
+            if record.nbytes and record.position + record.nbytes > source.size:
+                session.lose(record, source.truncated(end))
+    elif end < source.size and not sniff(source.peek(end, HEAD)):
+        problem = f"{source.size - end} bytes follow its last tensor, which safetensors forbids"
+        session.damaged(CorruptError(problem, file=source.name))
+    if "DCP_SHARDING_INFO" in metadata and not session.facts.get("places_shards"):
+        warn(f"{source.name}: one rank of a distributed run wrote it; its tensors may be shards")
+    session.storages += records
+    return Contents("safetensors", tree, metadata, end)
+
+
+def _record(source: Source, start: int, name: str, entry: Any) -> Record:
+    begin, end = (checked_index(n, "offset") for n in entry["data_offsets"])
+    return Record(source, start + begin, end - begin, name)
+
+
+def _tensor(record: Record, entry: Any) -> Tensor:
+    dtype, shape = BY_SAFETENSORS.get(entry["dtype"]), checked_shape(entry["shape"])
+    if dtype is None:
+        raise UnsupportedError(f"its dtype {quoted(str(entry['dtype']))} is not one ptfile knows")
+    if prod(shape) * dtype._bits != 8 * record.nbytes:
+        raise CorruptError(f"its {record.nbytes} bytes do not fit {dtype}{list(shape)}")
+    if dtype._bits >= 8:
+        return contiguous(record, dtype, shape)
+    if dtype._bits == 4 and shape[-1] % 2 == 0:  # torch counts pairs
+        return contiguous(record, FLOAT4_PAIRS, (*shape[:-1], shape[-1] // 2))
+    return PackedTensor(contiguous(record, UINT8, (record.nbytes,)), dtype, shape)
+
+
+def _check_tiling(records: list[Record], start: int) -> int:
+    end = start
+    for record in sorted(records, key=lambda record: (record.position, record.nbytes)):
+        if record.position != end:
+            how = "leave a gap after" if record.position > end else "overlap"
+            problem = f"its bytes {how} those of the tensor before it"
+            raise CorruptError(problem, file=record.source.name, tensor=record.name)
+        end += record.nbytes
+    return end
+
+
+def plan(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> Plan:
+    from ptfile.formats.writing import Plan, cannot_hold
+
+    header: dict[str, Any] = {METADATA: dict(sorted({"format": "pt", **metadata}.items()))}
+    for name, tensor in tensors.items():
+        shape = list(tensor.shape)
+        if not tensor.dtype._safetensors or (tensor.dtype is FLOAT4_PAIRS and not shape):
+            raise cannot_hold("safetensors", name, f"the dtype {tensor.dtype}")
+        if name == METADATA or any(
+            "\ud800" <= char <= "\udfff" for char in name * (not name.isascii())
+        ):
+            raise cannot_hold("safetensors", name, "this name", "rename it")
+        if tensor.dtype is FLOAT4_PAIRS:
+            shape[-1] *= 2
+        header[name] = {"dtype": tensor.dtype._safetensors, "shape": shape}
+    # Widest first, so that every tensor is aligned. The header keeps the tree's order.
+    order, offset = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize), 0
+    for name in order:
+        header[name]["data_offsets"] = [offset, offset := offset + tensors[name].nbytes]
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > LARGEST_SAFETENSORS_HEADER:
+        raise UnsupportedError("too many tensors for one safetensors header; use --max-shard-size")
+    return Plan([len(text).to_bytes(8, "little") + text, *(tensors[name] for name in order)])

@@ -1,0 +1,35 @@
+"""Tells a format by its first bytes. A file's name is never consulted."""
+
+from __future__ import annotations
+
+import re
+
+from ptfile.sources.compression import codec_of
+
+HEAD = 512
+LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+LARGEST_SAFETENSORS_HEADER = 100_000_000
+_LEGACY_FORMS = (b"\x8a\x0a" + LEGACY_MAGIC.to_bytes(10, "little"), b"%d" % LEGACY_MAGIC)
+# Protocols 0 and 1 have no marker, so these are the ways in which their picklers begin.
+_PICKLE = rb"\x80[\x02-\x05]|\(*(?:\([dl]p?|[}\]][q(]|[ci][\w.]+\r?\n[\w.]+\r?\n)|\(+[XU].\0?\0?"
+
+ZIP, LEGACY, TAR, SAFETENSORS, PICKLE = "zip", "legacy", "tar", "safetensors", "pickle"
+NPY, COMPRESSED = "npy", "compressed"
+
+
+def sniff(head: bytes) -> str | None:
+    # First, because the length with which it begins can look like any other format.
+    length = int.from_bytes(head[:8], "little")
+    if 2 <= length <= LARGEST_SAFETENSORS_HEADER and head[8:].lstrip()[:1] == b"{":
+        return SAFETENSORS
+    if head.startswith(b"PK\3\4"):
+        return ZIP
+    if head[:1] in b"\x80\x8aLI" and any(form in head[:40] for form in _LEGACY_FORMS):
+        return LEGACY
+    if head.startswith(b"\x93NUMPY"):
+        return NPY
+    if head[257:262] == b"ustar" and head[:1] != b"\x80":
+        return TAR
+    if codec_of(head):
+        return COMPRESSED
+    return PICKLE if re.match(_PICKLE, head, re.DOTALL) else None

@@ -1,0 +1,179 @@
+"""The records that torch keeps in a zip: `data.pkl` and its storages, zipped or unzipped."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ptfile.errors import CorruptError, UnsupportedError, warn
+from ptfile.formats.session import Contents, Session, SessionDialect
+from ptfile.formats.zip_container import two_records
+from ptfile.formats.zip_directory import ZipRecord, differ
+from ptfile.sources.folders import Archive, Folder
+from ptfile.sources.records import Record, lost_record
+from ptfile.tensors.strided import SWAP
+from ptfile.text import quoted, shorten
+
+MOST_HEADERS_CHECKED = 2000
+
+
+class TorchArchive:
+    """A folder of records under one root. Like torch, it ignores the case of names."""
+
+    def __init__(self, folder: Folder, root: str, session: Session) -> None:
+        self.session, self.file, self.root = session, folder.name, root
+        self._folder = folder
+        self.storages: dict[str, Record] = {}
+        self._find = folder.records.get if isinstance(folder, Archive) else folder.record
+        self._folded: dict[str, Record] = {}
+        if isinstance(folder, Archive):
+            self._fold_case(folder)
+        order = self.text("byteorder")
+        if order not in (None, "little", "big"):
+            raise CorruptError(f"the byte order is {quoted(order or '')}", file=self.file)
+        self.pending = SWAP * (order == "big")
+        session.facts |= {
+            "byte_order": order or "little",
+            "archive_version": self.text(".data/version") or self.text("version"),
+            "top_folder": root.rstrip("/"),
+            "alignment": self.text(".storage_alignment"),
+            "has_byte_order": order is not None,
+        }
+
+    def _fold_case(self, archive: Archive) -> None:
+        skip, names = len(self.root), "\n".join(archive.records)
+        below_root = names.replace(self.root, "") if skip else names
+        if below_root.lower() == below_root:
+            return
+        for name, record in archive.records.items():
+            if name.lower().startswith(self.root.lower()):
+                other = self._folded.setdefault(name[skip:].lower(), record)
+                # TorchScript and packages keep source files, whose case is their own affair.
+                if differ(other, record) and not name.lower().endswith((".py", ".debug_pkl")):
+                    self.session.damaged(two_records(record))
+
+    def record(self, name: str) -> Record | None:
+        return self._find(self.root + name) or self._folded.get(name.lower())
+
+    def names(self) -> list[str]:
+        return list(self._folder.subfolder(self.root).files())
+
+    def text(self, name: str) -> str | None:
+        record = self.record(name)
+        if record is None:
+            return None
+        try:
+            if record.nbytes > 1024:
+                raise record.blame(CorruptError(f"it holds {record.nbytes} bytes, not a word"))
+            return self.session.content(record).decode("utf-8", "replace").strip()
+        except CorruptError as error:
+            if name == "byteorder":  # without it no number can be trusted
+                raise
+            self.session.damaged(error)
+            return None
+
+    def require(self, name: str) -> Record:
+        record = self.record(name)
+        if record is None:
+            raise CorruptError("it is missing", file=self.file, record=self.root + name)
+        return record
+
+    def storage(self, name: str, key: str, nbytes: int) -> Record:
+        record = self.storages.get(name)
+        if record is None:
+            record = self._find(self.root + name) or self._folded.get(name.lower())
+            if record is None or not (type(record) is ZipRecord or _is_whole(record, nbytes)):
+                return self._lost(name, nbytes, "its storage is missing from the checkpoint")
+            record.key = key
+            self.storages[name] = record
+        if record.nbytes < nbytes:
+            problem = f"its storage is short: it has {record.nbytes} bytes and needs {nbytes}"
+            return self._lost(name, nbytes, problem)
+        return record
+
+    def _lost(self, name: str, nbytes: int, problem: str) -> Record:
+        self.session.has_faults = True
+        error = CorruptError(f"{problem}; `ptfile convert --salvage` recovers the other tensors")
+        return lost_record(self.file, self.root + shorten(name), nbytes, error)
+
+    def unpickle(self, record: Record, dialect: SessionDialect) -> Any:
+        tree = self.session.unpickle_record(record, dialect)
+        self.session.has_faults |= any(r.error for r in self.storages.values())
+        return tree
+
+    def finish(self) -> None:
+        """Hand the records over to the session."""
+        storages = list(self.storages.values())
+        self.session.storages += storages
+        if not isinstance(self._folder, Archive):
+            return
+        used = set(storages)
+        others = [record for record in self._folder.records.values() if record not in used]
+        self.session.side_records += others
+        # A damaged name in the directory would hide a record that changes the rest's meaning.
+        if len(others) <= MOST_HEADERS_CHECKED and not (others and others[0].source.remote):
+            for record in others:
+                try:
+                    if isinstance(record, ZipRecord) and not record.error:
+                        record.skip_header(
+                            record.source.read(record.position, record.header_size()), 0
+                        )
+                except CorruptError as error:
+                    self.session.damaged(record.blame(error))
+        filled = [record for record in storages if record.nbytes]
+        if filled and not any(r.crc for r in filled) and any(r.crc for r in others):
+            warn(
+                f"{self.file}: only its storages lack checksums, as when a file is saved under "
+                "skip_data; they may never have been filled"
+            )
+
+
+def _is_whole(record: Record, nbytes: int) -> bool:
+    is_whole_at = getattr(record, "is_whole_at", None)  # of the record at which a file was cut
+    return is_whole_at is None or bool(is_whole_at(nbytes))
+
+
+class ArchiveDialect(SessionDialect):
+    """Storages are the records `prefix + key + suffix`."""
+
+    def __init__(self, archive: TorchArchive, prefix: str, suffix: str = "") -> None:
+        super().__init__(archive.session, archive.file)
+        self.archive, self.pending = archive, archive.pending
+        self._prefix, self._suffix = prefix, suffix
+
+    def record(self, key: str, nbytes: int, itemsize: int) -> Record:
+        return self.archive.storage(self._prefix + key + self._suffix, key, nbytes)
+
+
+def read(folder: Folder, root: str, session: Session) -> Contents:
+    archive = TorchArchive(folder, root, session)
+    if archive.record("archive_format") or archive.record("serialized_state_dict.pt"):
+        from ptfile.formats import exported
+
+        contents = exported.read(archive)
+    elif archive.record(".data/extern_modules"):
+        from ptfile.formats import package
+
+        contents = package.read(archive)
+    elif archive.record("constants.pkl") and archive.record("data.pkl"):
+        from ptfile.formats import torchscript
+
+        contents = torchscript.read(archive)
+    elif archive.record("data.pkl"):
+        contents = Contents("zip", _read_saved(archive))
+    else:
+        from ptfile.formats import torchscript
+
+        if not archive.record("model.json"):
+            raise UnsupportedError("this is a torch archive of an unknown kind", file=folder.name)
+        contents = torchscript.read_described(archive)
+    archive.finish()
+    return contents
+
+
+def _read_saved(archive: TorchArchive) -> Any:
+    # Only the opt-in zip of torch 1.4 has no data/ but tensors/.
+    has_old_layout = not archive.record("data/0") and not archive.session.facts["has_byte_order"]
+    has_old_layout = has_old_layout and any(n.startswith("tensors/") for n in archive.names())
+    archive.session.facts["old_layout"] = has_old_layout
+    dialect = ArchiveDialect(archive, "tensors/" if has_old_layout else "data/")
+    return archive.unpickle(archive.require("data.pkl"), dialect)

@@ -1,0 +1,93 @@
+"""Opens a zip as an archive of records, or says how it is damaged."""
+
+from __future__ import annotations
+
+from ptfile.errors import CorruptError, Error
+from ptfile.formats import zip_directory
+from ptfile.formats.session import Session, SessionDialect
+from ptfile.formats.zip_directory import End
+from ptfile.sources.base import Source
+from ptfile.sources.folders import Archive
+from ptfile.sources.records import Record, lost_record
+
+NEAR_THE_END = 128 << 10  # a comment can be 64 KiB; anything further is trailing data
+
+
+def open_archive(source: Source, session: Session) -> tuple[Archive, int]:
+    """The archive that begins the source, and where it stops."""
+    try:
+        end = zip_directory.find_end(source, NEAR_THE_END) or _distant_end(source, session)
+        records, stop = (
+            zip_directory.read_directory(source, end, keep_crcs=session.verify),
+            end.stop,
+        )
+    except CorruptError as error:
+        from ptfile.formats.zip_walk import walk
+
+        session.damaged(error)
+        records, stop = list(walk(source)), source.size
+    try:
+        session.expansion.spend(sum([r.nbytes for r in records if type(r) is _PACKED]))
+    except Error as error:
+        raise error._at(file=source.name) from None
+    archive, shadowed = zip_directory.as_archive(records, source.name)
+    for record in shadowed:
+        session.side_records.append(record)
+        session.damaged(two_records(record))
+        session.lose(archive.records.get(record.name, record), two_records(record))
+    return archive, stop
+
+
+_PACKED = zip_directory.PackedRecord
+
+
+def two_records(record: Record) -> Error:
+    problem = "two different records have this name, and readers disagree on which one counts"
+    return record.blame(CorruptError(problem))
+
+
+def _distant_end(source: Source, session: Session) -> End:
+    needed = _least_size(source, session)
+    if needed <= source.size and not source.remote:
+        if end := zip_directory.find_end(source, source.size):
+            return end
+        tail = source.peek(max(source.size - 98, 0), 98)
+        if tail[-22:].startswith(zip_directory.END_SIGNATURE) and _is_own_end(tail, source):
+            raise zip_directory.damaged_directory(source)
+    raise source.truncated(max(needed, source.size + 1))
+
+
+def _is_own_end(tail: bytes, source: Source) -> bool:
+    """False for the end of a zip that lies inside a record, at which the file was cut."""
+    *_, size, offset, _ = zip_directory.END.unpack(tail[-22:])
+    return bool(source.size - size - offset <= 98 or offset == zip_directory.SATURATED)
+
+
+class _StorageSizes(SessionDialect):
+    def __init__(self, session: Session, file: str) -> None:
+        super().__init__(session, file)
+        self.sizes: dict[str, int] = {}
+
+    def record(self, key: str, nbytes: int, itemsize: int) -> Record:
+        self.sizes[key] = nbytes
+        return lost_record(self.file, key, nbytes, CorruptError("not read"))
+
+
+def _least_size(source: Source, session: Session) -> int:
+    """What the first record tells of the whole: torch puts its pickle there."""
+    from ptfile.formats.zip_walk import walk
+
+    header = source.peek(0, 300)
+    is_pickle_first = b"data.pkl" in header[30:]
+    has_sizes = len(header) >= 30 and not header[6] & 8
+    first = next(walk(source), None) if is_pickle_first or has_sizes else None
+    if first is None or not first.is_stored:
+        return int(getattr(first, "packed_size", 0))
+    sizes = _StorageSizes(session, source.name)
+    if is_pickle_first:
+        try:
+            session.unpickle_record(first, sizes)
+        except Error:
+            return first.nbytes
+    framing = zip_directory.LOCAL.size + zip_directory.ENTRY.size
+    return first.nbytes + sum(sizes.sizes.values()) + framing * (len(sizes.sizes) + 1)

@@ -1,0 +1,44 @@
+"""The bounds that keep a small file from costing much. docs/limits.md gives their reasons."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ptfile.errors import LimitError
+
+
+class Limits(NamedTuple):
+    """How much a file may ask for. Pass `limits=Limits(nesting=...)` to change one."""
+
+    pickle_bytes: int = 8 << 30
+    nesting: int = 100_000
+    names: int = 20_000_000
+    aliases: int = 250_000
+    expanded_bytes: int = 512 << 20
+    expansion: int = 100
+    wrappers: int = 8
+    view_bytes: int = 1 << 30
+
+
+DEFAULT_LIMITS = Limits()
+
+
+def exceeded(limits: Limits, field: str, problem: str) -> LimitError:
+    return LimitError(
+        f"{problem}, beyond the limit {field}={getattr(limits, field)}; if you trust the file, "
+        f"raise it with limits=ptfile.Limits({field}=N), or --limit {field}=N on the command line"
+    )
+
+
+class Allowance:
+    """A quantity that may be spent until a limit is reached."""
+
+    __slots__ = ("_field", "_limits", "_problem", "left")
+
+    def __init__(self, amount: int, limits: Limits, field: str, problem: str) -> None:
+        self.left, self._limits, self._field, self._problem = amount, limits, field, problem
+
+    def spend(self, amount: int = 1) -> None:
+        self.left -= amount
+        if self.left < 0:
+            raise exceeded(self._limits, self._field, self._problem)

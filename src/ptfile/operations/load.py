@@ -1,0 +1,180 @@
+"""`load`: the whole tree, with arrays for tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from ptfile.checkpoint import Checkpoint
+from ptfile.collector import CollectorPaused
+from ptfile.errors import Error, UsageError
+from ptfile.limits import Limits
+from ptfile.sources import jobs
+from ptfile.sources.jobs import Job, Progress
+from ptfile.sources.locations import AnySource, StorageOptions
+from ptfile.sources.reader import Reader, threads_for
+from ptfile.tensors import origins
+from ptfile.tensors.base import PLAIN, Array, MetaTensor, Tensor, whole
+from ptfile.tensors.chunked import ChunkedTensor
+from ptfile.tensors.derived import Derived
+from ptfile.tensors.memory import Loader
+from ptfile.tensors.nested import NestedTensor
+from ptfile.tensors.strided import ArrayTensor, StridedTensor
+from ptfile.trees.graph import Graph
+from ptfile.trees.names import Names
+from ptfile.trees.selection import Key
+
+FRAMEWORKS = ("numpy", "torch", "jax")
+
+
+def load(
+    source: AnySource,
+    *,
+    key: Key = None,
+    member: str | int | None = None,
+    verify: bool | None = None,
+    all_tensors: bool = False,
+    limits: Limits | None = None,
+    storage_options: StorageOptions = None,
+    mmap: bool = False,
+    framework: str = "numpy",
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> Any:
+    """What `torch.load` gives, with NumPy arrays for tensors and `Opaque`s for unknown objects.
+
+    Tensors that share a storage share memory. `mmap=True` maps the file copy-on-write, and skips
+    the tensors' checksums unless `verify=True`. `framework` may be "torch" or "jax".
+    """
+    if framework not in FRAMEWORKS:
+        raise UsageError(f"framework must be one of {', '.join(FRAMEWORKS)}, not {framework!r}")
+    jobs.thread_count(threads)
+    if framework != "numpy":
+        from ptfile.operations import frameworks
+
+        frameworks.import_framework(framework)
+    options = {"member": member, "limits": limits, "storage_options": storage_options}
+    with (
+        CollectorPaused(),
+        Checkpoint(source, key, all_tensors, verify=verify is not False, **options) as checkpoint,
+    ):
+        try:
+            graph = Graph(checkpoint.tree, checkpoint._session.limits)
+            reader = Reader(check=not mmap if verify is None else verify)
+            loading = _Loading(graph, reader, mmap=mmap, arrays=framework != "torch")
+            loading.run(threads, progress)
+            if framework != "numpy":
+                return frameworks.hand_over(framework, graph, loading.arrays)
+            return loading.as_numpy()
+        except Error as error:
+            raise _with_name(error, checkpoint) from None
+
+
+class _Loading:
+    def __init__(self, graph: Graph, reader: Reader, *, mmap: bool, arrays: bool) -> None:
+        self._graph, self._reader = graph, reader
+        self._assembled: list[Tensor] = []
+        self._composite: list[Tensor] = []
+        views: dict[int, StridedTensor] = {}
+        to_arrays: set[int] = set()
+        for number, tensor in graph.tensors.items():
+            if type(tensor) is StridedTensor:
+                views[number] = tensor
+                if arrays and tensor.dtype.kind in "fiubc":
+                    to_arrays.add(number)
+            elif isinstance(tensor, MetaTensor):
+                continue
+            elif fault := tensor._fault():
+                raise _marked(fault, tensor)
+            elif isinstance(tensor, ChunkedTensor | Derived):
+                self._assembled.append(tensor)
+            else:
+                self._composite.append(tensor)
+                views |= {id(part): part for part in _views_in(tensor)}
+        # A tensor that stays one must get a record in memory, even if it also becomes an array.
+        staying = graph.hashed.keys() | {id(p) for t in self._composite for p in _views_in(t)}
+        self._both = [views[number] for number in staying & to_arrays]
+        twins = [tensor._copy() for tensor in self._both]
+        self._twins = dict(zip(map(id, twins), self._both, strict=True))
+        to_arrays = (to_arrays - staying) | self._twins.keys()
+        self._loader = Loader([*views.values(), *twins], to_arrays, reader, mmap=mmap)
+        self.arrays = self._loader.arrays
+
+    def run(self, threads: int | None, progress: Progress | None) -> None:
+        records = list(self._loader.records)
+        total = sum([record.nbytes for record in records]) + sum(t.nbytes for t in self._assembled)
+        others = [record for t in self._assembled for record in t._records(opened_only=True)]
+        work = chain(self._loader.jobs(), self._assembly_jobs())
+        jobs.run(work, threads_for(records + others, threads), progress, total, ordered=False)
+        parts = {record for tensor in self._assembled for record in tensor._records()}
+        for record in self._reader.unfinished():
+            if record in parts:
+                self._reader.finish(record)
+        self._loader.finish()
+        for twin, tensor in self._twins.items():
+            self.arrays[id(tensor)] = self.arrays.pop(twin)
+        for tensor in self._composite:
+            _check_loaded(tensor, self._reader)
+
+    def _assembly_jobs(self) -> Iterator[Job]:
+        def assemble(tensor: Tensor) -> None:
+            try:
+                self.arrays[id(tensor)] = tensor._read(whole(tensor.shape), self._reader)
+            except Error as error:
+                raise _marked(error, tensor) from None
+
+        return (Job(t.nbytes, partial(assemble, t), alone=True) for t in self._assembled)
+
+    def as_numpy(self) -> Any:
+        graph, arrays = self._graph, self.arrays
+        replacements: dict[int, Array | Tensor] = dict(arrays)
+        for tensor in self._assembled:
+            tensor._form = tensor._form._replace(original=None)
+            if tensor.dtype.kind in "qp":
+                replacements[id(tensor)] = ArrayTensor(arrays[id(tensor)], tensor.dtype)
+        tree = graph.replace(replacements)
+        for number, tensor in graph.tensors.items():
+            is_special = tensor._form is not PLAIN or tensor.requires_grad or number in graph.hashed
+            if is_special and number in arrays:
+                origins.remember(arrays[number], tensor, is_key_too=number in graph.hashed)
+        return tree
+
+
+def _views_in(tensor: Tensor) -> Iterator[StridedTensor]:
+    if isinstance(tensor, StridedTensor):
+        yield tensor
+    for part in tensor._parts():
+        yield from _views_in(part)
+
+
+def _check_loaded(tensor: Tensor, reader: Reader) -> None:
+    if isinstance(tensor, NestedTensor):
+        tensor._found = None  # any that were made before are views of the file
+    try:
+        tensor._validate(reader)
+    except Error as error:
+        raise _marked(error, tensor) from None
+
+
+def _marked(error: Error, tensor: Tensor) -> Error:
+    """Tensors have no names here, so one gets a stand-in that `_with_name` resolves."""
+    return error._at(tensor=tensor._name or f"\0{id(tensor)}")
+
+
+def _with_name(error: Error, checkpoint: Checkpoint) -> Error:
+    """Names cost time, so they are worked out only when there is something to report."""
+    mark = error._tensor
+    if mark and not mark.startswith("\0"):
+        return error
+    error._tensor = ""
+    try:
+        named = Names(checkpoint.tree, checkpoint._session.limits, all_tensors=True).tensors
+    except Error:
+        named = {}
+    for name, tensor in named.items():
+        places = ((r.source.name, r.name) for r in tensor._records(opened_only=True))
+        if mark == f"\0{id(tensor)}" or (not mark and (error._file, error._record) in places):
+            return error._at(tensor=name, file=checkpoint._file)
+    return error._at(file=checkpoint._file)

@@ -1,0 +1,325 @@
+"""The pickle writer. Its output depends on the tree alone, and it does not recurse.
+
+Lists, tuples, dicts and scalars take the opcodes that torch's restricted unpickler knows.
+Everything else goes to a `reduce` function, which says how to write it or refuses.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from struct import Struct
+from typing import Any, NamedTuple
+
+from ptfile.errors import UnsupportedError
+from ptfile.pickling import opaque as origins
+from ptfile.pickling import opcodes as op
+from ptfile.pickling.opaque import Opaque
+from ptfile.recursion import Recursion, unwind
+
+_U8, _U16, _U32, _I32, _F64 = map(Struct, ("<BB", "<BH", "<BI", "<Bi", ">Bd"))
+_U64 = Struct("<BQ")
+_SCALARS = frozenset({type(None), bool, int, float, str})
+_SMALL_TUPLES = (op.EMPTY_TUPLE, op.TUPLE1, op.TUPLE2, op.TUPLE3)
+
+
+class Global(NamedTuple):
+    module: str
+    name: str
+
+
+_RECONSTRUCTOR = Global("copyreg", "_reconstructor")
+
+
+class RawBytes(NamedTuple):
+    """Bytes under their own opcode, which protocol 2 lacks but every Python 3 reads."""
+
+    data: Any
+
+
+class Persistent(NamedTuple):
+    key: Any
+
+
+class Same(NamedTuple):
+    """Write this value instead."""
+
+    value: Any
+
+
+class Call(NamedTuple):
+    maker: Any
+    args: tuple[Any, ...] = ()
+    state: Any = None
+    items: Iterable[tuple[Any, Any]] | None = None
+    appended: Iterable[Any] | None = None
+    origin: int = origins.CALL
+    kwargs: dict[str, Any] | None = None
+
+
+class Unwritable(Exception):
+    """A value that `reduce` refuses. The keys that lead to it are added on the way out."""
+
+    def __init__(self, problem: str) -> None:
+        self.problem = problem
+        self.reversed_steps: list[Any] = []
+
+
+def dumps(value: Any, reduce: Callable[[Any], Any], *, restricted: bool = True) -> bytearray:
+    """With `restricted`, what would need an opcode that torch refuses is `Unwritable`."""
+    writer = _Writer(reduce, restricted)
+    unwind(writer.each([value]))
+    writer.out.append(op.STOP)
+    return writer.out
+
+
+def opaque_reduction(value: Opaque) -> Any:
+    """How to write an `Opaque` back as it was read."""
+    maker = value._maker_
+    if value._origin_ == origins.EXTENSION:
+        return _Extension(maker)
+    if value._origin_ == origins.PERSISTENT:
+        return Persistent((value.args_ or (None,))[0])
+    renamed = Global(*value.class_.rpartition(".")[::2])
+    if value.args_ is None:
+        return Global(*maker) if maker and ".".join(maker) == value.class_ else renamed
+    if maker is None or origins.name_of(maker) != value.class_:
+        maker = renamed
+    items, appended = value.items_, value._appended_
+    if isinstance(items, list):
+        items, appended = None, items
+    if value._origin_ == origins.FROM_PAIRS:
+        return Call(maker, ([list(pair) for pair in (items or {}).items()],), value.state_)
+    if value._origin_ == origins.RECONSTRUCTED:
+        content: Any = value.items_
+        if content is None and origins.name_of(value._base_) == "builtins.tuple":
+            content = value.args_
+        elif content is None and value.args_:
+            content = value.args_[0]
+        return Call(_RECONSTRUCTOR, (maker, value._base_, content), value.state_)
+    pairs = items.items() if items else None
+    return Call(maker, value.args_, value.state_, pairs, appended, value._origin_, value.kwargs_)
+
+
+class _Extension(NamedTuple):
+    code: int
+
+
+class _Writer:
+    def __init__(self, reduce: Callable[[Any], Any], restricted: bool) -> None:
+        self._reduce, self._restricted = reduce, restricted
+        self.out = bytearray((op.PROTO, 2))
+        self._count = 0
+        self._by_id: dict[int, tuple[int, Any]] = {}  # holds the value, so its id is not reused
+        self._by_value: dict[Any, int] = {}
+        self._unfinished: dict[int, int] = {}
+
+    def _put(self) -> int:
+        index = self._count
+        self._count += 1
+        self.out += _U8.pack(op.BINPUT, index) if index < 256 else _U32.pack(op.LONG_BINPUT, index)
+        return index
+
+    def _get(self, index: int) -> None:
+        self.out += _U8.pack(op.BINGET, index) if index < 256 else _U32.pack(op.LONG_BINGET, index)
+
+    def _remember(self, value: Any) -> None:
+        self._by_id[id(value)] = (self._put(), value)
+
+    def _beyond_torch(self, what: str) -> None:
+        if self._restricted:
+            raise Unwritable(what)
+
+    def _scalar(self, value: Any) -> None:
+        kind, out = type(value), self.out
+        if kind is str:
+            if value in self._by_value:
+                self._get(self._by_value[value])
+            else:
+                self._counted(value.encode("utf-8", "surrogatepass"), op.BINUNICODE, op.BINUNICODE8)
+                self._by_value[value] = self._put()
+        elif kind is int:
+            if 0 <= value < 256:
+                out += _U8.pack(op.BININT1, value)
+            elif 0 <= value < 65536:
+                out += _U16.pack(op.BININT2, value)
+            elif -(1 << 31) <= value < 1 << 31:
+                out += _I32.pack(op.BININT, value)
+            else:
+                self._long(value)
+        elif kind is float:
+            out += _F64.pack(op.BINFLOAT, value)
+        else:
+            out.append(op.NONE if value is None else op.NEWTRUE if value else op.NEWFALSE)
+
+    def _long(self, value: int) -> None:
+        if id(value) in self._by_id:
+            self._get(self._by_id[id(value)][0])
+            return
+        data = value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)
+        if len(data) < 256:
+            self.out += _U8.pack(op.LONG1, len(data)) + data
+        else:
+            self._beyond_torch("an integer of more than 255 bytes")
+            self.out += _I32.pack(op.LONG4, len(data)) + data
+            self._remember(value)
+
+    def _counted(self, data: Any, code: int, code_for_huge: int) -> None:
+        if len(data) >> 32:
+            self._beyond_torch("a string of 4 GiB or more")
+            self.out += _U64.pack(code_for_huge, len(data))
+        else:
+            self.out += _U32.pack(code, len(data))
+        self.out += data
+
+    def _global(self, name: Global) -> None:
+        if name in self._by_value:
+            self._get(self._by_value[name])
+            return
+        if "\n" in name.module + name.name:
+            raise Unwritable("a class whose name holds a line break")
+        # Under protocol 2 an unpickler does not follow dots in a name.
+        first, *nested = name.name.split(".")
+        self.out += b"cbuiltins\ngetattr\n" * len(nested)
+        self.out += f"c{name.module}\n{first}\n".encode("utf-8", "surrogatepass")
+        for attribute in nested:
+            self._scalar(attribute)
+            self.out += bytes((op.TUPLE2, op.REDUCE))
+        self._by_value[name] = self._put()
+
+    def _at_once(self, value: Any) -> bool:
+        """Write the value if that takes no recursion."""
+        kind = type(value)
+        if kind in _SCALARS:
+            self._scalar(value)
+        elif kind is Global:
+            self._global(value)
+        elif kind is tuple and len(value) <= 16 and _SCALARS.issuperset(map(type, value)):
+            # Written anew each time: whether equal tuples are one object is an accident.
+            if len(value) > 3:
+                self.out.append(op.MARK)
+            for item in value:
+                self._scalar(item)
+            self.out.append(op.TUPLE if len(value) > 3 else _SMALL_TUPLES[len(value)])
+            if value:
+                self._put()
+        elif id(value) in self._by_id:
+            self._get(self._by_id[id(value)][0])
+        else:
+            return False
+        return True
+
+    def each(self, values: Iterable[Any], *, numbered: bool = False) -> Recursion:
+        for index, value in enumerate(values):
+            try:
+                if not self._at_once(value):
+                    yield self._compound(value)
+            except Unwritable as refusal:
+                if numbered:
+                    refusal.reversed_steps.append(index)
+                raise
+
+    def _compound(self, value: Any) -> Recursion:
+        kind = type(value)
+        if kind is tuple:
+            return self._tuple(value, numbered=True)
+        if kind is list or kind is dict:
+            self.out.append(op.EMPTY_LIST if kind is list else op.EMPTY_DICT)
+            self._remember(value)
+            return self._appended(value) if kind is list else self._items(value.items())
+        is_ours = kind in (Call, Persistent, RawBytes)
+        return self._reduced(None if is_ours else value, value if is_ours else self._reduce(value))
+
+    def _tuple(self, value: tuple[Any, ...], *, numbered: bool = False) -> Recursion:
+        if self._at_once(value):
+            return
+        if len(value) > 3:
+            self.out.append(op.MARK)
+        yield from self.each(value, numbered=numbered)
+        self.out.append(op.TUPLE if len(value) > 3 else _SMALL_TUPLES[len(value)])
+        if not numbered:
+            self._put()
+        elif not self._written_meanwhile(value):
+            self._remember(value)
+
+    def _written_meanwhile(self, value: Any) -> bool:
+        """In a cycle, the value was written while its parts were: keep that one."""
+        if id(value) not in self._by_id:
+            return False
+        self._beyond_torch("a tuple or object that contains itself")
+        self.out.append(op.POP)
+        self._get(self._by_id[id(value)][0])
+        return True
+
+    def _appended(self, values: Iterable[Any]) -> Recursion:
+        if values := list(values):
+            self.out.append(op.MARK)
+            yield from self.each(values, numbered=True)
+            self.out.append(op.APPENDS)
+
+    def _items(self, pairs: Iterable[tuple[Any, Any]]) -> Recursion:
+        if pairs := list(pairs):
+            self.out.append(op.MARK)
+            for pair in pairs:
+                try:
+                    yield from self.each(pair)
+                except Unwritable as refusal:
+                    refusal.reversed_steps.append(pair[0])
+                    raise
+            self.out.append(op.SETITEMS)
+
+    def _reduced(self, value: Any, how: Any) -> Recursion:
+        """Write `how`. It stands for `value`, unless that is None."""
+        kind = type(how)
+        if kind is Same:
+            if value is not None and type(how.value) in (list, dict):
+                self._by_id[id(value)] = (self._count, value)  # the index that it is about to get
+            yield from self.each([how.value])
+            return
+        if kind is Global:
+            self._global(how)
+            return
+        if kind is _Extension:
+            self.out += _I32.pack(op.EXT4, how.code)
+            return
+        if kind is Persistent:
+            yield from self.each([how.key])
+            self.out.append(op.BINPERSID)
+        elif kind is RawBytes:
+            self._counted(how.data, op.BINBYTES, op.BINBYTES8)
+        else:
+            yield from self._call(value, how)
+            return
+        if value is not None:
+            self._remember(value)
+
+    def _call(self, value: Any, call: Call) -> Recursion:
+        if value is not None:
+            self._unfinished[id(value)] = self._unfinished.get(id(value), 0) + 1
+            if self._unfinished[id(value)] > 100:
+                raise UnsupportedError("an object is one of its own arguments")
+        if call.origin == origins.INSTANCE:
+            self.out.append(op.MARK)
+            yield from self.each((call.maker, *call.args))
+            self.out.append(op.OBJ)
+        else:
+            yield from self.each([call.maker])
+            yield from self._tuple(tuple(call.args))
+            if call.kwargs and call.origin == origins.NEW:
+                yield from self.each([call.kwargs])
+                self.out.append(op.NEWOBJ_EX)
+            else:
+                self.out.append(op.NEWOBJ if call.origin == origins.NEW else op.REDUCE)
+        if value is None:
+            self._put()
+        elif self._written_meanwhile(value):
+            return
+        else:
+            self._remember(value)
+            del self._unfinished[id(value)]
+        if call.appended:
+            yield from self._appended(call.appended)
+        if call.items:
+            yield from self._items(call.items)
+        if call.state is not None:
+            yield from self.each([call.state])
+            self.out.append(op.BUILD)

@@ -1,0 +1,1 @@
+"""Tables from the globals that a pickle names to our own constructors."""

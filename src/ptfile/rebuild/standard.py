@@ -1,0 +1,216 @@
+"""Constructors for harmless values of the standard library.
+
+Each takes only the arguments that a pickler gives it, whose size the file has paid for.
+Any other call, such as `bytearray(10**12)`, stays an `Opaque`.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from ptfile.errors import Error
+from ptfile.pickling import opaque as origins
+from ptfile.pickling.machine import MALFORMED, OPCODE_COST, Machine
+from ptfile.pickling.opaque import Opaque, is_global, made_by
+
+FACTORIES = {f"builtins.{c.__name__}": c for c in (list, dict, set, tuple, int, float, str, bool)}
+FACTORIES["collections.OrderedDict"] = OrderedDict
+FACTORIES["collections.Counter"] = Counter
+CONSTANTS = {"builtins.Ellipsis": Ellipsis}
+_LATIN_1 = ("latin1", "latin-1")
+
+
+def or_opaque(constructor: Callable[..., Any]) -> Callable[..., Any]:
+    """Arguments that the constructor cannot use are no damage: the call is kept as it is."""
+
+    def lenient(machine: Machine, *args: Any) -> Any:
+        try:
+            return constructor(machine, *args)
+        except Error:
+            raise
+        except MALFORMED:
+            return NotImplemented
+
+    return lenient
+
+
+def raw_bytes(machine: Machine, value: Any) -> bytes | bytearray:
+    """Binary data. A Python 2 string was decoded if it happened to be UTF-8."""
+    if not isinstance(value, str | bytes | bytearray):
+        raise TypeError("it is not binary data")
+    machine.work.spend(len(value) // 4)
+    return value.encode() if isinstance(value, str) else value
+
+
+def _elements(machine: Machine, value: Any) -> Any:
+    if not isinstance(value, list | tuple | set | frozenset):
+        raise TypeError
+    machine.work.spend(OPCODE_COST * len(value))
+    return value
+
+
+def _only(kinds: Any, *values: Any) -> tuple[Any, ...]:
+    if not all(isinstance(value, kinds) for value in values):
+        raise TypeError
+    return values
+
+
+def _filled(make: Callable[[], Any], machine: Machine, content: Any = ()) -> Any:
+    if type(content) is tuple and not content:
+        return make()
+    pairs = _elements(machine, list(content.items()) if isinstance(content, dict) else content)
+    if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
+        raise TypeError
+    return machine.set_items(make(), list(chain.from_iterable(pairs)))
+
+
+def _defaultdict(machine: Machine, factory: Any = None) -> Any:
+    if factory is None:
+        return defaultdict()
+    return defaultdict(FACTORIES[factory.class_]) if is_global(factory) else NotImplemented
+
+
+def _appended(target: Any, machine: Machine, content: Any) -> Any:
+    machine.append(target, list(_elements(machine, content)))
+    return target
+
+
+def _set(machine: Machine, content: Any = ()) -> set[Any]:
+    machine.guards.keys(_elements(machine, content))
+    return set(content)
+
+
+def _encode(machine: Machine, text: Any, encoding: Any) -> Any:
+    if type(text) is not str or type(encoding) is not str or encoding not in _LATIN_1:
+        return NotImplemented
+    machine.work.spend(len(text) // 4)
+    return text.encode("latin-1")
+
+
+def _binary(kind: type, machine: Machine, content: Any = b"", *encoding: Any) -> Any:
+    if encoding:
+        content = _encode(machine, content, *encoding)
+    if isinstance(content, list):
+        return kind(_only(int, *_elements(machine, content)))
+    return kind(raw_bytes(machine, content))
+
+
+def _calendar(name: str, machine: Machine, state: Any, zone: Any = None) -> Any:
+    import datetime
+
+    # The classes would take these bytes unchecked, so they are unpacked here.
+    data = bytes(raw_bytes(machine, state))
+    if len(data) != {"date": 4, "time": 6, "datetime": 10}[name]:
+        raise ValueError
+    _only(datetime.timezone | None, zone)
+    year, microsecond = int.from_bytes(data[:2]), int.from_bytes(data[-3:])
+    if name == "date":
+        return datetime.date(year, data[2], data[3])
+    if name == "time":
+        return datetime.time(data[0] & 127, data[1], data[2], microsecond, zone, fold=data[0] >> 7)
+    day, clock = (year, data[2] & 127, data[3]), (data[4], data[5], data[6], microsecond)
+    return datetime.datetime(*day, *clock, zone, fold=data[2] >> 7)
+
+
+def _timedelta(machine: Machine, *parts: Any) -> Any:
+    import datetime
+
+    return datetime.timedelta(*map(_small, parts))
+
+
+def _timezone(machine: Machine, *args: Any) -> Any:
+    import datetime
+
+    return datetime.timezone(*_only(datetime.timedelta | str, *args))
+
+
+def _decimal(machine: Machine, text: Any) -> Any:
+    import decimal
+
+    if type(text) is not str or len(text) > 1000:
+        return NotImplemented
+    return decimal.Decimal(text, decimal.Context(traps=[decimal.InvalidOperation]))
+
+
+def _path(name: str, machine: Machine, *parts: Any) -> Any:
+    from ptfile.rebuild.paths import PATH_CLASSES
+
+    length = sum(map(len, _only(str, *parts)))
+    machine.work.spend(length)
+    return PATH_CLASSES[name](*parts) if length < 1 << 15 else NotImplemented
+
+
+def _small(number: Any) -> int:
+    if not isinstance(number, int) or number.bit_length() > 256:
+        raise TypeError
+    return number
+
+
+def _reconstructor(machine: Machine, class_: Any, base: Any, value: Any) -> Any:
+    if not isinstance(class_, Opaque):
+        return NotImplemented
+    made = made_by(class_, origins.RECONSTRUCTED, ())
+    made._base_ = base
+    if type(value) in (dict, list):
+        machine.work.spend(OPCODE_COST * len(value))
+        machine.guards.keys(value if type(value) is dict else ())
+        made.items_ = value.copy()
+    elif value is not None:
+        made.args_ = value if type(value) is tuple else (value,)
+    return made
+
+
+def _new_object(machine: Machine, class_: Any, args: Any, kwargs: Any = None) -> Any:
+    if not isinstance(class_, Opaque) or class_.class_.startswith(("copyreg.", "torch._tensor.")):
+        return NotImplemented  # those call on in turn, which could go on for ever
+    return machine.call(class_, args, origins.NEW, kwargs)
+
+
+def adopt_pairs(machine: Machine, made: Opaque) -> Opaque:
+    """Python 2 pickles a subclass of OrderedDict as a call with a list of [key, value] lists."""
+    args = made.args_ or ()
+    if made._origin_ != origins.CALL or len(args) != 1 or type(args[0]) is not list:
+        return made
+    pairs = _elements(machine, args[0])
+    if pairs and all(type(p) is list and len(p) == 2 and type(p[0]) in (str, int) for p in pairs):
+        items = machine.set_items({}, list(chain.from_iterable(pairs)))
+        if len(items) == len(pairs):
+            made.args_, made.items_, made._origin_ = (), items, origins.FROM_PAIRS
+    return made
+
+
+_CONSTRUCTORS: dict[str, Callable[..., Any]] = {
+    "collections.OrderedDict": partial(_filled, OrderedDict),
+    "collections.Counter": partial(_filled, Counter),
+    "collections.defaultdict": _defaultdict,
+    "collections.deque": lambda m, items=(), most=None: _appended(deque((), most), m, items),
+    "builtins.dict": partial(_filled, dict),
+    "builtins.list": lambda m, items=(): _appended([], m, items),
+    "builtins.tuple": lambda m, items=(): tuple(_elements(m, items)),
+    "builtins.set": _set,
+    "builtins.frozenset": lambda m, items=(): frozenset(_set(m, items)),
+    "builtins.bytes": partial(_binary, bytes),
+    "builtins.bytearray": partial(_binary, bytearray),
+    "builtins.complex": lambda m, *parts: complex(*_only(int | float, *parts)),
+    "builtins.range": lambda m, *parts: range(*map(_small, parts)),
+    "builtins.slice": lambda m, *parts: slice(*(p if p is None else _small(p) for p in parts)),
+    "_codecs.encode": _encode,
+    "copyreg._reconstructor": _reconstructor,
+    "copyreg.__newobj__": lambda m, class_, *args: _new_object(m, class_, args),
+    "copyreg.__newobj_ex__": _new_object,
+    "datetime.timedelta": _timedelta,
+    "datetime.timezone": _timezone,
+    "decimal.Decimal": _decimal,
+    **{f"datetime.{name}": partial(_calendar, name) for name in ("date", "time", "datetime")},
+    **{
+        f"{module}.{purity}{system}Path": partial(_path, f"{purity}{system}Path")
+        for module in ("pathlib", "pathlib._local")  # the second is Python 3.13's
+        for purity in ("", "Pure")
+        for system in ("Posix", "Windows")
+    },
+}
+CONSTRUCTORS = {name: or_opaque(constructor) for name, constructor in _CONSTRUCTORS.items()}

@@ -1,0 +1,64 @@
+"""Values that remember which class they stand for, and torch's small non-tensor objects."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ptfile.pickling.opaque import Opaque, attribute_dicts, is_global
+
+QSCHEMES = frozenset(
+    f"torch.per_{name}"
+    for name in (
+        "tensor_affine",
+        "tensor_symmetric",
+        "channel_affine",
+        "channel_symmetric",
+        "channel_affine_float_qparams",
+    )
+)
+GET_LAYOUT = "torch.serialization._get_layout"
+
+
+class Size(tuple[int, ...]):
+    """A `torch.Size`."""
+
+    __slots__ = ()
+
+
+class Unnamed(dict[Any, Any]):
+    """A dict whose tensors are not weights, and get names only on request."""
+
+    __slots__ = ()
+
+
+class WrapperSubclass(Opaque):
+    """A tensor subclass whose data lies in its attributes. `_base_` is its rebuilding call."""
+
+    __slots__ = ()
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {key: value for held in attribute_dicts(self.state_) for key, value in held.items()}
+
+    @property
+    def dtype(self) -> Any:
+        return self.attributes.get("dtype", self._base_[2][1])
+
+    @property
+    def shape(self) -> Any:
+        return self.attributes.get("shape", self._base_[2][2])
+
+
+def torch_value_text(value: Any) -> str | None:
+    """The text of a device, layout or quantization scheme, which torch takes as plain data."""
+    if type(value) is not Opaque or value.state_ is not None or value.items_ is not None:
+        return None
+    if is_global(value):
+        return value.class_ if value.class_ in QSCHEMES else None
+    args = value.args_ or ()
+    kinds = tuple(map(type, args))
+    if not is_global(value._maker_) or value.kwargs_ or kinds not in ((str,), (str, int)):
+        return None
+    if value.class_ == "torch.device" and (len(args) == 1 or args[1].bit_length() < 32):
+        return ":".join(map(str, args))
+    return str(args[0]) if value.class_ == GET_LAYOUT and len(args) == 1 else None

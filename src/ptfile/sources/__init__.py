@@ -1,0 +1,1 @@
+"""Bytes at an offset, wherever they lie, and atomic output."""

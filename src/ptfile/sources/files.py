@@ -1,0 +1,185 @@
+"""Local files. A descriptor is held, so a file that is replaced keeps reading as it was.
+
+Only a checkpoint of very many files gives descriptors back; such a file is checked when reopened.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+from ptfile.errors import CorruptError, TruncatedError
+from ptfile.sources.base import MemorySource, Source
+
+MOST_OPEN_FILES = 48  # of one checkpoint; macOS gives a process 256
+SPOOL_IN_MEMORY = 1 << 20
+POSITIONAL_READS = hasattr(os, "preadv")
+
+
+class DescriptorPool:
+    """The files of one checkpoint that hold a descriptor, oldest first."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self._holders: dict[FileSource, None] = {}
+
+    def admit(self, source: FileSource) -> None:
+        with self.lock:
+            excess = len(self._holders) + 1 - MOST_OPEN_FILES
+            for holder in [h for h in self._holders if not h._readers][: max(excess, 0)]:
+                holder._release()
+                del self._holders[holder]
+            self._holders[source] = None
+
+
+class FileSource(Source):
+    reopens = True
+    fingerprint: tuple[int, int, int]
+    _file: io.FileIO | None = None
+
+    def __init__(self, path: str, pool: DescriptorPool | None = None, name: str = "") -> None:
+        self.name, self._path = name or path, os.path.abspath(path)
+        self._adopt(io.FileIO(path), pool)
+
+    def _adopt(self, file: io.FileIO, pool: DescriptorPool | None) -> None:
+        self._file, self._pool, self._readers = file, pool, 0
+        self._lock = pool.lock if pool else threading.RLock()
+        self.fingerprint = _fingerprint(file)
+        self.size = self.fingerprint[0]
+        if pool:
+            pool.admit(self)
+
+    def _acquire(self) -> io.FileIO:
+        with self._lock:
+            self.require(0)
+            if self._file is None:
+                self._file = _open_unchanged(self._path, self.fingerprint)
+                if self._pool:
+                    self._pool.admit(self)
+            self._readers += 1
+            return self._file
+
+    def _done(self) -> None:
+        with self._lock:
+            self._readers -= 1
+            if self.closed:
+                self._release()
+
+    def _release(self) -> None:
+        # Closing under a reader would let it read whichever file gets the number next.
+        if self._file is not None and not self._readers:
+            self._file.close()
+            self._file = None
+
+    def _fill(self, offset: int, view: memoryview) -> None:
+        file = self._acquire()
+        try:
+            while len(view):
+                if POSITIONAL_READS:
+                    count = os.preadv(file.fileno(), [view[: 1 << 30]], offset)
+                else:
+                    with self._lock:
+                        file.seek(offset)
+                        count = file.readinto(view[: 1 << 30]) or 0
+                if not count:
+                    raise TruncatedError("the file was truncated while open", file=self.name)
+                offset, view = offset + count, view[count:]
+        finally:
+            self._done()
+
+    def _get(self, offset: int, length: int) -> bytes:
+        if POSITIONAL_READS and length < 1 << 30:
+            file = self._acquire()
+            try:
+                data = os.pread(file.fileno(), length, offset)
+            finally:
+                self._done()
+            if len(data) == length:
+                return data
+        return super()._get(offset, length)
+
+    def map(self) -> Any:
+        import mmap
+
+        file = self._acquire()
+        try:
+            return mmap.mmap(file.fileno(), self.size, access=mmap.ACCESS_COPY)
+        except (OSError, ValueError):
+            return None
+        finally:
+            self._done()
+
+    def close(self) -> None:
+        with self._lock:
+            super().close()
+            self._release()
+
+    def __del__(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self._path, self.name, self.fingerprint)
+
+
+class SpooledSource(FileSource):
+    """A temporary file of our own, which vanishes when it is closed."""
+
+    reopens = False
+
+    def __init__(self, file: io.FileIO, name: str) -> None:
+        self.name = name
+        self._adopt(file, None)
+
+    def is_original(self) -> bool:
+        return False
+
+
+def spool(pieces: Iterable[bytes], name: str) -> Source:
+    """Make a stream seekable. All but a small one goes to a temporary file."""
+    pieces, head = iter(pieces), bytearray()
+    for piece in pieces:
+        head += piece
+        if len(head) > SPOOL_IN_MEMORY:
+            break
+    else:
+        return MemorySource(head, name, embedded=True)
+    import tempfile
+
+    with tempfile.TemporaryFile() as file:
+        file.write(head)
+        for piece in pieces:
+            file.write(piece)
+        file.flush()
+        return SpooledSource(io.FileIO(os.dup(file.fileno())), name)
+
+
+def _fingerprint(file: io.FileIO) -> tuple[int, int, int]:
+    # No device number: it differs between machines that mount the same file.
+    status = os.fstat(file.fileno())
+    return status.st_size, status.st_mtime_ns, status.st_ino
+
+
+def _open_unchanged(path: str, fingerprint: tuple[int, int, int]) -> io.FileIO:
+    file = io.FileIO(path)
+    if _fingerprint(file) != fingerprint:
+        file.close()
+        raise CorruptError("the file has changed since it was opened; open it again", file=path)
+    return file
+
+
+def _reopen(path: str, name: str, fingerprint: tuple[int, int, int]) -> FileSource:
+    source = FileSource.__new__(FileSource)
+    source.name, source._path = name, path
+    source._adopt(_open_unchanged(path, fingerprint), None)
+    # Thousands of tensors may arrive one by one; each holds a descriptor only once it is read.
+    source._release()
+    source._pool = _REOPENED
+    source._lock = _REOPENED.lock
+    return source
+
+
+_REOPENED = DescriptorPool()

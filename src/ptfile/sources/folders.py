@@ -1,0 +1,121 @@
+"""`Folder`: named records, whether they lie in a directory, an archive or an object store."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection, Mapping
+
+from ptfile.errors import CorruptError, UsageError
+from ptfile.sources.base import Source
+from ptfile.sources.records import Record
+from ptfile.text import quoted
+
+MOST_LISTED_FILES = 200_000
+
+
+class Folder:
+    """Names use `/`, and never lead outside the folder."""
+
+    name: str
+    is_archive = False
+
+    def record(self, name: str) -> Record | None:
+        raise NotImplementedError
+
+    def top_files(self) -> Collection[str]:
+        return [name for name in self.files() if "/" not in name]
+
+    def files(self) -> Collection[str]:
+        """Every file at any depth. A web server, which cannot list, gives none."""
+        raise NotImplementedError
+
+    def has(self, name: str) -> bool:
+        return self.record(name) is not None
+
+    def subfolder(self, prefix: str) -> Folder:
+        return _Subfolder(self, prefix) if prefix else self
+
+
+class Archive(Folder):
+    is_archive = True
+
+    def __init__(self, records: Mapping[str, Record], name: str) -> None:
+        self.records, self.name = records, name
+
+    def record(self, name: str) -> Record | None:
+        return self.records.get(name)
+
+    def files(self) -> Collection[str]:
+        return self.records.keys()
+
+
+class _Subfolder(Folder):
+    def __init__(self, parent: Folder, prefix: str) -> None:
+        self._parent, self._prefix = parent, prefix.rstrip("/") + "/"
+        self.is_archive = parent.is_archive
+        self.name = parent.name if parent.is_archive else f"{parent.name}/{self._prefix[:-1]}"
+
+    def record(self, name: str) -> Record | None:
+        return self._parent.record(self._prefix + name)
+
+    def files(self) -> Collection[str]:
+        skip = len(self._prefix)
+        return [name[skip:] for name in self._parent.files() if name.startswith(self._prefix)]
+
+
+class Directory(Folder):
+    """A local directory. Symbolic links are followed: the Hugging Face cache is made of them."""
+
+    def __init__(self, path: str, open_file: Callable[[str], Source]) -> None:
+        self.name, self._open_file = path, open_file
+        self._records: dict[str, Record] = {}
+        self._files: list[str] | None = None
+
+    def has(self, name: str) -> bool:
+        return os.path.isfile(os.path.join(self.name, inside(name, self.name)))
+
+    def record(self, name: str) -> Record | None:
+        if name not in self._records:
+            if not self.has(name):
+                return None
+            self._records[name] = whole_file(self._open_file(os.path.join(self.name, name)), name)
+        return self._records[name]
+
+    def top_files(self) -> Collection[str]:
+        return sorted(entry.name for entry in os.scandir(self.name) if entry.is_file())
+
+    def files(self) -> Collection[str]:
+        if self._files is None:
+            found: list[str] = []
+            for parent, folders, files in os.walk(self.name):
+                folders[:] = [name for name in folders if name not in (".git", ".cache")]
+                prefix = os.path.relpath(parent, self.name).replace(os.sep, "/") + "/"
+                found += [prefix.removeprefix("./") + name for name in files]
+                if len(found) > MOST_LISTED_FILES:
+                    problem = "too many files for one checkpoint; name one, or use --recursive"
+                    raise UsageError(problem, file=self.name)
+            self._files = sorted(found)
+        return self._files
+
+    def subfolder(self, prefix: str) -> Folder:
+        return Directory(os.path.join(self.name, prefix), self._open_file) if prefix else self
+
+
+class _WholeFile(Record):
+    __slots__ = ()
+
+    def as_source(self, name: str = "") -> Source:
+        return self.source
+
+
+def whole_file(source: Source, name: str) -> Record:
+    return _WholeFile(source, 0, source.size, name)
+
+
+def inside(name: str, folder: str) -> str:
+    """Refuse a name, taken from a file, that would lead out of its folder on any system."""
+    steps = name.replace("\\", "/").split("/")
+    drive = name[1:2] == ":"
+    if not steps[0] or ".." in steps or drive or "\0" in name or "://" in name:
+        raise CorruptError(f"the name {quoted(name)} points outside the folder", file=folder)
+    return name

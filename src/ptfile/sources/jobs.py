@@ -1,0 +1,139 @@
+"""The one way that work is spread over threads and progress is reported.
+
+A job produces something on any thread; its consumer then runs alone, and in the jobs' order.
+The thread that produced a result also consumes it, while it is still in that core's cache.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
+from typing import Any, NamedTuple, TypeAlias
+
+from ptfile.errors import UsageError
+
+Progress: TypeAlias = Callable[[int, int], object]
+
+BATCH_BYTES = 1 << 19  # smaller jobs go to a thread together
+BATCH_JOBS = 512
+HELD_BYTES = 48 << 20  # results that may wait for their turn
+REMOTE_THREADS = 12
+
+
+class Job(NamedTuple):
+    size: int
+    produce: Callable[[], Any] | None
+    consume: Callable[[Any], object] | None = None
+    alone: bool = False  # it waits on a network, so it shares no batch
+
+
+def thread_count(threads: int | None, *, remote: bool = False) -> int:
+    if threads is None:
+        if remote:
+            return REMOTE_THREADS
+        affinity = getattr(os, "sched_getaffinity", None)
+        return min(len(affinity(0)) if affinity else os.cpu_count() or 1, 8)
+    if not isinstance(threads, int) or threads < 1:
+        raise UsageError(f"threads must be a whole number from 1 up, not {threads!r}")
+    return threads
+
+
+def run(
+    jobs: Iterable[Job],
+    threads: int,
+    progress: Progress | None = None,
+    total: int = 0,
+    *,
+    ordered: bool = True,
+) -> None:
+    """Run the jobs. The first exception stops the rest, and is raised once they have stopped."""
+    batches = _batches(jobs)
+    first = list(islice(batches, 2))
+    crew = _Crew(chain(first, batches), progress, total, ordered)
+    helpers = [threading.Thread(target=crew.work) for _ in range(threads - 1 if first[1:] else 0)]
+    try:
+        for helper in helpers:
+            helper.start()
+        crew.work()
+        for helper in helpers:
+            helper.join()
+    except BaseException as error:  # Ctrl-C; the caller may free what the helpers are using
+        crew.fail(error)
+        for helper in helpers:
+            if helper.is_alive():
+                helper.join()
+    if crew.error is not None:
+        raise crew.error
+    if progress and (crew.done < total or not total):
+        progress(total, total)
+
+
+def _batches(jobs: Iterable[Job]) -> Iterator[tuple[list[Job], int]]:
+    batch: list[Job] = []
+    size = 0
+    for job in jobs:
+        batch.append(job)
+        size += job.size
+        if size >= BATCH_BYTES or len(batch) >= BATCH_JOBS or job.alone:
+            yield batch, size
+            batch, size = [], 0
+    if batch:
+        yield batch, size
+
+
+class _Crew:
+    def __init__(
+        self,
+        batches: Iterator[tuple[list[Job], int]],
+        progress: Progress | None,
+        total: int,
+        ordered: bool,
+    ) -> None:
+        self._batches, self._progress, self._total = enumerate(batches), progress, total
+        self._ordered = ordered
+        self._taking, self._changed = threading.Lock(), threading.Condition()
+        self._turn = self._held = self.done = 0
+        self.error: BaseException | None = None
+
+    def fail(self, error: BaseException) -> None:
+        with self._changed:
+            if self.error is None:
+                self.error = error
+            self._changed.notify_all()
+
+    def work(self) -> None:
+        try:
+            while self.error is None and self._step():
+                pass
+        except BaseException as error:
+            self.fail(error)
+
+    def _step(self) -> bool:
+        with self._taking:
+            ticket, (batch, size) = next(self._batches, (0, ([], 0)))
+            if not batch:
+                return False
+            if self._ordered:
+                with self._changed:
+                    while self._held and self._held + size > HELD_BYTES and self.error is None:
+                        self._changed.wait()
+                    self._held += size
+        results = [job.produce and job.produce() for job in batch]
+        if self._ordered:
+            with self._changed:
+                while self._turn != ticket and self.error is None:
+                    self._changed.wait()
+            if self.error is not None:
+                return False
+            for job, result in zip(batch, results, strict=True):
+                if job.consume:
+                    job.consume(result)
+        results.clear()
+        with self._changed:
+            self._turn, self._held, self.done = self._turn + 1, self._held - size, self.done + size
+            if self._progress and self._total:
+                self._progress(min(self.done, self._total), self._total)
+            self._changed.notify_all()
+        return True

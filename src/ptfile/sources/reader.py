@@ -1,0 +1,231 @@
+"""`Reader`: reads ranges of records and checks a record's CRC once the ranges have covered it.
+
+The pieces may come from any thread in any order, since CRCs of neighbours can be combined.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+from zlib_ng.zlib_ng import crc32, crc32_combine
+
+from ptfile.errors import Error
+from ptfile.sources import jobs
+from ptfile.sources.base import Source
+from ptfile.sources.jobs import Job
+from ptfile.sources.records import FRAME_SLACK, Record
+
+LOCAL_PIECE = 2 << 20  # one huge page, and still in the cache when its CRC is taken
+REMOTE_PIECE = 8 << 20
+SMALL_RECORD = 64 << 10  # below this, a second copy costs less than two system calls
+LOCAL_GAP, REMOTE_GAP = 4 << 10, 64 << 10  # unwanted bytes that are cheaper than another read
+MOST_WAITING_PIECES = 256
+
+
+def piece_size(record: Record) -> int:
+    return REMOTE_PIECE if record.source.remote else LOCAL_PIECE
+
+
+def threads_for(records: Iterable[Record], threads: int | None) -> int:
+    return jobs.thread_count(threads, remote=any(record.source.remote for record in records))
+
+
+class _Coverage:
+    """The CRC of a record's first `upto` bytes, and the later pieces that wait to be joined."""
+
+    __slots__ = ("crc", "upto", "waiting")
+
+    def __init__(self) -> None:
+        self.upto = self.crc = 0
+        self.waiting: dict[int, tuple[int, int]] = {}
+
+    def add(self, start: int, length: int, crc: int) -> None:
+        if start >= self.upto and (start == self.upto or len(self.waiting) < MOST_WAITING_PIECES):
+            self.waiting[start] = (length, crc)
+        while self.upto in self.waiting:
+            length, crc = self.waiting.pop(self.upto)
+            self.crc = crc32_combine(self.crc, crc, length)
+            self.upto += length
+
+
+class Reader:
+    """The reads of one operation.
+
+    With `threads`, one large range is itself split over threads. With `check` off, no CRC is taken.
+    """
+
+    def __init__(self, threads: int | None = 1, *, check: bool = True) -> None:
+        self._threads, self.checks = threads, check
+        self._coverage: dict[Record, _Coverage] = {}
+        self._lock = threading.Lock()
+
+    def read(self, record: Record, start: int, length: int) -> bytes:
+        source, base = record.locate()
+        try:
+            data = source.read(base + start, length)
+        except Error as error:
+            raise record.blame(error) from None
+        self._credit(record, start, data)
+        return data
+
+    def read_scattered(self, record: Record, starts: range, length: int) -> bytes:
+        """Many short ranges, joined. They leave gaps, so the CRC is left to `finish`."""
+        source, base = record.locate()
+        if record.crc and self.checks:
+            self._coverage.setdefault(record, _Coverage())
+        try:
+            return b"".join([source.read(base + start, length) for start in starts])
+        except Error as error:
+            raise record.blame(error) from None
+
+    def read_all(self, record: Record) -> bytes:
+        return self.read(record, 0, record.nbytes)
+
+    def read_into(self, record: Record, start: int, view: memoryview) -> None:
+        if len(view) > 2 * piece_size(record):
+            threads = threads_for([record], self._threads)
+            jobs.run(self.range_jobs(record, start, len(view), view), threads, ordered=False)
+        else:
+            self._fill(record, start, view)
+
+    def _fill(self, record: Record, start: int, view: memoryview) -> None:
+        source, base = record.locate()
+        try:
+            source.read_into(base + start, view)
+        except Error as error:
+            raise record.blame(error) from None
+        self._credit(record, start, view)
+
+    def _credit(self, record: Record, start: int, data: Any) -> None:
+        if not (record.crc and self.checks):
+            return
+        if len(data) == record.nbytes:
+            if (found := crc32(data)) != record.crc:
+                raise record.mismatch(found)
+            return
+        with self._lock:
+            coverage = self._coverage.get(record) or self._coverage.setdefault(record, _Coverage())
+        if not len(data) or start < coverage.upto:
+            return
+        if start > coverage.upto and len(coverage.waiting) >= MOST_WAITING_PIECES:
+            return
+        found = crc32(data)
+        with self._lock:
+            coverage.add(start, len(data), found)
+            if coverage.upto == record.nbytes and coverage.crc != record.crc:
+                raise record.mismatch(coverage.crc)
+
+    def unfinished(self) -> list[Record]:
+        """The records of which only a part has been checked."""
+        return [record for record, seen in self._coverage.items() if seen.upto < record.nbytes]
+
+    def finish(self, record: Record) -> None:
+        """Read whatever of the record has not been checked yet, and check it."""
+        seen = self._coverage.get(record)
+        while seen and seen.upto < record.nbytes:
+            self.read(record, seen.upto, min(piece_size(record), record.nbytes - seen.upto))
+
+    def check(self, record: Record) -> None:
+        """Read a whole record for its CRC alone."""
+        if record.crc:
+            jobs.run(self.range_jobs(record, 0, record.nbytes, None), 1)
+
+    def range_jobs(
+        self, record: Record, start: int, length: int, view: memoryview | None
+    ) -> Iterator[Job]:
+        """Jobs that read a range into `view`, or into nothing."""
+        step = piece_size(record)
+
+        def read_piece(at: int) -> None:
+            if view is None:
+                self.read(record, start + at, min(step, length - at))
+            else:
+                self._fill(record, start + at, view[at : at + step])
+
+        def read_in_order() -> None:
+            for at in range(0, max(length, 1), step):
+                read_piece(at)
+
+        if length <= step or not record.is_stored or record.source.sequential:
+            yield Job(length, read_in_order, alone=record.source.remote)
+        else:
+            for at in range(0, length, step):
+                yield Job(min(step, length - at), partial(read_piece, at))
+
+    def neighbour_jobs(
+        self,
+        records: Iterable[Record],
+        deliver: Callable[[Record, Any, int], object] | None,
+        failed: Callable[[Record, Error], object] | None = None,
+    ) -> Iterator[Job]:
+        """Jobs that read small records whole, with one read for each run of neighbours.
+
+        `deliver(record, block, offset)` gets each checked record's place in what was read.
+        """
+        by_source: dict[Source, list[Record]] = {}
+        for record in records:
+            by_source.setdefault(record.source, []).append(record)
+        for source, members in by_source.items():
+            members.sort(key=attrgetter("position"))
+            for run in _runs(members, source.remote):
+                read = partial(self._read_run, source, run, deliver, failed)
+                yield Job(sum(record.nbytes for record in run), read, alone=source.remote)
+
+    def _read_run(
+        self,
+        source: Source,
+        run: list[Record],
+        deliver: Callable[[Record, Any, int], object] | None,
+        failed: Callable[[Record, Error], object] | None,
+    ) -> None:
+        begin, last = run[0].position, run[-1]
+        slack = last.header_size() + FRAME_SLACK if last.has_header else 0
+        block = source.peek(begin, last.position - begin + last.nbytes + slack)
+        view, size, check = memoryview(block), len(block), self.checks
+        for record in run:
+            try:
+                at = record.position - begin
+                held = at + record.header_size() <= size
+                if held:
+                    at += record.skip_header(block, at)
+                if not held or at + record.nbytes > size:
+                    data, at = self.read_all(record), 0
+                else:
+                    data = block
+                    if check and record.crc:
+                        found = crc32(view[at : at + record.nbytes])
+                        if found != record.crc:
+                            raise record.mismatch(found)
+            except Error as error:
+                if failed is None:
+                    raise record.blame(error) from None
+                failed(record, record.blame(error))
+            else:
+                if deliver:
+                    deliver(record, data, at)
+
+
+def is_small(record: Record) -> bool:
+    """Whether a record is best read together with its neighbours."""
+    most = REMOTE_PIECE // 2 if record.source.remote else SMALL_RECORD
+    return record.nbytes <= most and record.is_stored
+
+
+def _runs(records: list[Record], remote: bool) -> Iterator[list[Record]]:
+    gap, most = (REMOTE_GAP, REMOTE_PIECE // 2) if remote else (LOCAL_GAP, LOCAL_PIECE // 2)
+    run: list[Record] = []
+    begin = end = 0
+    for record in records:
+        if run and (record.position - end > gap or end - begin > most):
+            yield run
+            run = []
+        if not run:
+            begin = record.position
+        run.append(record)
+        end = record.position + record.nbytes
+    if run:
+        yield run

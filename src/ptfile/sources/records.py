@@ -1,0 +1,110 @@
+"""`Record`: a named range of a source, perhaps with a checksum. A tensor's storage is one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ptfile.errors import ChecksumError, Error
+from ptfile.sources.base import MemorySource, Source, Window
+
+FRAME_SLACK = 256  # what a header may hold beyond its fixed part, in a file that torch wrote
+
+
+class Record:
+    """Bytes that the file stores together. `key`, `nbytes` and `file_offset` are public.
+
+    `position` is where the record's header begins; a subclass that has one reads it only when
+    the record is first needed. A `crc` of 0 means that none is to be checked.
+    """
+
+    __slots__ = ("_located", "crc", "error", "key", "name", "nbytes", "position", "source")
+    has_header = False
+
+    def __init__(self, source: Source, position: int, nbytes: int, name: str, crc: int = 0) -> None:
+        self.source, self.position, self.nbytes, self.crc = source, position, nbytes, crc
+        self.name = self.key = name
+        self._located: tuple[Source, int] | None = None
+        self.error: Error | None = None
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether the bytes lie in `source` as they are, just after the header."""
+        return self.error is None
+
+    def lose(self, error: Error) -> None:
+        """From now on, reading it raises `error`."""
+        self.error, self._located = self.blame(error._again()), None
+
+    def header_size(self) -> int:
+        """How much of the header `skip_header` needs."""
+        return 0
+
+    def skip_header(self, block: bytes, at: int) -> int:
+        """Check the header that begins at `block[at]`, and return its length."""
+        return 0
+
+    def _locate(self) -> tuple[Source, int]:
+        header = self.source.read(self.position, self.header_size())
+        start = self.position + self.skip_header(header, 0)
+        self.source.require(start + self.nbytes)
+        return self.source, start
+
+    def locate(self) -> tuple[Source, int]:
+        """The source that gives the content, and the content's offset in it."""
+        if self._located is None:
+            if self.error:
+                raise self.error._again()
+            try:
+                self._located = self._locate()
+            except Error as error:
+                raise self.blame(error) from None
+        return self._located
+
+    @property
+    def file_offset(self) -> int | None:
+        """Where the bytes lie in their file, or None if they do not lie there as they are."""
+        source, start = self.locate()
+        outer, shift = source.underlying()
+        return shift + start if outer.is_original() else None
+
+    def as_source(self, name: str = "") -> Source:
+        """The content, with no checksum checked."""
+        source, start = self.locate()
+        return Window(source, start, self.nbytes, name or f"{self.source.name}/{self.name}")
+
+    def blame(self, error: Error) -> Error:
+        return error._at(file=self.source.name, record=self.name)
+
+    def mismatch(self, found: int) -> Error:
+        problem = (
+            f"checksum mismatch: the stored CRC-32 is {self.crc:08x}, the bytes give {found:08x}; "
+            "fetch the file again, or recover the rest with `ptfile convert --salvage`"
+        )
+        return self.blame(ChecksumError(problem))
+
+    def __repr__(self) -> str:
+        return f"<storage {self.key!r}: {self.nbytes} bytes>"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self.source.reopens or self.error:
+            return super().__reduce_ex__(2)
+        from ptfile.sources.reader import Reader
+
+        return memory_record, (Reader().read_all(self), self.key)
+
+
+def lost_record(file: str, name: str, nbytes: int, error: Error) -> Record:
+    """Stands for a record that is missing, so that the rest can still be read."""
+    record = Record(_Nowhere(file), 0, nbytes, name)
+    record.lose(error)
+    return record
+
+
+class _Nowhere(Source):
+    def __init__(self, name: str) -> None:
+        self.name, self.size = name, 0
+
+
+def memory_record(data: Any, key: str = "", file: str = "") -> Record:
+    source = MemorySource(data, file, embedded=True)
+    return Record(source, 0, source.size, key)

@@ -1,0 +1,58 @@
+"""Casts between floating types that round and overflow exactly as torch's do."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ptfile.dtypes import DType, numpy_dtype
+from ptfile.tensors.base import Array
+from ptfile.tensors.windows import new_array
+
+STEP = 1 << 16  # elements at a time, so that the intermediate arrays stay in the cache
+
+# The magnitude from which a value rounds to beyond the type's largest.
+_OVERFLOWS_FROM = {
+    "float32": 2.0**128 - 2.0**103,
+    "bfloat16": 2.0**128 - 2.0**119,
+    "float16": 65520.0,
+    "float8_e4m3fn": 464.0 + 2.0**-15,  # 464 itself is a tie, and rounds down to even
+    "float8_e5m2": 61440.0,
+    "float8_e4m3fnuz": 248.0,
+    "float8_e5m2fnuz": 61440.0,
+    "float8_e8m0fnu": 1.5 * 2.0**127,
+}
+
+
+def cast(array: Array, dtype: DType) -> tuple[Array, int]:
+    """The array as `dtype`, and how many finite values were too large for it."""
+    if array.dtype == numpy_dtype(dtype):
+        return array, 0
+    out, overflows = new_array(array.shape, dtype), 0
+    source, target = array.reshape(-1), out.reshape(-1)
+    threshold = _OVERFLOWS_FROM.get(dtype.name)
+    with np.errstate(all="ignore"):
+        if threshold is None or array.dtype.kind in "biuc":
+            target[...] = source
+            return out, 0
+        for start in range(0, source.size, STEP):
+            part = source[start : start + STEP]
+            single = part.astype(np.float32, copy=False)  # torch goes through float32 too
+            magnitude = np.abs(single)
+            if not float(magnitude.max()) < threshold:
+                too_large = magnitude.astype(np.float64) >= threshold
+                overflows += int(np.count_nonzero(too_large & np.isfinite(part)))
+            _store(single, target[start : start + STEP], dtype)
+    return out, overflows
+
+
+def _store(single: Array, target: Array, dtype: DType) -> None:
+    if dtype == "float8_e4m3fn":  # torch saturates, where ml_dtypes gives NaN
+        target[...] = np.clip(single, -448, 448)
+    elif dtype == "float8_e8m0fnu":  # torch drops the sign, and takes zero as the least value
+        bits = single.view(np.uint32) & np.uint32(0x7FFFFFFF)
+        rounded = (bits + np.uint32(0x3FFFFF) + (bits >= 0x800000)) >> np.uint32(23)
+        target.view(np.uint8)[...] = np.minimum(rounded, 255)
+    else:
+        target[...] = single
+        if dtype == "float8_e5m2":  # torch's NaN has every bit of the mantissa set
+            target.view(np.uint8)[np.isnan(single)] |= np.uint8(0x7F)

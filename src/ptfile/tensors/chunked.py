@@ -1,0 +1,153 @@
+"""A tensor that is stored as many chunks, each a tensor with a place in the whole."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from math import prod
+from typing import TYPE_CHECKING, NamedTuple
+
+from ptfile.dtypes import DType
+from ptfile.errors import CorruptError, Error, UnsupportedError
+from ptfile.sources.records import Record
+from ptfile.tensors.base import Array, Box, Shape, Tensor, box_shape, box_slices
+
+if TYPE_CHECKING:
+    from ptfile.sources.reader import Reader
+
+MOST_CELLS = 1 << 22
+
+
+class Chunk(NamedTuple):
+    offsets: Shape
+    tensor: Tensor
+
+
+class ChunkedTensor(Tensor):
+    """Replicas count once. A box can be read if the chunks at hand cover it.
+
+    `shards` is public: the (offsets, tensor) pairs that the given files hold.
+    """
+
+    __slots__ = ("_is_whole", "shards")
+
+    def __init__(self, dtype: DType, shape: Shape, chunks: Sequence[Chunk]) -> None:
+        super().__init__(dtype, shape, chunks[0].tensor.device if chunks else "cpu")
+        placed: dict[tuple[Shape, Shape], Chunk] = {}
+        for chunk in chunks:
+            offsets, part = chunk
+            if part.dtype is not dtype or not len(offsets) == part.ndim == len(shape):
+                raise CorruptError(f"a shard {part!r} does not belong to {self!r}")
+            if part.size:
+                if any(o + n > m for o, n, m in zip(offsets, part.shape, shape, strict=True)):
+                    raise CorruptError(f"a shard {part!r} at {list(offsets)} overhangs {self!r}")
+                placed.setdefault((offsets, part.shape), chunk)
+        self.shards = [placed[place] for place in sorted(placed)]
+        _check_disjoint(self.shards)
+        self._is_whole = sum(chunk.tensor.size for chunk in self.shards) == self.size
+
+    def _read(self, box: Box, reader: Reader) -> Array:
+        from ptfile.tensors.windows import bits_of, new_array
+
+        touched = [(c.tensor, *found) for c in self.shards if (found := _overlap(box, c))]
+        if sum(prod(box_shape(inner)) for _, inner, _ in touched) < prod(box_shape(box)):
+            raise self._incomplete()
+        if len(touched) == 1:
+            return touched[0][0]._read(touched[0][1], reader)
+        for part, _, _ in touched:
+            if fault := part._fault():  # before a shape that no data backs is allocated
+                raise fault
+        out = new_array(box_shape(box), self.dtype)
+        for part, inner, outer in touched:
+            bits_of(out)[box_slices(outer)] = bits_of(part._read(inner, reader))
+        return out
+
+    def _incomplete(self) -> Error:
+        held = sum(chunk.tensor.size for chunk in self.shards)
+        return UnsupportedError(
+            f"it is only a shard: {held:,} of the {self.size:,} elements of {list(self.shape)} are "
+            "here; give the files of all ranks as a list or with --join, or read this part from "
+            "the tensor's .shards in ptfile.open"
+        )
+
+    def _parts(self) -> list[Tensor]:
+        return [chunk.tensor for chunk in self.shards]
+
+    def _fault(self) -> Error | None:
+        return super()._fault() if self._is_whole else self._incomplete()
+
+
+class DeferredTensor(Tensor):
+    """A chunk that is a small checkpoint of its own, and is opened when first read."""
+
+    __slots__ = ("_open", "_opened")
+
+    def __init__(self, dtype: DType, shape: Shape, open_tensor: Callable[[], object]) -> None:
+        super().__init__(dtype, shape)
+        self._open = open_tensor
+        self._opened: Tensor | None = None
+
+    def _tensor(self) -> Tensor:
+        if self._opened is None:
+            found = self._open()
+            if not isinstance(found, Tensor) or found.layout != "strided":
+                raise CorruptError("a chunk holds no dense tensor")
+            if (found.dtype, found.shape) != (self.dtype, self.shape):
+                raise CorruptError(f"a chunk holds {found!r} where the index says {self!r}")
+            self._opened = found
+        return self._opened
+
+    def _read(self, box: Box, reader: Reader) -> Array:
+        return self._tensor()._read(box, reader)
+
+    def _records(self, *, opened_only: bool = False) -> Iterator[Record]:
+        if self._opened is not None or not opened_only:
+            yield from self._tensor()._records()
+
+
+def concatenated(parts: Sequence[Tensor], axis: int) -> ChunkedTensor:
+    first, chunks, length = parts[0], [], 0
+    for part in parts:
+        chunks.append(Chunk(tuple(length * (a == axis) for a in range(first.ndim)), part))
+        length += part.shape[axis]
+    return ChunkedTensor(
+        first.dtype, (*first.shape[:axis], length, *first.shape[axis + 1 :]), chunks
+    )
+
+
+def _overlap(box: Box, chunk: Chunk) -> tuple[Box, Box] | None:
+    """The part of `box` that the chunk holds: as a box in the chunk, and in the result."""
+    inner, outer = [], []
+    for wanted, start, length in zip(box, chunk.offsets, chunk.tensor.shape, strict=True):
+        first = max(-((wanted.start - start) // wanted.step), 0)
+        stop = min(-((wanted.start - start - length) // wanted.step), len(wanted))
+        if first >= stop:
+            return None
+        inner.append(range(wanted[first] - start, wanted[stop - 1] - start + 1, wanted.step))
+        outer.append(range(first, stop))
+    return tuple(inner), tuple(outer)
+
+
+def _check_disjoint(chunks: list[Chunk]) -> None:
+    """With no overlaps, counting elements tells whether a box is covered."""
+    if len(chunks) < 2:
+        return
+    from itertools import product
+
+    spans = [
+        [(start, start + n) for start, n in zip(offsets, part.shape, strict=True)]
+        for offsets, part in chunks
+    ]
+    # Cut every axis at every chunk's edge; no cell of that grid may be claimed twice.
+    cuts = [
+        {edge: i for i, edge in enumerate(sorted({edge for span in axis for edge in span}))}
+        for axis in zip(*spans, strict=True)
+    ]
+    claimed: set[Shape] = set()
+    for span in spans:
+        cells = [range(cut[low], cut[high]) for cut, (low, high) in zip(cuts, span, strict=True)]
+        expected = len(claimed) + prod(map(len, cells))
+        if expected > MOST_CELLS:
+            raise UnsupportedError("the shards of a tensor do not lie on any plausible grid")
+        claimed.update(product(*cells))
+        if len(claimed) < expected:
+            raise CorruptError("the shards of a tensor overlap; are they from different runs?")

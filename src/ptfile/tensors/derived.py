@@ -1,0 +1,89 @@
+"""Tensors whose values are worked out from another's as they are read."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import TYPE_CHECKING
+
+from ptfile.dtypes import DType
+from ptfile.tensors.base import Array, Box, Shape, Tensor, box_shape, box_slices, c_strides
+from ptfile.tensors.strided import StridedTensor
+
+if TYPE_CHECKING:
+    from ptfile.sources.reader import Reader
+
+
+class Derived(Tensor):
+    __slots__ = ("inner",)
+
+    def __init__(self, inner: Tensor, dtype: DType, shape: Shape) -> None:
+        super().__init__(dtype, shape, inner.device, inner.requires_grad)
+        self.inner, self._name = inner, inner._name
+
+    def _parts(self) -> tuple[Tensor]:
+        return (self.inner,)
+
+
+class CastTensor(Derived):
+    """`overflows` counts, for each box that was read, the values too large for the new type."""
+
+    __slots__ = ("overflows",)
+
+    def __init__(self, inner: Tensor, dtype: DType) -> None:
+        super().__init__(inner, dtype, inner.shape)
+        self.overflows: dict[Box, int] = {}
+
+    def _read(self, box: Box, reader: Reader) -> Array:
+        from ptfile.tensors.casting import cast
+
+        result, overflows = cast(self.inner._read(box, reader), self.dtype)
+        if overflows:
+            self.overflows[box] = overflows
+        return result
+
+
+class PermutedTensor(Derived):
+    __slots__ = ("_axes",)
+
+    def __init__(self, inner: Tensor, axes: Shape) -> None:
+        super().__init__(inner, inner.dtype, tuple(inner.shape[axis] for axis in axes))
+        self._axes = axes
+
+    def _read(self, box: Box, reader: Reader) -> Array:
+        inner = self.inner
+        if isinstance(inner, StridedTensor):  # saves a copy
+            strides = tuple(inner.strides[axis] for axis in self._axes)
+            return inner._view(self.shape, strides, inner.offset)._read(box, reader)
+        inner_box = tuple(box[self._axes.index(axis)] for axis in range(self.ndim))
+        return inner._read(inner_box, reader).transpose(self._axes).copy()
+
+    def _reads_across(self) -> bool:
+        return True
+
+
+class ReshapedTensor(Derived):
+    """A one-axis tensor given a shape, in C order."""
+
+    __slots__ = ()
+
+    def __init__(self, flat: Tensor, shape: Shape) -> None:
+        super().__init__(flat, flat.dtype, shape)
+
+    def _read(self, box: Box, reader: Reader) -> Array:
+        from ptfile.tensors.windows import new_array
+
+        if 0 in box_shape(box):
+            return new_array(box_shape(box), self.dtype)
+        # Leading axes of one index and whole rows of the next are one run of the flat data.
+        axis = next((a for a, wanted in enumerate(box) if len(wanted) > 1), self.ndim)
+        strides = c_strides(self.shape)
+        leading = box[: axis + 1]
+        start = sum(wanted[0] * strides[a] for a, wanted in enumerate(leading))
+        rows = [wanted[-1] - wanted[0] + 1 for wanted in leading]
+        shape = (*rows, *self.shape[axis + 1 :])
+        run = self.inner._read((range(start, start + prod(shape)),), reader).reshape(shape)
+        if shape == box_shape(box):
+            return run
+        inside = [range(0, n, wanted.step) for n, wanted in zip(rows, leading, strict=True)]
+        part: Array = run[box_slices((*inside, *box[axis + 1 :]))]
+        return part.copy()

@@ -1,0 +1,139 @@
+"""Brings the records behind many tensors into memory at once: the fast path of `load`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ptfile.dtypes import UINT8, numpy_dtype, swap_unit
+from ptfile.errors import UnsupportedError
+from ptfile.sources.base import Source
+from ptfile.sources.jobs import Job
+from ptfile.sources.reader import Reader, is_small
+from ptfile.sources.records import Record, memory_record
+from ptfile.tensors.base import Array, c_strides
+from ptfile.tensors.strided import SWAP, StridedTensor
+from ptfile.tensors.windows import bytes_of, needs_swap, new_array, swap_bytes
+
+READ_IN_PART = 1 << 20  # from this size, a record that is mostly unused is not read whole
+ALIGNMENT = 64
+MOST_MAPPINGS = 128  # each holds a descriptor
+
+
+class Loader:
+    """Call `jobs`, run them, and then `finish`.
+
+    A tensor that fills its record and may become an array is read straight into one, and is then
+    in `arrays`. Every other is moved onto a record in memory, which its fellows share.
+    """
+
+    def __init__(
+        self, tensors: Iterable[StridedTensor], to_arrays: set[int], reader: Reader, *, mmap: bool
+    ) -> None:
+        self.arrays: dict[int, Array] = {}
+        self._reader, self._to_arrays, self._mmap = reader, to_arrays, mmap
+        self._users: dict[Record, list[StridedTensor]] = {}
+        for tensor in tensors:
+            self._users.setdefault(tensor.storage, []).append(tensor)
+        self._buffers: dict[Record, tuple[Array, int]] = {}
+        self._mappings: dict[Source, Any] = {}
+        self._usual_strides: dict[Any, Any] = {}
+
+    @property
+    def records(self) -> Iterable[Record]:
+        return self._users
+
+    def jobs(self) -> Iterator[Job]:
+        small = []
+        for record, users in self._users.items():
+            if self._mmap and self._map(record, users):
+                if self._reader.checks and record.crc:
+                    yield from self._reader.range_jobs(record, 0, record.nbytes, None)
+            elif is_small(record) and (record.nbytes < READ_IN_PART or len(self._users) > 8):
+                small.append(record)
+            else:
+                yield from self._read_large(record, users)
+        yield from self._reader.neighbour_jobs(small, self._deliver)
+
+    def _fills(self, record: Record, users: list[StridedTensor]) -> bool:
+        tensor = users[0]
+        if len(users) > 1 or tensor._pending or id(tensor) not in self._to_arrays:
+            return False
+        usual = self._usual_strides.get(tensor.shape)
+        if usual is None:
+            usual = self._usual_strides[tensor.shape] = (c_strides(tensor.shape), tensor.size)
+        is_c_order = usual[0] == tensor.strides and not tensor.offset and len(tensor.shape) <= 32
+        return bool(is_c_order and usual[1] * tensor.dtype.itemsize == record.nbytes and _IS_LITTLE)
+
+    def _deliver(self, record: Record, block: bytes, at: int) -> None:
+        users = self._users[record]
+        if self._fills(record, users):
+            tensor = users[0]
+            view: Array = np.ndarray(tensor.shape, numpy_dtype(tensor.dtype), block, at)
+            self.arrays[id(tensor)] = view.copy()
+        else:
+            self._buffers[record] = (np.frombuffer(block, np.uint8, record.nbytes, at).copy(), 0)
+
+    def _read_large(self, record: Record, users: list[StridedTensor]) -> Iterator[Job]:
+        if not (record.source.remote and record.is_stored):
+            record.locate()  # nothing is allocated for a record that is not really there
+        start, stop = 0, record.nbytes
+        if self._fills(record, users):
+            target = self.arrays[id(users[0])] = new_array(users[0].shape, users[0].dtype)
+        else:
+            spans = [tensor._span() for tensor in users if tensor.size] or [(0, 0)]
+            low, high = min(spans)[0] // ALIGNMENT * ALIGNMENT, max(span[1] for span in spans)
+            if record.nbytes >= READ_IN_PART and 2 * (high - low) < record.nbytes:
+                start, stop = low, high
+            target = new_array((stop - start,), UINT8)
+            self._buffers[record] = (target, start)
+        return self._reader.range_jobs(record, start, stop - start, bytes_of(target))
+
+    def _map(self, record: Record, users: list[StridedTensor]) -> bool:
+        if not record.nbytes or record.source.remote or needs_swap(users[0]._pending):
+            return False
+        source, start = record.locate()
+        outer, shift = source.underlying()
+        if outer not in self._mappings:
+            self._mappings[outer] = outer.map() if len(self._mappings) < MOST_MAPPINGS else None
+        if (mapping := self._mappings[outer]) is not None:
+            buffer = np.frombuffer(mapping, np.uint8, record.nbytes, shift + start)
+            self._buffers[record] = (buffer, 0)
+        return mapping is not None
+
+    def finish(self) -> None:
+        for record, (buffer, start) in self._buffers.items():
+            users = self._users[record]
+            units = {(swap_unit(t.dtype), needs_swap(t._pending)) for t in users}
+            swap_once = len(units) == 1 and needs_swap(users[0]._pending)
+            if swap_once:
+                swap_bytes(buffer, users[0].dtype)
+            held = memory_record(buffer, record.key, record.source.name)
+            for tensor in users:
+                tensor.storage, tensor._pending = held, tensor._pending ^ SWAP * swap_once
+                tensor.offset = tensor.offset - start // tensor.dtype.itemsize if tensor.size else 0
+                if id(tensor) in self._to_arrays:
+                    self.arrays[id(tensor)] = _as_array(tensor, buffer)
+
+
+_IS_LITTLE = not needs_swap(0)
+
+
+def is_view_of_memory(tensor: StridedTensor) -> bool:
+    """Whether the stored bytes are already the values."""
+    return not needs_swap(tensor._pending) and not tensor._pending & ~SWAP
+
+
+def _as_array(tensor: StridedTensor, buffer: Array) -> Array:
+    if not is_view_of_memory(tensor) or not tensor.size:
+        return tensor.numpy()
+    size = tensor.dtype.itemsize
+    strides = [stride * size for stride in tensor.strides]
+    try:
+        return np.ndarray(
+            tensor.shape, numpy_dtype(tensor.dtype), buffer, tensor.offset * size, strides
+        )
+    except ValueError as error:
+        raise tensor._blame(UnsupportedError(f"NumPy cannot make this array: {error}")) from None

@@ -1,0 +1,139 @@
+"""Every object that a tree holds, by any route, and replacing its tensors in place."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ptfile.limits import Limits
+from ptfile.pickling.opaque import Opaque
+from ptfile.tensors.base import Tensor
+from ptfile.trees.children import BRANCH, kind_of
+from ptfile.trees.names import check_depth
+
+_OPAQUE_FIELDS = ("args_", "kwargs_", "items_", "state_", "_appended_", "_maker_", "_base_")
+_ATOMS = frozenset({type(None), bool, int, float, str})
+
+
+class Graph:
+    """One visit to each object. Keys and set members are told apart, as they must stay hashable."""
+
+    def __init__(self, root: Any, limits: Limits) -> None:
+        self.root = root
+        self.tensors: dict[int, Tensor] = {}
+        self.hashed: dict[int, Tensor] = {}
+        self.values: dict[int, Any] = {}  # all but the simplest of the rest
+        self._holders: dict[int, Any] = {}
+        level, depth = self._sort([root]), 0
+        while level:
+            check_depth(depth, limits)
+            level = [inner for node in level for inner in self._sort(self._contents(node))]
+            depth += 1
+
+    def _sort(self, values: Iterable[Any]) -> list[Any]:
+        """File the values away, and return the new ones that hold others."""
+        holders = []
+        for value in values:
+            if type(value) in _ATOMS:
+                continue
+            if isinstance(value, Tensor):
+                self.tensors[id(value)] = value
+                holds = value._form.state is not None or _original(value) is not None
+            else:
+                self.values[id(value)] = value
+                holds = kind_of(value) == BRANCH
+            if holds and id(value) not in self._holders:
+                self._holders[id(value)] = value
+                holders.append(value)
+        return holders
+
+    def _contents(self, node: Any) -> Iterable[Any]:
+        if isinstance(node, dict):
+            attributes = [vars(node)] if getattr(node, "__dict__", None) else []
+            return [*node.values(), *self._note_hashed(node), *attributes]
+        if isinstance(node, set | frozenset):
+            return self._note_hashed(node)
+        if isinstance(node, Opaque):
+            return [getattr(node, field) for field in _OPAQUE_FIELDS]
+        if isinstance(node, Tensor):
+            return node._form.state, _original(node)
+        contents: Iterable[Any] = getattr(node, "flat", node)
+        return contents
+
+    def _note_hashed(self, keys: Iterable[Any]) -> list[Any]:
+        if _ATOMS.issuperset(map(type, keys)):
+            return []
+        found = list(keys)
+        for key in found:  # grows as it goes; the pickle machine has bounded a key's size
+            if isinstance(key, Tensor):
+                self.hashed[id(key)] = key
+            elif isinstance(key, tuple | frozenset):
+                found += key
+        return found
+
+    def replace(self, replacements: dict[int, Any], *, keys_too: bool = False) -> Any:
+        """Put `replacements[id(tensor)]` wherever a tensor is held, and return the new root."""
+        new = dict(replacements)
+        self._rebuild_tuples(new)
+
+        def swap(value: Any) -> Any:
+            return new.get(id(value), value)
+
+        for node in self._holders.values():
+            if isinstance(node, dict):
+                _replace_in_dict(node, new, keys_too)
+            elif isinstance(node, Opaque):
+                for field in _OPAQUE_FIELDS:
+                    setattr(node, field, swap(getattr(node, field)))
+            elif isinstance(node, Tensor):
+                for holder in (node, swap(node)):
+                    if isinstance(holder, Tensor):
+                        holder._form = holder._form._replace(state=swap(holder._form.state))
+            elif not isinstance(node, tuple | set | frozenset):
+                _replace_in_sequence(node, swap, new)
+        return swap(self.root)
+
+    def _rebuild_tuples(self, new: dict[int, Any]) -> None:
+        """A tuple cannot be edited, so those that change are made anew, innermost first."""
+        done: set[int] = set()
+        stack = [node for node in self._holders.values() if type(node) is tuple]
+        while stack:
+            node = stack.pop()
+            if id(node) in done:
+                continue
+            if inner := [item for item in node if type(item) is tuple and id(item) not in done]:
+                stack += [node, *inner]
+                continue
+            if not new.keys().isdisjoint(map(id, node)):
+                new[id(node)] = tuple([new.get(id(item), item) for item in node])
+            done.add(id(node))
+
+
+def _original(tensor: Tensor) -> Any:
+    # A distributed tensor's holds its shards again.
+    return tensor._form.original if tensor.layout == "jagged" else None
+
+
+def _replace_in_dict(node: dict[Any, Any], new: dict[int, Any], keys_too: bool) -> None:
+    if keys_too and not new.keys().isdisjoint(map(id, node)):
+        items = [(new.get(id(key), key), value) for key, value in node.items()]
+        node.clear()
+        for key, value in items:
+            node[key] = value
+    for key, value in list(node.items()):
+        if id(value) in new:
+            node[key] = new[id(value)]
+
+
+def _replace_in_sequence(node: Any, swap: Callable[[Any], Any], new: dict[int, Any]) -> None:
+    items = node if isinstance(node, list | deque) else node.reshape(-1)
+    if new.keys().isdisjoint(map(id, items)):
+        return
+    swapped = list(map(swap, items))
+    if isinstance(items, list | deque):
+        items.clear()
+        items.extend(swapped)
+    else:
+        for index, item in enumerate(swapped):
+            items[index] = item

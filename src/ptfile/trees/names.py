@@ -1,0 +1,230 @@
+"""The one walk that names tensors.
+
+A tree is really a graph, and a tensor has a name for each path to it. So the graph is surveyed
+once, and the names are counted on it, before any is made.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from ptfile.errors import warn
+from ptfile.limits import DEFAULT_LIMITS, Allowance, Limits, exceeded
+from ptfile.rebuild.values import Unnamed
+from ptfile.tensors.base import Tensor
+from ptfile.tensors.strided import StridedTensor
+from ptfile.text import listing
+from ptfile.trees.children import (
+    BRANCH,
+    LEAF,
+    VALUE,
+    children,
+    extras,
+    kind_of,
+    label_of,
+    steps_of,
+)
+
+Path = tuple[Any, ...]
+ROOT_NAME = "tensor"
+NAME_BYTES = 256  # allowed on average, for a name and its path
+_Edge = tuple[Any, Any, bool]  # the key, the child, and whether it is a tensor
+
+
+def flatten(tree: Any) -> dict[str, Any]:
+    """Every tensor or array in `tree`, by dotted name. A pickled module gives its state dict."""
+    names = Names(tree, DEFAULT_LIMITS)
+    names.warn_of_clashes("")
+    return names.tensors
+
+
+def is_state_dict(node: Any) -> bool:
+    """The commonest node by far, which can be handled without a step for each entry."""
+    if not isinstance(node, dict) or len(node) < 8 or type(node) is Unnamed:
+        return False
+    return set(map(type, node.values())) == {StridedTensor} and set(map(type, node)) == {str}
+
+
+class Survey:
+    """The nodes that lead to a tensor, and what may be spent on walking every path to them."""
+
+    def __init__(self, root: Any, limits: Limits) -> None:
+        self.edges: dict[int, list[_Edge]] = {}
+        self.state_dicts: dict[int, dict[str, Any]] = {}
+        self.leads_to_tensor: set[int] = set()
+        self._limits, self._links = limits, 0
+        count = self._explore(root) if kind_of(root) == BRANCH else 1
+        if count > limits.names:
+            raise exceeded(limits, "names", f"the tree has {_amount(count)} tensor names")
+        self.most_names = limits.aliases + 8 * self._links
+        if count > self.most_names:
+            problem = f"{self._links:,} references spell {_amount(count)} tensor names"
+            raise exceeded(limits, "aliases", problem)
+
+    def steps(self, weight: int = 4) -> Allowance:
+        problem = "shared and circular references give too many or too long paths"
+        return Allowance(weight * self.most_names, self._limits, "aliases", problem)
+
+    def _enter(self, node: Any) -> Iterator[_Edge]:
+        edges: list[_Edge] = []
+        if is_state_dict(node):
+            self.state_dicts[id(node)] = node
+            self._links += len(node)
+        else:
+            for key, child in children(node):
+                self._links += 1
+                if (kind := kind_of(child)) != VALUE:
+                    edges.append((key, child, kind == LEAF))
+        self.edges[id(node)] = edges
+        return iter(edges)
+
+    def _explore(self, root: Any) -> int:
+        """Count the names, leaving aside those that only a cycle could add."""
+        counts: dict[int, int] = {}
+        parents: dict[int, list[int]] = {}
+        stack = [(id(root), self._enter(root))]
+        while stack:
+            here, edges = stack[-1]
+            for _, child, is_leaf in edges:
+                if not is_leaf:
+                    parents.setdefault(id(child), []).append(here)
+                    if id(child) not in self.edges:
+                        check_depth(len(stack), self._limits)
+                        stack.append((id(child), self._enter(child)))
+                        break
+            else:
+                stack.pop()
+                below = (1 if leaf else counts.get(id(c), 0) for _, c, leaf in self.edges[here])
+                counts[here] = min(sum(below) + len(self.state_dicts.get(here, ())), 1 << 62)
+        pending = [node for node, count in counts.items() if count]
+        self.leads_to_tensor.update(pending)
+        while pending:
+            for parent in parents.get(pending.pop(), ()):
+                if parent not in self.leads_to_tensor:
+                    self.leads_to_tensor.add(parent)
+                    pending.append(parent)
+        return counts[id(root)]
+
+
+def check_depth(depth: int, limits: Limits) -> None:
+    if depth >= limits.nesting:
+        raise exceeded(limits, "nesting", f"the tree is nested more than {depth:,} deep")
+
+
+def _amount(count: int) -> str:
+    return f"{count:,}" if count < 1 << 62 else "over 10**18"
+
+
+class Names:
+    """`tensors` and `paths` of a tree, by name and in order."""
+
+    def __init__(self, root: Any, limits: Limits, *, all_tensors: bool = False) -> None:
+        self.tensors: dict[str, Any] = {}
+        self.paths: dict[str, Path] = {}
+        self._root, self._clashes = root, dict[str, int]()
+        self.survey = Survey(root, limits)
+        self._room = self.survey.steps(NAME_BYTES)
+        self._top = [ROOT_NAME] if kind_of(root) == LEAF or isinstance(root, Tensor) else []
+        if kind_of(root) == LEAF:
+            self._add(ROOT_NAME, (), root)
+        elif id(root) in self.survey.leads_to_tensor:
+            self._walk()
+        if all_tensors:
+            for name, path, tensor in self.unnamed():
+                self._add(name, path, tensor)
+
+    def _add(self, name: str, path: Path, tensor: Any) -> None:
+        self._room.spend(len(name) + 8 * len(path))
+        spelled = name
+        while name in self.tensors:
+            self._clashes[spelled] = self._clashes.get(spelled, 1) + 1
+            name = f"{spelled}#{self._clashes[spelled]}"
+        self.tensors[name], self.paths[name] = tensor, path
+
+    def _add_all(self, prefix: str, path: Path, entries: dict[str, Any]) -> None:
+        self._room.spend(len(entries) * (len(prefix) + 8 * len(path)))
+        if prefix:
+            self._room.spend(sum(map(len, entries)))
+        names = [prefix + key for key in entries] if prefix else list(entries)
+        paths = [(*path, key) for key in entries] if path else zip(entries)
+        if self.tensors.keys().isdisjoint(names):
+            self.tensors.update(zip(names, entries.values(), strict=True))
+            self.paths.update(zip(names, paths, strict=True))
+        else:
+            for entry in zip(names, paths, entries.values(), strict=True):
+                self._add(*entry)
+
+    def _walk(self) -> None:
+        survey, steps = self.survey, self.survey.steps()
+        keys: list[Any] = []
+        stack = [(id(self._root), iter(survey.edges[id(self._root)]))]
+        above = {id(self._root)}
+        while stack:
+            here, edges = stack[-1]
+            place = None
+            if here in survey.state_dicts:
+                self._add_all(*self._place(keys), survey.state_dicts[here])
+            for key, child, is_leaf in edges:
+                steps.spend()
+                if is_leaf:
+                    prefix, path = place = place or self._place(keys)
+                    self._add(prefix + label_of(key), path + steps_of(key), child)
+                elif id(child) in survey.leads_to_tensor and id(child) not in above:
+                    keys.append(key)
+                    above.add(id(child))
+                    stack.append((id(child), iter(survey.edges[id(child)])))
+                    break
+            else:
+                above.remove(here)
+                stack.pop()
+                del keys[-1:]
+
+    def _place(self, keys: list[Any]) -> tuple[str, Path]:
+        """The prefix of the names under these keys, and their path."""
+        labels = list(self._top)
+        for key in keys:
+            labels.append(label_of(key))
+            self._room.spend(len(labels[-1]) + 8)
+        return ".".join([*labels, ""]), tuple([step for key in keys for step in steps_of(key)])
+
+    def unnamed(self) -> list[tuple[str, Path, Any]]:
+        """The tensors that have no name, each with the name and path of its shortest route."""
+        named = set(map(id, self.tensors.values()))
+        found, seen = [], {id(self._root): self._root}
+        queue: deque[tuple[Any, Any]] = deque([(self._root, None)])
+        while queue:
+            node, trail = queue.popleft()
+            for key, child in (*children(node), *extras(node)):
+                kind = kind_of(child)
+                if kind == VALUE or id(child) in seen:
+                    continue
+                seen[id(child)] = child
+                if kind == BRANCH or (isinstance(child, Tensor) and child._form.state is not None):
+                    queue.append((child, (trail, key)))
+                if kind == LEAF and id(child) not in named:
+                    prefix, path = self._place(trail_keys((trail, key)))
+                    found.append((prefix[:-1], path, child))
+        return found
+
+    def warn_of_clashes(self, file: str) -> None:
+        if self._clashes:
+            warn(
+                f"{file}{': ' * bool(file)}different paths spell the same name "
+                f"({listing(list(self._clashes))}); the later ones have #2, #3, ... added"
+            )
+
+
+def trail_keys(trail: Any, most: int = -1) -> list[Any]:
+    """The keys of a trail, which is None or (the parent's trail, a key); at most the last `most`."""
+    keys: list[Any] = []
+    while trail is not None and len(keys) != most:
+        trail, key = trail
+        keys.append(key)
+    return keys[::-1]
+
+
+def trail_name(trail: Any) -> str:
+    """A trail as a dotted path for a report, which must not grow with a hostile tree's depth."""
+    return ".".join(label_of(key)[:200] for key in trail_keys(trail, 32))
