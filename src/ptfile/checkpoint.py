@@ -18,7 +18,9 @@ from ptfile.tensors.base import MetaTensor, Tensor, Unreadable
 from ptfile.text import byte_size, counted, printable, quoted, suggestion
 from ptfile.trees.children import BRANCH, children, extras, kind_of
 from ptfile.trees.names import Names, trail_name
+from ptfile.trees.patterns import Globs, Patterns, filter_names
 from ptfile.trees.selection import Key, select
+from ptfile.trees.values import plain_values
 
 _BYTES_OPCODES = {opcodes.BINBYTES, opcodes.BINBYTES8, opcodes.BYTEARRAY8, opcodes.BINSTRING}
 
@@ -97,7 +99,7 @@ class Checkpoint(Mapping[str, Tensor]):
         """What is already known to be damaged is an error now, when it has a name."""
         if self._session.has_faults:
             for tensor in self.values():
-                if (error := tensor._fault()) and _is_damage(tensor, error):
+                if (error := tensor._fault()) and is_damage(tensor, error):
                     raise tensor._blame(error)._at(file=self._file)
 
     def _warn_of_surprises(self) -> None:
@@ -124,6 +126,15 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def _unnamed(self) -> list[tuple[str, Tensor]]:
         return [(name, tensor) for name, _, tensor in self._name_tensors().unnamed()]
+
+    def _filtered(self, include: Globs, exclude: Globs) -> Mapping[str, Tensor]:
+        patterns = Patterns("--include", include), Patterns("--exclude", exclude)
+        chosen = filter_names(self._tensors, *patterns)
+        if any(patterns):  # a pattern may be meant for a plain value, as it can be in `convert`
+            filter_names(dict(plain_values(self.tree, self._name_tensors().survey)), *patterns)
+        for option in patterns:
+            option.check_all_matched(self, self._file)
+        return chosen
 
     def __getitem__(self, name: str) -> Tensor:
         try:
@@ -187,7 +198,7 @@ def distinct(tensors: Any) -> list[Tensor]:
     return list({tensor._identity(): tensor for tensor in tensors}.values())
 
 
-def _is_damage(tensor: Tensor, error: Error) -> bool:
+def is_damage(tensor: Tensor, error: Error) -> bool:
     """As against a tensor that is sound but not all here: a meta tensor, or a rank's shard."""
     if isinstance(tensor, MetaTensor):
         return False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import partial
 
 from ptfile.errors import CorruptError, Error, NotACheckpointError, UnsupportedError
@@ -31,9 +32,11 @@ HUB_FILES = tuple(
     )
     for ending in ("", ".index.json")
 )
+FOLDER_MARKS = (*HUB_FILES, ".metadata", "latest", "data.pkl")
 _TORCH_MARKS = ("data.pkl", "archive_format", ".data/extern_modules", "serialized_state_dict.pt")
 _MARKS = (*_TORCH_MARKS, "model.json", "DATA.PKL", ".metadata", "_optim_states.pt", ".index.json")
 _ZERO_FILE = r"(?:bf16_)?zero_pp_rank_\d+_mp_rank_\d+_optim_states\.pt"
+_SURE_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors")
 _HOLDS_ARRAYS = (b"_rebuild_", b"_reconstruct", b"_frombuffer", b"joblib", b"Storage")
 
 
@@ -66,8 +69,7 @@ def read(folder: Folder, session: Session) -> Contents:
             return npz.read(folder, session)
     if not folder.is_archive and session.member is None and (whole := _as_one(folder, session)):
         return whole()
-    members, claimed = _structured(folder, session)
-    loose = [name for name in _outside(folder.files(), claimed) if not _is_litter(name)]
+    members, loose = sort_out(folder, session)
     likely, possible = _loose_checkpoints(folder, loose, session)
     if session.thorough or session.member is not None or not (members or likely):
         likely |= possible
@@ -101,8 +103,8 @@ def _as_one(folder: Folder, session: Session) -> Callable[[], Contents] | None:
     return None
 
 
-def _structured(folder: Folder, session: Session) -> tuple[Members, set[str]]:
-    """The checkpoints that are made of many files, and the files and folders that they claim."""
+def sort_out(folder: Folder, session: Session) -> tuple[Members, list[str]]:
+    """The checkpoints that are made of many files, and the files that are part of none."""
     members: Members = {}
     claimed: set[str] = set()
     marked = [name for name in folder.files() if name.endswith(_MARKS) and not _is_litter(name)]
@@ -128,9 +130,10 @@ def _structured(folder: Folder, session: Session) -> tuple[Members, set[str]]:
             from ptfile.formats import hub
 
             members[name] = partial(_read_hub, folder.subfolder(parent), leaf, session)
-            shards = set(hub.weight_map(index, session).values())
-            claimed |= {name, *(parent + shard for shard in shards)}
-    return members, claimed
+            claimed.add(name)
+            with suppress(CorruptError):  # reading this member will say so
+                claimed |= {parent + shard for shard in hub.weight_map(index, session).values()}
+    return members, [name for name in _outside(folder.files(), claimed) if not _is_litter(name)]
 
 
 def _torch_root(folder: Folder, name: str, parent: str, leaf: str) -> str | None:
@@ -185,7 +188,8 @@ def _loose_checkpoints(
         except CorruptError as error:
             session.damaged(error)
             continue
-        if kind is None:
+        # One that is named like weights counts even so: it may be the one that is damaged.
+        if kind is None and not (name.endswith(_SURE_SUFFIXES) or name in HUB_FILES[::2]):
             session.side_records += [record] * folder.is_archive
             continue
         head = record.as_source().peek(0, 1 << 16) if kind == sniff.PICKLE else b""
@@ -197,12 +201,6 @@ def _loose_checkpoints(
 
 
 def _holds_none(folder: Folder, names: list[str]) -> Error:
-    from ptfile.formats.diagnosis import diagnose
-
-    for name in names:
-        record = folder.record(name)
-        if record and name.endswith((".pt", ".pth", ".ckpt", ".bin", ".safetensors")):
-            return diagnose(record.as_source())
     what = "archive" if folder.is_archive else "folder"
     if any(name.endswith(".distcp") for name in names):
         problem = "this distributed checkpoint lacks its index, the hidden file .metadata"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from struct import Struct
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +15,7 @@ from ptfile.sources.records import Record, lost_record
 from ptfile.text import quoted
 
 if TYPE_CHECKING:
-    from ptfile.formats.writing import Plan, Segment
+    from ptfile.formats.writing import Segment
 
 COUNT = Struct("<q")
 VERSION = 1001
@@ -93,18 +92,13 @@ def read(source: Source, session: Session) -> Contents:
     return Contents("legacy", tree, end=end)
 
 
-def plan(tree: Any, *, keep: bool) -> Plan:
+def segments(tree: Any, *, keep: bool) -> list[Segment]:
     from ptfile.formats.torch_pickle import TorchPickle, plain_pickle
-    from ptfile.formats.writing import Plan
 
     pickled = TorchPickle(tree, "legacy", keep=keep)
-
-    def segments() -> Iterator[Segment]:
-        yield b"".join(map(plain_pickle, (LEGACY_MAGIC, VERSION, system_info(VERSION))))
-        yield pickled.data
-        yield plain_pickle([str(key) for key in range(len(pickled.storages))])
-        for storage in pickled.storages:
-            yield COUNT.pack(storage.nbytes // storage.dtype.itemsize)
-            yield storage
-
-    return Plan(list(segments()), pickled.notes)
+    keys = [str(key) for key in range(len(pickled.storages))]
+    header = b"".join(map(plain_pickle, (LEGACY_MAGIC, VERSION, system_info(VERSION))))
+    parts: list[Segment] = [header, pickled.data, plain_pickle(keys)]
+    for storage in pickled.storages:
+        parts += [COUNT.pack(storage.nbytes // storage.dtype.itemsize), storage]
+    return parts

@@ -21,7 +21,7 @@ from ptfile.tensors.base import Tensor, checked_shape
 from ptfile.tensors.strided import StridedTensor
 
 if TYPE_CHECKING:
-    from ptfile.formats.writing import Plan
+    from ptfile.formats.writing import Segment
 
 MAGIC = b"\x93NUMPY"
 LARGEST_HEADER = 10_000  # as in NumPy: parsing a larger one is not safe
@@ -89,8 +89,8 @@ def _array(record: Record, session: Session) -> tuple[Any, int]:
     return array, start + prod(shape) * dtype.itemsize
 
 
-def plan(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> Plan:
-    from ptfile.formats.writing import Plan, cannot_hold
+def segments(tensors: Mapping[str, Tensor]) -> list[Segment]:
+    from ptfile.formats.writing import cannot_hold
     from ptfile.formats.zip_writer import zip_segments
 
     members: dict[str, list[Any]] = {}
@@ -107,4 +107,4 @@ def plan(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> Plan:
         text += " " * (-(len(text) + 11) % 64) + "\n"
         header = MAGIC + b"\1\0" + len(text).to_bytes(2, "little") + text.encode()
         members[f"{name}.npy"] = [header, tensor]
-    return Plan(zip_segments(members))
+    return zip_segments(members)

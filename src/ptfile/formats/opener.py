@@ -33,7 +33,7 @@ def read(location: AnySource, session: Session) -> Contents:
         if isinstance(location, list | tuple) and len(location) != 1:
             from ptfile.formats import ranks
 
-            contents = ranks.read_list(location, session, _resolve)
+            contents = ranks.read_list(location, session, resolve)
         else:
             contents = _read_one(
                 location[0] if isinstance(location, list | tuple) else location, session
@@ -47,7 +47,7 @@ def read(location: AnySource, session: Session) -> Contents:
 
 
 def _read_one(location: Any, session: Session) -> Contents:
-    found = _resolve(location, session)
+    found = resolve(location, session)
     if isinstance(found, Folder):
         return folders.read(found, session)
     head = found.peek(0, sniff.HEAD)
@@ -61,10 +61,12 @@ def _read_one(location: Any, session: Session) -> Contents:
             return hub.read(parent, name, session)
         if kind and name in ("data.pkl", ".metadata") and folders.is_root(parent):
             return folders.read(parent, session)
-    return read_source(found, session)
+    contents = read_source(found, session)
+    session.facts["is_one_file"] = True
+    return contents
 
 
-def _resolve(location: Any, session: Session) -> Source | Folder:
+def resolve(location: Any, session: Session) -> Source | Folder:
     if isinstance(location, bytes | bytearray | memoryview):
         return session.own(
             MemorySource(location if memoryview(location).c_contiguous else bytes(location))
@@ -72,7 +74,7 @@ def _resolve(location: Any, session: Session) -> Source | Folder:
     if is_url(location):
         from ptfile.sources.remote.opening import open_url
 
-        return open_url(location, session.storage_options, session.own)
+        return open_url(location, session.storage_options, session.own, folders.FOLDER_MARKS)
     if isinstance(location, str) and location == "-":
         return session.own(spool(compression.file_pieces(sys.stdin.buffer), "<stdin>"))
     if isinstance(location, str | os.PathLike):
@@ -121,6 +123,7 @@ def read_source(source: Source, session: Session) -> Contents:
     member = session.member
     first, end = _read_first(source, session)
     if not _starts_save(source, end):
+        session.unread += [(source, end)] * (end < source.size)
         return first
     starts = [0, *_later_saves(source, end, session)]
     del session.storages[marks[0] :], session.side_records[marks[1] :], session.damage[marks[2] :]
@@ -141,6 +144,7 @@ def _starts_save(source: Source, offset: int) -> bool:
 def _later_saves(source: Source, offset: int, session: Session) -> Iterator[int]:
     for _ in range(MOST_SAVES):
         if not _starts_save(source, offset):
+            session.unread += [(source, offset)] * (offset < source.size)
             return
         yield offset
         try:
@@ -157,8 +161,10 @@ def _read_save(source: Source, offset: int, session: Session) -> Contents:
 def _read_first(source: Source, session: Session) -> tuple[Contents, int]:
     head = source.peek(0, sniff.HEAD)
     kind = sniff.sniff(head)
-    if kind is None and zip_directory.find_end(source, 128):
-        kind = sniff.ZIP  # its first bytes are damaged
+    # A zip whose first bytes are damaged, or one that is dressed up as another format.
+    is_doubtful = kind is None or (kind != sniff.ZIP and head.startswith(b"PK\3\4"))
+    if is_doubtful and zip_directory.find_end(source, zip_container.NEAR_THE_END):
+        kind = sniff.ZIP
     if kind == sniff.ZIP:
         archive, end = zip_container.open_archive(source, session)
         return folders.read(archive, session), end

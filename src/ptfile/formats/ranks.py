@@ -7,6 +7,7 @@ import re
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
+from itertools import pairwise
 from typing import Any
 
 from ptfile.errors import CorruptError, Error, UsageError, warn
@@ -78,7 +79,7 @@ def _in_split_order(parts: list[Source]) -> list[Source]:
         return parts
     numbers = [int(c) if c.isdigit() else 26 * (ord(c[0]) - 97) + ord(c[1]) - 97 for c in counts]
     ordered = sorted(zip(numbers, counts, parts, strict=True), key=lambda entry: entry[0])
-    for (number, count, _), (following, _, _) in zip(ordered, ordered[1:], strict=False):
+    for (number, count, _), (following, _, _) in pairwise(ordered):
         if following > number + 1:
             letters = "".join(chr(97 + digit) for digit in divmod(number + 1, 26) if digit < 26)
             absent = str(number + 1).zfill(len(count)) if count.isdigit() else letters

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from math import prod
 from typing import TYPE_CHECKING, Any
@@ -19,7 +20,7 @@ from ptfile.tensors.strided import PackedTensor, contiguous
 from ptfile.text import quoted
 
 if TYPE_CHECKING:
-    from ptfile.formats.writing import Plan
+    from ptfile.formats.writing import Segment
 
 METADATA = "__metadata__"
 FLOAT4_PAIRS = DTYPES["float4_e2m1fn_x2"]
@@ -86,17 +87,15 @@ def _check_tiling(records: list[Record], start: int) -> int:
     return end
 
 
-def plan(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> Plan:
-    from ptfile.formats.writing import Plan, cannot_hold
+def segments(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> list[Segment]:
+    from ptfile.formats.writing import cannot_hold
 
     header: dict[str, Any] = {METADATA: dict(sorted({"format": "pt", **metadata}.items()))}
     for name, tensor in tensors.items():
         shape = list(tensor.shape)
         if not tensor.dtype._safetensors or (tensor.dtype is FLOAT4_PAIRS and not shape):
             raise cannot_hold("safetensors", name, f"the dtype {tensor.dtype}")
-        if name == METADATA or any(
-            "\ud800" <= char <= "\udfff" for char in name * (not name.isascii())
-        ):
+        if name == METADATA or re.search("[\ud800-\udfff]", name):
             raise cannot_hold("safetensors", name, "this name", "rename it")
         if tensor.dtype is FLOAT4_PAIRS:
             shape[-1] *= 2
@@ -109,4 +108,4 @@ def plan(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> Plan:
     text += b" " * (-len(text) % 8)
     if len(text) > LARGEST_SAFETENSORS_HEADER:
         raise UnsupportedError("too many tensors for one safetensors header; use --max-shard-size")
-    return Plan([len(text).to_bytes(8, "little") + text, *(tensors[name] for name in order)])
+    return [len(text).to_bytes(8, "little") + text, *(tensors[name] for name in order)]

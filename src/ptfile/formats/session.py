@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
 
-from ptfile.errors import CorruptError, Error, UsageError
+from ptfile.errors import CorruptError, Error, TruncatedError, UsageError
 from ptfile.limits import DEFAULT_LIMITS, Allowance, Limits, exceeded
 from ptfile.pickling.machine import Census, Dialect, Machine
 from ptfile.pickling.stream import Stream
@@ -62,6 +62,8 @@ class Session:
         self.storages: list[Record] = []
         self.side_records: list[Record] = []  # an archive's other members
         self.parsed: set[Record] = set()
+        self.covered: set[Record] = set()  # checked by the CRC of the member that holds them
+        self.unread: list[tuple[Source, int]] = []  # where bytes follow a checkpoint
         self.damage: list[Error] = []
         self.has_faults = False
         self.census = Census()
@@ -126,8 +128,9 @@ class Session:
         self.parsed.add(record)
         source, first = record.as_source(), len(self.storages)
         if not record.is_stored:
-            source = self.own(spool(_pieces(source), source.name), stored=False)
-            record = Record(source, 0, source.size, record.name, record.crc)
+            source = self.own(spool(self._pieces(source), source.name), stored=False)
+            crc = record.crc * (source.size == record.nbytes)
+            record = Record(source, 0, source.size, record.name, crc)
         try:
             contents = self.read(source)
         except CorruptError:
@@ -140,10 +143,18 @@ class Session:
                 Reader().check(record)
             except CorruptError as error:
                 self.distrust(inner, error)
+            self.covered.update([record, *inner] if record.crc else ())
         return contents
 
+    def _pieces(self, source: Source) -> Iterator[bytes]:
+        try:
+            for offset in range(0, source.size, 1 << 16):
+                yield source.peek(offset, 1 << 16)
+        except TruncatedError as error:
+            self.damaged(error)
+
     def read_part(self, record: Record) -> Contents:
-        """The same for a file that is a part of the checkpoint, to which `member` does not apply."""
+        """The same for a part of the checkpoint, to which `member` does not apply."""
         member, self.member = self.member, None
         try:
             return self.read_record(record)
@@ -167,8 +178,10 @@ class Session:
         try:
             return self.unpickle(Stream(source, self.limits), dialect)
         except CorruptError as error:
-            if error._problem.startswith("the file is truncated"):
-                error = type(error)(f"its pickle is truncated: it stops after {source.size} bytes")
+            if isinstance(error, TruncatedError):
+                error = TruncatedError(
+                    f"its pickle is truncated: it stops after {source.size} bytes"
+                )
             raise record.blame(error) from None
 
     def unpickle(self, stream: Stream, dialect: Dialect) -> Any:
@@ -179,16 +192,9 @@ class Session:
         except Error:
             if self.thorough:  # an unpickler that is less strict would go on to further names
                 stream.seek(start)
-                self.skim(stream)
+                with suppress(Error):
+                    Machine(stream, Dialect(), self.work, self.census).load()
             raise
-
-    def skim(self, stream: Stream) -> bool:
-        """Add a pickle's names to the census, and say whether it was whole."""
-        try:
-            Machine(stream, Dialect(), self.work, self.census).load()
-        except Error:
-            return False
-        return True
 
     def choose(self, members: Mapping[str, Callable[[], Contents]], file: str) -> Contents:
         """Read the one member, or the one that was asked for. Never pick one in silence."""
@@ -213,10 +219,6 @@ class Session:
             except Error as error:
                 self.damaged(error)
         return Contents("several", trees)
-
-
-def _pieces(source: Source) -> Iterator[bytes]:
-    return (source.peek(offset, 1 << 20) for offset in range(0, source.size, 1 << 20))
 
 
 def _match(member: str, names: Mapping[str, object]) -> tuple[str, str | None] | None:

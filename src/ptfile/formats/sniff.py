@@ -18,7 +18,9 @@ NPY, COMPRESSED = "npy", "compressed"
 
 
 def sniff(head: bytes) -> str | None:
-    # First, because the length with which it begins can look like any other format.
+    if _is_tar_header(head) and not head.startswith(b"PK\3\4"):  # the order in which torch looks
+        return TAR
+    # Early, because the length with which it begins can look like any other format.
     length = int.from_bytes(head[:8], "little")
     if 2 <= length <= LARGEST_SAFETENSORS_HEADER and head[8:].lstrip()[:1] == b"{":
         return SAFETENSORS
@@ -28,8 +30,16 @@ def sniff(head: bytes) -> str | None:
         return LEGACY
     if head.startswith(b"\x93NUMPY"):
         return NPY
-    if head[257:262] == b"ustar" and head[:1] != b"\x80":
+    if head[257:262] == b"ustar" and head[:1] != b"\x80":  # its header is cut or damaged
         return TAR
     if codec_of(head):
         return COMPRESSED
     return PICKLE if re.match(_PICKLE, head, re.DOTALL) else None
+
+
+def _is_tar_header(head: bytes) -> bool:
+    stated = re.fullmatch(rb" *([0-7]+)[ \0]*", head[148:156].partition(b"\0")[0])
+    if stated is None or len(head) < HEAD:
+        return False
+    rest = head[:148] + b" " * 8 + head[156:HEAD]
+    return int(stated[1], 8) in (sum(rest), sum(memoryview(rest).cast("b")))

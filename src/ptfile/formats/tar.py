@@ -14,14 +14,14 @@ from ptfile.pickling.machine import Machine
 from ptfile.pickling.opaque import name_of
 from ptfile.pickling.stream import Stream
 from ptfile.rebuild import tensors
-from ptfile.sources.base import Source, SourceFile, Window
+from ptfile.sources.base import Source, SourceFile
 from ptfile.sources.folders import Archive
 from ptfile.sources.records import Record, lost_record
 from ptfile.tensors.base import MOST_AXES, Tensor, Unreadable, checked_index, checked_shape
 from ptfile.text import quoted
 
 if TYPE_CHECKING:
-    from ptfile.formats.writing import Plan, Segment
+    from ptfile.formats.writing import Segment
 
 BLOCK = 512
 MEMBER_COST = 500  # in units of work; tarfile takes some 50 microseconds over a header
@@ -52,6 +52,8 @@ def open_archive(source: Source, session: Session) -> Archive:
     after = source.peek(end, 4 * BLOCK)
     if needed > source.size:
         session.damaged(source.truncated(needed))
+        for record in records.values():
+            record.nbytes = min(record.nbytes, source.size - record.position)
     elif not is_complete and after[:BLOCK] != bytes(BLOCK):
         if len(after) < 4 * BLOCK:
             session.damaged(source.truncated(max(end + BLOCK, source.size + 1)))
@@ -93,13 +95,12 @@ def read(archive: Archive, session: Session) -> Contents:
     dialect = _TarDialect(session, archive.name)
     for name, read_table in (("storages", _read_storages), ("tensors", _read_tensors)):
         if record := archive.record(name):
-            present = min(record.nbytes, record.source.size - record.position)
-            stream = Stream(Window(record.source, record.position, present), session.limits)
+            stream = Stream(record.as_source(archive.name), session.limits)
             try:
                 with malformed(f"its table of {name} is damaged", record):
                     read_table(stream, dialect)
             except TruncatedError:
-                if present == record.nbytes:
+                if not session.damage:
                     problem = "it holds less than its entries claim"
                     session.damaged(record.blame(CorruptError(problem)))
     session.storages += dialect.records.values()
@@ -144,9 +145,9 @@ def _read_tensors(stream: Stream, dialect: _TarDialect) -> None:
         dialect.objects[tensors.storage_key(key)] = tensor
 
 
-def plan(tree: Any, *, keep: bool) -> Plan:
+def segments(tree: Any, *, keep: bool) -> list[Segment]:
     from ptfile.formats.torch_pickle import TorchPickle, plain_pickle, torch_class
-    from ptfile.formats.writing import Plan, size_of
+    from ptfile.formats.writing import size_of
 
     pickled = TorchPickle(tree, "tar", keep=keep)
     storages: list[Segment] = [plain_pickle(len(pickled.storages))]
@@ -165,9 +166,9 @@ def plan(tree: Any, *, keep: bool) -> Plan:
         "tensors": table,
         "storages": [*storages, plain_pickle([])],
     }
-    segments: list[Segment] = []
+    parts: list[Segment] = []
     for name, content in members.items():
         header = tarfile.TarInfo(name)
         header.size = sum(map(size_of, content))
-        segments += [header.tobuf(tarfile.PAX_FORMAT), *content, bytes(-header.size % BLOCK)]
-    return Plan([*segments, bytes(2 * BLOCK)], pickled.notes)
+        parts += [header.tobuf(tarfile.PAX_FORMAT), *content, bytes(-header.size % BLOCK)]
+    return [*parts, bytes(2 * BLOCK)]

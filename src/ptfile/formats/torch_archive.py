@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ptfile.errors import CorruptError, UnsupportedError, warn
 from ptfile.formats.session import Contents, Session, SessionDialect
@@ -12,6 +12,9 @@ from ptfile.sources.folders import Archive, Folder
 from ptfile.sources.records import Record, lost_record
 from ptfile.tensors.strided import SWAP
 from ptfile.text import quoted, shorten
+
+if TYPE_CHECKING:
+    from ptfile.formats.writing import Segment
 
 MOST_HEADERS_CHECKED = 2000
 
@@ -106,6 +109,13 @@ class TorchArchive:
         self.session.storages += storages
         if not isinstance(self._folder, Archive):
             return
+        first, last = next(iter(self._folder.records)), next(reversed(self._folder.records))
+        self.session.facts["is_laid_out_for_torch"] = (
+            self.root.count("/") == 1
+            and first.startswith(self.root)
+            and last.startswith(self.root)
+            and self.session.facts["archive_version"] is not None
+        )
         used = set(storages)
         others = [record for record in self._folder.records.values() if record not in used]
         self.session.side_records += others
@@ -177,3 +187,15 @@ def _read_saved(archive: TorchArchive) -> Any:
     archive.session.facts["old_layout"] = has_old_layout
     dialect = ArchiveDialect(archive, "tensors/" if has_old_layout else "data/")
     return archive.unpickle(archive.require("data.pkl"), dialect)
+
+
+def segments(tree: Any, *, keep: bool) -> list[Segment]:
+    from ptfile.formats.torch_pickle import TorchPickle
+    from ptfile.formats.zip_writer import zip_segments
+
+    pickled = TorchPickle(tree, "zip", keep=keep)
+    # No .format_version: it would promise torch's own framing to the byte.
+    records: dict[str, Any] = {"data.pkl": pickled.data, "byteorder": b"little"}
+    records |= {f"data/{key}": storage for key, storage in enumerate(pickled.storages)}
+    records["version"] = b"3\n"
+    return zip_segments({f"archive/{name}": [content] for name, content in records.items()})

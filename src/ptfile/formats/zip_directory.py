@@ -6,7 +6,7 @@ The layouts are those of PKWARE's APPNOTE, sections 4.3.7, 4.3.12, 4.3.14 to 4.3
 from __future__ import annotations
 
 from struct import Struct
-from struct import error as StructError  # noqa: N812
+from struct import error as StructError
 from typing import NamedTuple
 
 from ptfile.errors import CorruptError, UnsupportedError

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from struct import Struct
-from struct import error as StructError  # noqa: N812
+from struct import error as StructError
 
 from ptfile.formats.zip_directory import (
     DESCRIPTOR_SIGNATURE,
@@ -79,6 +79,10 @@ def _record_at(source: Source, position: int, header: bytes) -> tuple[Record | N
             size, packed = widen(variable[named:], size, packed)
         except StructError:
             return None, position + 1
+    if start + packed > source.size:
+        if not method:
+            return OpenEndedRecord(source, position, source.size - start, name), source.size
+        packed = source.size - start
     if method:
         return packed_record((source, position, size, name, crc), method, packed), start + packed
     return ZipRecord(source, position, packed, name, crc), start + packed

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
 from typing import Any
 
 from ptfile.checkpoint import Checkpoint
 from ptfile.collector import CollectorPaused
-from ptfile.errors import Error, UsageError
+from ptfile.errors import Error, UsageError, require, warn
 from ptfile.limits import Limits
 from ptfile.sources import jobs
 from ptfile.sources.jobs import Job, Progress
@@ -22,6 +22,7 @@ from ptfile.tensors.derived import Derived
 from ptfile.tensors.memory import Loader
 from ptfile.tensors.nested import NestedTensor
 from ptfile.tensors.strided import ArrayTensor, StridedTensor
+from ptfile.text import counted
 from ptfile.trees.graph import Graph
 from ptfile.trees.names import Names
 from ptfile.trees.selection import Key
@@ -52,9 +53,7 @@ def load(
         raise UsageError(f"framework must be one of {', '.join(FRAMEWORKS)}, not {framework!r}")
     jobs.thread_count(threads)
     if framework != "numpy":
-        from ptfile.operations import frameworks
-
-        frameworks.import_framework(framework)
+        require(framework, f'framework="{framework}"')
     options = {"member": member, "limits": limits, "storage_options": storage_options}
     with (
         CollectorPaused(),
@@ -65,9 +64,9 @@ def load(
             reader = Reader(check=not mmap if verify is None else verify)
             loading = _Loading(graph, reader, mmap=mmap, arrays=framework != "torch")
             loading.run(threads, progress)
-            if framework != "numpy":
-                return frameworks.hand_over(framework, graph, loading.arrays)
-            return loading.as_numpy()
+            if framework == "torch":
+                return loading.as_torch()
+            return loading.as_jax(checkpoint._file) if framework == "jax" else loading.as_numpy()
         except Error as error:
             raise _with_name(error, checkpoint) from None
 
@@ -140,6 +139,39 @@ class _Loading:
             if is_special and number in arrays:
                 origins.remember(arrays[number], tensor, is_key_too=number in graph.hashed)
         return tree
+
+    def as_torch(self) -> Any:
+        from ptfile.operations.frameworks import TorchTensors
+
+        maker, graph = TorchTensors(self.arrays), self._graph
+        made = {number: _converted(maker.tensor, t) for number, t in graph.tensors.items()}
+        tree = graph.replace(made | maker.values(graph), keys_too=True)
+        for number, tensor in graph.tensors.items():
+            if tensor._form.state is not None:
+                maker.hang(made[number], tensor.attributes)
+        return tree
+
+    def as_jax(self, file: str) -> Any:
+        from ptfile.operations.frameworks import to_jax
+
+        made, narrowed = {}, 0
+        for number in list(self.arrays):
+            array = self.arrays.pop(number)  # so that the two copies never both exist in full
+            made[number] = _converted(partial(to_jax, array), self._graph.tensors[number])
+            narrowed += made[number].dtype != array.dtype
+        if narrowed:
+            warn(
+                f"{file}: {counted(narrowed, '64-bit tensor')} became 32-bit, with every value "
+                'unchanged; jax.config.update("jax_enable_x64", True) keeps their types'
+            )
+        return self._graph.replace(made)
+
+
+def _converted(convert: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+    try:
+        return convert(tensor)
+    except Error as error:
+        raise _marked(error, tensor) from None
 
 
 def _views_in(tensor: Tensor) -> Iterator[StridedTensor]:

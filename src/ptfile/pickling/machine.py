@@ -298,6 +298,7 @@ class Machine:
 
     def _keep_state(self, target: Any, state: Any) -> None:
         if isinstance(target, Opaque):
+            self.census.habits["a state for an object that takes none"] = None
             if target.state_ is not None and target.state_ is not state:
                 if not (isinstance(state, dict) and isinstance(target.state_, dict)):
                     raise ValueError("an object is given a second state")
@@ -312,7 +313,9 @@ class Machine:
                     is_safe = isinstance(name, str) and not origins.is_dunder(name)
                     if is_safe and not hasattr(type(target), name):
                         vars(target)[name] = value
-        elif state is not None:
+        elif state is None:
+            self.census.habits["a state for an object that takes none"] = None
+        else:
             raise TypeError(f"a {type(target).__name__} cannot take a state")
 
     def append(self, target: Any, items: list[Any]) -> None:
@@ -342,6 +345,7 @@ class Machine:
         """Add alternating keys and values, and return the target."""
         keys, values, holder = items[::2], items[1::2], target
         if isinstance(target, Opaque):
+            self.census.habits["keys set on something other than a dict"] = None
             if not isinstance(target.items_, dict):
                 target._appended_, target.items_ = target.items_, {}
             holder = target.items_

@@ -187,7 +187,7 @@ _CONSTRUCTORS: dict[str, Callable[..., Any]] = {
     "collections.OrderedDict": partial(_filled, OrderedDict),
     "collections.Counter": partial(_filled, Counter),
     "collections.defaultdict": _defaultdict,
-    "collections.deque": lambda m, items=(), most=None: _appended(deque((), most), m, items),
+    "collections.deque": lambda m, items=(), most=None: _appended(deque(maxlen=most), m, items),
     "builtins.dict": partial(_filled, dict),
     "builtins.list": lambda m, items=(): _appended([], m, items),
     "builtins.tuple": lambda m, items=(): tuple(_elements(m, items)),

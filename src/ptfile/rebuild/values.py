@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from ptfile.pickling.opaque import Opaque, attribute_dicts, is_global
@@ -62,3 +63,23 @@ def torch_value_text(value: Any) -> str | None:
     if value.class_ == "torch.device" and (len(args) == 1 or args[1].bit_length() < 32):
         return ":".join(map(str, args))
     return str(args[0]) if value.class_ == GET_LAYOUT and len(args) == 1 else None
+
+
+def is_instance(kind: type, module: str, name: str) -> bool:
+    """Whether `kind` derives from a class of a package that the caller may have imported."""
+    base = getattr(sys.modules.get(module), name, None)
+    return isinstance(base, type) and issubclass(kind, base)
+
+
+def in_stable_order(items: Any) -> list[Any]:
+    """The members of a set in an order that does not depend on the process's hash seed."""
+    if all(type(item) is int for item in items):
+        return sorted(items)
+    return sorted(items, key=_sort_text)
+
+
+def _sort_text(item: Any) -> str:
+    if isinstance(item, tuple | frozenset):
+        parts = list(map(_sort_text, item))
+        return f"({','.join(parts if isinstance(item, tuple) else sorted(parts))})"
+    return item if type(item) is str else hex(item) if type(item) is int else repr(item)

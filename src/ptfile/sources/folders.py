@@ -10,14 +10,13 @@ from ptfile.sources.base import Source
 from ptfile.sources.records import Record
 from ptfile.text import quoted
 
-MOST_LISTED_FILES = 200_000
-
 
 class Folder:
     """Names use `/`, and never lead outside the folder."""
 
     name: str
     is_archive = False
+    most_files: int | None = 200_000  # listing a whole disk by mistake should not take an hour
 
     def record(self, name: str) -> Record | None:
         raise NotImplementedError
@@ -91,7 +90,7 @@ class Directory(Folder):
                 folders[:] = [name for name in folders if name not in (".git", ".cache")]
                 prefix = os.path.relpath(parent, self.name).replace(os.sep, "/") + "/"
                 found += [prefix.removeprefix("./") + name for name in files]
-                if len(found) > MOST_LISTED_FILES:
+                if self.most_files and len(found) > self.most_files:
                     problem = "too many files for one checkpoint; name one, or use --recursive"
                     raise UsageError(problem, file=self.name)
             self._files = sorted(found)

@@ -12,6 +12,22 @@ OneSource: TypeAlias = "Location | bytes | bytearray | memoryview"
 AnySource: TypeAlias = "OneSource | Sequence[OneSource]"
 StorageOptions: TypeAlias = Mapping[str, Any] | None
 
+CHECKPOINT_SUFFIXES = tuple(
+    suffix + packing
+    for suffix in (
+        ".pt",
+        ".pth",
+        ".ckpt",
+        ".bin",
+        ".safetensors",
+        ".pt2",
+        ".pth.tar",
+        ".nemo",
+        ".npz",
+    )
+    for packing in ("", ".gz", ".bz2", ".xz", ".zst")
+)
+
 
 def is_url(location: object) -> bool:
     if not isinstance(location, str) or "://" not in location or location.startswith("file://"):

@@ -5,19 +5,18 @@ from __future__ import annotations
 from ptfile.tensors.base import Tensor
 from ptfile.tensors.quantized import QuantizedTensor
 from ptfile.tensors.streaming import Pass
+from ptfile.tensors.strided import PackedTensor
 
 
 def same_bytes(one: Tensor, other: Tensor) -> bool:
     kinds = [(t.dtype, t.shape, t.layout, t.device == "meta") for t in (one, other)]
     if kinds[0] != kinds[1] or one.device == "meta":
         return kinds[0] == kinds[1]
-    if isinstance(one, QuantizedTensor) and isinstance(other, QuantizedTensor):
-        if one.axis != other.axis or (one.axis is None and _affine(one) != _affine(other)):
-            return False
-    if one.layout != "strided" or one.dtype.kind == "q" or one.dtype._bits < 8:
+    if _affine(one) != _affine(other):
+        return False
+    if one.layout != "strided" or isinstance(one, QuantizedTensor | PackedTensor):
         parts = one._parts(), other._parts()
-        if parts[0]:
-            return len(parts[0]) == len(parts[1]) and all(map(same_bytes, *parts))
+        return len(parts[0]) == len(parts[1]) and all(map(same_bytes, *parts))
     reading = Pass([one, other], 1)
     return all(
         reading.read(one, box).tobytes() == reading.read(other, box).tobytes()
@@ -25,5 +24,7 @@ def same_bytes(one: Tensor, other: Tensor) -> bool:
     )
 
 
-def _affine(tensor: QuantizedTensor) -> tuple[float, int]:
-    return tensor.scale, tensor.zero_point
+def _affine(tensor: Tensor) -> object:
+    if not isinstance(tensor, QuantizedTensor):
+        return None
+    return (tensor.scale, tensor.zero_point) if tensor.axis is None else tensor.axis

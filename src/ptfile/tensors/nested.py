@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ptfile.errors import CorruptError, UnsupportedError
 from ptfile.tensors.base import Array, Box, Tensor, checked_index, checked_indexes, checked_shape
+from ptfile.tensors.derived import CastTensor
 from ptfile.tensors.strided import SWAP, StridedTensor, check_view, is_contiguous
 
 if TYPE_CHECKING:
@@ -64,6 +65,13 @@ class NestedTensor(Tensor):
             raise CorruptError(f"component {index} of a jagged tensor lies outside its values")
         shape = (*buffer.shape[:axis], stop - start, *buffer.shape[axis + 1 :])
         return buffer._view(shape, buffer.strides, buffer.offset + start * buffer.strides[axis])
+
+    def _with_buffer(self, buffer: Any) -> NestedTensor:
+        """The same shapes over other values, which are for writing whole."""
+        twin = self._copy()
+        twin._found = [CastTensor(part, buffer.dtype) for part in self._components()]
+        twin._buffer, twin.dtype = buffer, buffer.dtype
+        return twin
 
     def __getitem__(self, index: Any) -> Any:
         return self._components()[index]

@@ -120,6 +120,20 @@ class SparseTensor(Tensor):
         where = np.stack(np.broadcast_arrays(*axes)).reshape(len(axes), -1)
         return where, values.reshape(where.shape[1], *self.shape[len(axes) :])
 
+    def _coalesced_entries(self, reader: Reader) -> tuple[Array, Array]:
+        """The same, with each place once."""
+        import numpy as np
+
+        where, values = self._entries(reader)
+        flat = np.zeros(where.shape[1], np.int64)
+        for row, length in zip(where, self.shape, strict=False):
+            flat = flat * length + row
+        _, firsts, groups = np.unique(flat, return_index=True, return_inverse=True)
+        sums = np.zeros((len(firsts), *values.shape[1:]), values.dtype)
+        with np.errstate(all="ignore"):
+            np.add.at(sums, groups, values)
+        return where[:, firsts], sums
+
     def _validate(self, reader: Reader) -> None:
         self._entries(reader)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections import deque
 from collections.abc import Iterable, Mapping
 from functools import cache
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ptfile.dtypes import from_numpy
 from ptfile.pickling.opaque import Opaque, attribute_dicts, is_attribute_name
-from ptfile.rebuild.values import Size, Unnamed
+from ptfile.rebuild.values import Size, Unnamed, is_instance
 from ptfile.tensors.base import Tensor
 from ptfile.tensors.nested import NestedTensor
 
@@ -31,12 +30,6 @@ class Route(NamedTuple):
 
 
 Edges = Iterable[tuple[Any, Any]]  # (a key, an index or a Route; the child)
-
-
-def is_instance(kind: type, module: str, name: str) -> bool:
-    """Whether `kind` derives from a class of a package that the caller may have imported."""
-    base = getattr(sys.modules.get(module), name, None)
-    return isinstance(base, type) and issubclass(kind, base)
 
 
 @cache

@@ -53,6 +53,7 @@ class Survey:
     def __init__(self, root: Any, limits: Limits) -> None:
         self.edges: dict[int, list[_Edge]] = {}
         self.state_dicts: dict[int, dict[str, Any]] = {}
+        self.counts: dict[int, int] = {}  # of the names under each node
         self.leads_to_tensor: set[int] = set()
         self._limits, self._links = limits, 0
         count = self._explore(root) if kind_of(root) == BRANCH else 1
@@ -82,7 +83,7 @@ class Survey:
 
     def _explore(self, root: Any) -> int:
         """Count the names, leaving aside those that only a cycle could add."""
-        counts: dict[int, int] = {}
+        counts = self.counts
         parents: dict[int, list[int]] = {}
         stack = [(id(root), self._enter(root))]
         while stack:
@@ -217,7 +218,7 @@ class Names:
 
 
 def trail_keys(trail: Any, most: int = -1) -> list[Any]:
-    """The keys of a trail, which is None or (the parent's trail, a key); at most the last `most`."""
+    """The last `most` keys of a trail, which is None or (the parent's trail, a key)."""
     keys: list[Any] = []
     while trail is not None and len(keys) != most:
         trail, key = trail

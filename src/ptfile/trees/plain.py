@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ptfile.dtypes import TORCH_DTYPES, DType
 from ptfile.limits import DEFAULT_LIMITS, Limits
 from ptfile.pickling.opaque import Opaque, name_of
-from ptfile.rebuild.values import Size, Unnamed, torch_value_text
+from ptfile.rebuild.values import Size, Unnamed, in_stable_order, is_instance, torch_value_text
 from ptfile.recursion import Recursion, unwind
 from ptfile.tensors.base import PARAMETER, PLAIN, STORAGE, Form, Tensor
 from ptfile.tensors.nested import NestedTensor
@@ -18,7 +18,6 @@ from ptfile.trees.children import (
     LEAF,
     Route,
     children,
-    is_instance,
     is_module,
     kind_of,
     label_of,
@@ -233,14 +232,6 @@ def _scalar_form(value: Opaque) -> Any:
     if value.args_ is None or name_of(value) != value.class_:
         return name_of(value)
     return value.args_[0] if len(value.args_) == 1 and _is_atom(value.args_[0]) else None
-
-
-def in_stable_order(items: Any) -> list[Any]:
-    """The members of a set in an order that does not depend on the process's hash seed."""
-    try:
-        return sorted(items)
-    except (TypeError, ArithmeticError):
-        return sorted(items, key=lambda item: (type(item).__name__, label_of(item)))
 
 
 def _nearest(value: Any) -> Any:

@@ -1,0 +1,1 @@
+"""The command line: a thin face on the library, and the only code that prints."""

@@ -1,0 +1,187 @@
+"""`ptfile convert`."""
+
+from __future__ import annotations
+
+import shlex
+import sys
+from typing import Any
+
+import click
+
+from ptfile.cli import options, terminal
+from ptfile.cli.runs import Run
+from ptfile.errors import UsageError
+from ptfile.formats.writers import FLAT_FORMATS, FORMATS
+from ptfile.operations import many
+from ptfile.operations.convert import Change, ConvertReport, convert
+from ptfile.sources.locations import child
+from ptfile.text import byte_size, counted, listing
+
+EXAMPLES = r"""
+Examples:
+  ptfile convert last.ckpt model.safetensors --key state_dict
+  ptfile convert untrusted.pth clean.pt
+  ptfile convert best.pt small.pt --objects keep --exclude optimizer
+  ptfile convert dcp_folder hub_folder --key model --max-shard-size 5GB
+  ptfile convert in.pt out.npz --rename 'layers\.(\d+)=block_\1'
+  ptfile convert --recursive runs/ --out-dir published/ --jobs 4
+"""
+_SUMMARIES = {
+    "object": "made plain",
+    "value": "left out, not being tensors",
+    "unnamed": "left out, as unnamed tensors (see --all)",
+    "tie": "tied weights",
+    "device": "device tags set to cpu",
+    "cast": "cast",
+    "densified": "made dense",
+    "metadata": "metadata left out",
+}
+
+
+@click.command(
+    epilog="\b" + EXAMPLES, short_help="Convert, sanitise, edit or salvage a checkpoint."
+)
+@click.argument("files", nargs=-1, required=True, metavar="SOURCE TARGET", type=options.PATH)
+@options.key
+@options.filters
+@click.option("--strip-prefix", metavar="TEXT", multiple=True, help="Such as module. or _orig_mod.")
+@click.option(
+    "--rename", metavar="REGEX=NEW", multiple=True, help="Repeatable and chained, with groups."
+)
+@click.option("--reindex", is_flag=True, help="Close the gaps in layer numbers.")
+@click.option(
+    "--transpose",
+    metavar="GLOB[:AXES]",
+    multiple=True,
+    help="Reverse or permute axes; the first rule that matches wins.",
+)
+@click.option("--dtype", metavar="NAME", help="Cast floating tensors, rounding as torch does.")
+@click.option(
+    "--tied",
+    type=click.Choice(["copy", "drop"]),
+    default="copy",
+    help="Tied weights in a format without sharing.",
+)
+@click.option(
+    "--max-shard-size", metavar="SIZE", help="Write a folder of shards, such as 5GB each."
+)
+@click.option(
+    "--objects",
+    type=click.Choice(["plain", "keep"]),
+    default="plain",
+    help="Turn objects into plain data, or write them back.",
+)
+@click.option("--metadata", metavar="KEY=VALUE", multiple=True, help="For safetensors.")
+@click.option(
+    "--format",
+    type=click.Choice(FORMATS),
+    metavar="NAME",
+    help=f"One of {', '.join(FORMATS)}; by default after the suffix.",
+)
+@click.option("--densify", is_flag=True, help="Make sparse and quantized tensors dense.")
+@click.option(
+    "--concat",
+    metavar="GLOB:AXIS",
+    multiple=True,
+    help="With --join: how tensor-parallel ranks join.",
+)
+@click.option("--salvage", is_flag=True, help="Recover the whole tensors of a damaged file.")
+@click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing.")
+@click.option("--force", is_flag=True, help="Replace an existing target.")
+@click.option(
+    "--out-dir",
+    metavar="FOLDER",
+    type=options.PATH,
+    help="Convert every file given into this folder, skipping complete outputs.",
+)
+@options.all_tensors
+@options.common
+@options.threads
+@options.many
+def command(files: tuple[str, ...], out_dir: str | None, **rest: Any) -> int:
+    """Write SOURCE as TARGET, in constant memory. The options apply in the order listed.
+
+    A torch container that is written loads with weights_only=True, unless objects are kept.
+    Exits 1 if --salvage lost tensors.
+    """
+    rest["metadata"] = options.assignments(rest["metadata"], "--metadata")
+    if out_dir is not None:
+        return _convert_many(files, out_dir, rest)
+    if (rest.pop("recursive"), rest.pop("jobs"), rest.pop("scheduler")) != (False, 1, None):
+        raise UsageError("--recursive, --jobs and --scheduler need --out-dir")
+    if len(files) != 2:
+        raise UsageError("give a SOURCE and a TARGET, or any number of sources and --out-dir")
+    as_json, source = (
+        rest.pop("as_json"),
+        options.source_of(files[0], rest.pop("join"), rest["storage_options"]),
+    )
+    if files[1] == "-" and (as_json or terminal.is_terminal()):
+        raise UsageError("a TARGET of - needs a pipe, and cannot go with --json")
+    with terminal.progress_bar("converting") as progress:
+        target = sys.stdout.buffer if files[1] == "-" else files[1]
+        report = convert(source, target, progress=progress, **rest)
+    if as_json:
+        terminal.print_json(report.to_dict(), one_line=True)
+    _show(report, has_plan=not as_json)
+    return terminal.FINE if report.ok else terminal.FINDING
+
+
+def _convert_many(files: tuple[str, ...], out_dir: str, rest: dict[str, Any]) -> int:
+    run = Run(rest)
+    default = "zip" if rest["objects"] == "keep" else "safetensors"
+    format = rest["format"] = rest["format"] or default
+    suffix = "" if rest["max_shard_size"] else f".{format}" if format in FLAT_FORMATS else ".pt"
+    folder, sources = run.reachable(out_dir), run.sources(files)
+    firsts = [source[0] if isinstance(source, list) else source for source in sources]
+    pairs = [
+        (s, f) for s, f in zip(sources, firsts, strict=True) if not many.is_output(f, folder, files)
+    ]
+    names = many.output_names([first for _, first in pairs], suffix)
+    assigned = [many.assign(source, child(folder, names[first])) for source, first in pairs]
+    return run.each(many.convert_assigned, assigned, _show, bar="converting")
+
+
+def _show(report: ConvertReport, has_plan: bool = True) -> None:
+    if report.skipped:
+        terminal.note(f"skipped {report.target}: it is complete")
+        return
+    if report.dry_run and has_plan:
+        rows = [
+            (
+                t.name,
+                t.dtype,
+                terminal.shape_text(t.shape),
+                f"from {t.source_name}" * (t.source_name != t.name),
+            )
+            for t in report.tensors
+        ]
+        terminal.table(
+            rows, (("", "<", None), ("", "<", "cyan"), ("", "<", "green"), ("", "<", "dim"))
+        )
+    _show_changes(report.changes)
+    for problem in report.problems:
+        if not problem.tensors:
+            terminal.note(f"damage: {problem.message.partition('; fetch')[0]}", "yellow")
+    for name in report.lost:
+        terminal.note(f"lost: {name}", "red")
+    if report.model_key:
+        terminal.note(f"hint: for the model alone, add --key {shlex.quote(report.model_key)}")
+    files = f" in {len(report.outputs) - 1:,} shards" * (len(report.outputs) > 2)
+    content = f"{counted(len(report.tensors), 'tensor')}, {byte_size(report.nbytes)}{files}"
+    terminal.note(
+        f"{'would write' if report.dry_run else 'wrote'} {report.target} ({report.format}): {content}",
+        "bold",
+    )
+
+
+def _show_changes(changes: tuple[Change, ...]) -> None:
+    for kind, summary in _SUMMARIES.items():
+        if found := [change for change in changes if change.kind == kind]:
+            if len(found) == 1:
+                terminal.note(f"{kind}: {found[0].name or '(root)'}: {found[0].detail}")
+            else:
+                names = listing([change.name or "(root)" for change in found], 3)
+                terminal.note(f"{len(found):,} {summary}: {names}")
+    for change in changes:
+        if change.kind == "overflow":
+            terminal.note(f"overflow: {change.name}: {change.detail}", "yellow")

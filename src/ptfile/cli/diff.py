@@ -1,0 +1,81 @@
+"""`ptfile diff`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from ptfile.cli import options, terminal
+from ptfile.operations.diff import SORT_FIELDS, DiffReport, TensorDifference, diff
+from ptfile.text import counted, quoted
+from ptfile.trees.outline import brief
+
+EXAMPLES = """\b
+Examples:
+  ptfile diff epoch1.pt epoch2.pt --sort max_abs
+  ptfile diff last.ckpt model.safetensors --key-a state_dict --atol 1e-3
+"""
+
+
+@click.command(epilog=EXAMPLES, short_help="List what differs between two checkpoints.")
+@click.argument("a", type=options.PATH)
+@click.argument("b", type=options.PATH)
+@options.key
+@click.option("--key-a", metavar="PATH", help="Take this subtree of A.")
+@click.option("--key-b", metavar="PATH", help="Take this subtree of B.")
+@options.filters
+@click.option("--atol", type=float, default=0.0, help="Absolute tolerance.")
+@click.option("--rtol", type=float, default=0.0, help="Tolerance relative to B.")
+@click.option(
+    "--sort",
+    type=click.Choice(SORT_FIELDS),
+    metavar="FIELD",
+    help=f"One of {', '.join(SORT_FIELDS)}.",
+)
+@options.all_tensors
+@options.common
+@options.threads
+def command(a: str, b: str, join: bool, as_json: bool, **rest: Any) -> int:
+    """Compare A with B, in any two formats. Equal NaNs are equal. Exits 1 if they differ."""
+    first, second = (options.source_of(file, join, rest["storage_options"]) for file in (a, b))
+    with terminal.progress_bar("comparing") as progress:
+        report = diff(first, second, progress=progress, **rest)
+    if as_json:
+        terminal.print_json(report.to_dict())
+    elif report.ok:
+        terminal.note(f"no differences in {counted(report.compared, 'tensor')}")
+    else:
+        _show(report)
+    return terminal.FINE if report.ok else terminal.FINDING
+
+
+def _show(report: DiffReport) -> None:
+    for prefix, file in zip(report.prefixes, (report.file, report.other), strict=True):
+        if prefix:
+            terminal.say(
+                f"the names in {file} have the prefix {quoted(prefix)}; compared without it"
+            )
+    for sign, names, colour in (("-", report.removed, "red"), ("+", report.added, "green")):
+        for name in names:
+            terminal.say(f"{sign} {name}", colour)
+    rows = [(f"~ {change.name}", _describe(change)) for change in report.changed]
+    terminal.table(rows, (("", "<", "yellow"), ("", "<", None)))
+    for value in report.values:
+        if value.change == "changed":
+            terminal.say(f"~ {value.name}: {brief(value.a, 40)} -> {brief(value.b, 40)}")
+        elif value.change == "added":
+            terminal.say(f"+ {value.name}: {brief(value.b, 60)}", "green")
+        else:
+            terminal.say(f"- {value.name}: {brief(value.a, 60)}", "red")
+    counts = f"{len(report.added):,} added, {len(report.removed):,} removed"
+    changed = f"{len(report.changed):,} of {counted(report.compared, 'tensor')} changed"
+    terminal.note(f"{changed}, {counts}; {counted(len(report.values), 'other value')}", "bold")
+
+
+def _describe(change: TensorDifference) -> str:
+    shapes = tuple(map(terminal.shape_text, change.shapes))
+    parts = [f"{old} -> {new}" for old, new in (change.dtypes, shapes) if old != new]
+    if change.differing:
+        parts.append(f"max abs {change.max_abs:.3g}, rel {change.max_rel:.3g}")
+    return "; ".join(parts) or "only one side has data"

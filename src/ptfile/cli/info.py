@@ -1,0 +1,69 @@
+"""`ptfile info`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from ptfile.cli import options, terminal
+from ptfile.cli.runs import Run
+from ptfile.operations.info import InfoReport, Totals, info
+from ptfile.text import byte_size, counted, listing, shorten
+
+EXAMPLES = """\b
+Examples:
+  ptfile info last.ckpt
+  ptfile info --recursive runs/ --json
+"""
+MOST_ROWS = 20
+
+
+@click.command(epilog=EXAMPLES, short_help="Say what a checkpoint is and what takes up its room.")
+@click.argument("files", nargs=-1, required=True, type=options.PATH)
+@options.key
+@options.all_tensors
+@options.common
+@options.many
+def command(files: tuple[str, ...], **rest: Any) -> int:
+    """Describe each of FILES: its container, its writer, and its tensors by dtype and by key."""
+    run = Run(rest)
+    return run.each(info, run.sources(files), _show)
+
+
+def _show(report: InfoReport) -> None:
+    container = " in ".join((report.format, *report.wrappers[::-1]))
+    size = f"{counted(report.parameters, 'parameter')}, {byte_size(report.nbytes)}"
+    unnamed = report.unnamed
+    facts = {
+        "container": f"{container}, {byte_size(report.file_bytes)}",
+        "writer": ", ".join(report.writer),
+        "tensors": f"{report.tensors:,}; {size}",
+        "unnamed": unnamed.tensors
+        and f"{unnamed.tensors:,}; {byte_size(unnamed.nbytes)}; see --all",
+        "devices": ", ".join(f"{device} ({count:,})" for device, count in report.devices.items()),
+        "ties": "; ".join(" = ".join(names[:4]) for names in report.ties[:3])
+        + f" and {len(report.ties) - 3:,} more" * (len(report.ties) > 3),
+        "unused": report.unused_bytes and f"{byte_size(report.unused_bytes)} that no tensor shows",
+        "model key": report.model_key,
+        "metadata": listing([f"{k}={shorten(v, 40)}" for k, v in report.metadata.items()]),
+    }
+    terminal.say(report.file, "bold")
+    for name, value in facts.items():
+        if value:
+            terminal.say(f"  {name:<10} {value}")
+    _breakdown("dtype", report.by_dtype)
+    _breakdown("key", report.by_key)
+
+
+def _breakdown(title: str, groups: dict[str, Totals]) -> None:
+    largest = sorted(groups.items(), key=lambda group: -group[1].nbytes)[:MOST_ROWS]
+    rows = [
+        (f"  {n}", f"{t.tensors:,}", f"{t.parameters:,}", byte_size(t.nbytes)) for n, t in largest
+    ]
+    if rows:
+        terminal.say()
+        numbers = [(name, ">", None) for name in ("tensors", "parameters", "size")]
+        terminal.table(rows, [(f"  {title}", "<", "cyan"), *numbers])
+    if len(groups) > len(rows):
+        terminal.say(f"  ... and {len(groups) - len(rows):,} more")

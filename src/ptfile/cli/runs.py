@@ -1,0 +1,131 @@
+"""Runs a command over many files: here, in local processes, or on a Dask cluster."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from ptfile.cli import terminal
+from ptfile.errors import Error, FileWarning, UsageError, require
+from ptfile.operations import many
+from ptfile.operations.batch import Failure, batch
+from ptfile.sources.locations import without_secrets
+from ptfile.text import counted
+
+DASK_RETRIES = 2
+
+
+class Run:
+    """Takes the options for many files out of `options`, which go on to the operation."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._options = options
+        self.as_json, self._join, self._recursive, self._jobs, self._scheduler = (
+            options.pop(name) for name in ("as_json", "join", "recursive", "jobs", "scheduler")
+        )
+        if self._jobs > 1 and self._scheduler:
+            raise UsageError("give --jobs or --scheduler, not both")
+        if self._join and self._recursive:
+            raise UsageError("give --join or --recursive, not both")
+        self._outcomes: Counter[str] = Counter()
+
+    def sources(self, arguments: tuple[str, ...]) -> list[Any]:
+        storage, found = self._options["storage_options"], list[Any]()
+        for argument in arguments:
+            try:
+                paths = [self.reachable(path) for path in many.matches(argument, storage)]
+                if self._recursive:
+                    paths = [inner for path in paths for inner in many.search(path, storage)]
+            except (Error, OSError) as error:
+                if len(arguments) == 1:
+                    raise
+                terminal.error(str(error))
+                self._outcomes["failed"] += 1
+            else:
+                found += [paths] if self._join else paths
+        return found if self._join else list(dict.fromkeys(found))
+
+    def reachable(self, path: str) -> str:
+        """Workers on a cluster have working directories of their own."""
+        if path == "-" and (self._scheduler or self._jobs > 1):
+            raise UsageError("standard input cannot be read with --jobs or --scheduler")
+        return os.path.abspath(path) if self._scheduler and "://" not in path else path
+
+    def each(
+        self,
+        operation: Callable[..., Any],
+        sources: list[Any],
+        show: Callable[[Any], None],
+        *,
+        bar: str = "",
+    ) -> int:
+        """Print each result as it comes, and return the exit status."""
+
+        def finished(report: Any) -> None:
+            is_failure = isinstance(report, Failure)
+            outcome = "skipped" if getattr(report, "skipped", False) else "ok"
+            self._outcomes[
+                "failed" if is_failure else outcome if report.ok else "with findings"
+            ] += 1
+            if self.as_json:
+                terminal.print_json(report.to_dict(), one_line=True)
+            if is_failure:
+                terminal.error(report.problems[0].message)
+            elif not self.as_json:
+                show(report)
+
+        with self._executor() as executor:
+            if executor is None and bar:
+                operation = _with_bar(operation, bar)
+            batch(operation, sources, executor, on_result=finished, **self._options)
+        if (total := self._outcomes.total()) > 1:
+            counts = ", ".join(f"{count:,} {name}" for name, count in self._outcomes.items())
+            terminal.note(f"{counted(total, 'file')}: {counts}", "bold")
+        if self._outcomes["failed"]:
+            return terminal.FAILED
+        return terminal.FINDING if self._outcomes["with findings"] else terminal.FINE
+
+    def _executor(self) -> Any:
+        if self._scheduler:
+            return _cluster(self._scheduler)
+        if self._jobs == 1:
+            return nullcontext()
+        import multiprocessing
+        from concurrent.futures import ProcessPoolExecutor
+
+        # Not fork: fsspec's event loop, started by the search for files, would not survive it.
+        context = multiprocessing.get_context("spawn")
+        return ProcessPoolExecutor(self._jobs, context, initializer=_prepare_worker)
+
+
+def _with_bar(operation: Callable[..., Any], label: str) -> Callable[..., Any]:
+    def run(source: Any, **options: Any) -> Any:
+        with terminal.progress_bar(label) as progress:
+            return operation(source, progress=progress, **options)
+
+    return run
+
+
+def _prepare_worker() -> None:
+    import signal
+
+    signal.signal(signal.SIGINT, lambda *_: os._exit(terminal.INTERRUPTED))
+    warnings.simplefilter("default", FileWarning)
+    warnings.showwarning = terminal.show_warning
+
+
+@contextmanager
+def _cluster(address: str) -> Iterator[Executor]:
+    distributed = require("distributed", "--scheduler")
+    try:
+        client = distributed.Client(address, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"no Dask scheduler at {without_secrets(address)}: {error}") from None
+    with client:
+        # Not pure: the same call gives another answer once the file has changed.
+        yield client.get_executor(pure=False, retries=DASK_RETRIES)

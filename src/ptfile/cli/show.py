@@ -1,0 +1,45 @@
+"""`ptfile show`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from ptfile.cli import options, terminal
+from ptfile.errors import UsageError
+from ptfile.operations.show import show
+
+EXAMPLES = """\b
+Examples:
+  ptfile show last.ckpt --depth 2
+  ptfile show last.ckpt state_dict.fc.weight
+  ptfile show --json last.ckpt args
+"""
+
+
+@click.command(epilog=EXAMPLES, short_help="Show the tree, one value, or a tensor's corner.")
+@click.argument("file", type=options.PATH)
+@click.argument("path", metavar="[KEY]", required=False)
+@click.option(
+    "--depth",
+    type=click.IntRange(0),
+    default=3,
+    show_default=True,
+    metavar="N",
+    help="Levels to unfold.",
+)
+@options.key
+@options.common
+def command(
+    file: str, path: str | None, key: str | None, join: bool, as_json: bool, **rest: Any
+) -> None:
+    """Show what is in FILE, or at KEY in it. Runs of like layers are shown once."""
+    if path is not None and key is not None:
+        raise UsageError("give KEY or --key, not both")
+    report = show(options.source_of(file, join, rest["storage_options"]), path or key, **rest)
+    if as_json:
+        terminal.print_json(report.value)
+    else:
+        for line in report.text.split("\n"):
+            terminal.say(line)

@@ -1,0 +1,81 @@
+"""`ptfile stats`."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import click
+
+from ptfile.cli import options, terminal
+from ptfile.operations.reports import strict
+from ptfile.operations.stats import SORT_FIELDS, TensorStats, stats
+from ptfile.text import counted, listing
+
+EXAMPLES = """\b
+Examples:
+  ptfile stats last.ckpt --key state_dict
+  ptfile stats last.ckpt --sort max | head
+"""
+_MEASURES, _COUNTS, _BARS = (
+    ("min", "max", "mean", "std", "norm"),
+    ("zeros", "nan", "inf"),
+    " ▁▂▃▄▅▆▇█",
+)
+
+
+@click.command(epilog=EXAMPLES, short_help="Measure each tensor, and find NaN and Inf.")
+@click.argument("file", type=options.PATH)
+@options.key
+@options.filters
+@click.option(
+    "--sort",
+    type=click.Choice(SORT_FIELDS),
+    metavar="FIELD",
+    help=f"One of {', '.join(SORT_FIELDS)}.",
+)
+@options.all_tensors
+@options.common
+@options.threads
+def command(file: str, join: bool, as_json: bool, **rest: Any) -> int:
+    """Measure the finite values of each tensor in FILE, in float64. Exits 1 on a NaN."""
+    with terminal.progress_bar("measuring") as progress:
+        report = stats(
+            options.source_of(file, join, rest["storage_options"]), progress=progress, **rest
+        )
+    if as_json:
+        terminal.print_json(strict(report.tensors))
+    else:
+        _show(report.tensors)
+    if report.skipped:
+        terminal.note(f"not measured, being meta or packed: {listing(report.skipped)}")
+    return terminal.FINE if report.ok else terminal.FINDING
+
+
+def _show(tensors: tuple[TensorStats, ...]) -> None:
+    on_terminal = terminal.is_terminal()
+    # A terminal is narrow, so a count that is zero all the way down gives way to the histogram.
+    counts = [c for c in _COUNTS if not on_terminal or any(getattr(t, c) for t in tensors)]
+    has_bars = on_terminal and "utf" in (sys.stdout.encoding or "").lower()
+    digits = 3 if on_terminal else 6
+    rows = [
+        [
+            tensor.name,
+            *("-" if (n := getattr(tensor, m)) is None else f"{n:.{digits}g}" for m in _MEASURES),
+            *(str(getattr(tensor, count)) for count in counts),
+            *[_bars(tensor.histogram)] * has_bars,
+        ]
+        for tensor in tensors
+    ]
+    columns = [("name", "<", None), *((name, ">", None) for name in (*_MEASURES, *counts))]
+    colours = ["red" if t.nan else "yellow" if t.inf else None for t in tensors]
+    terminal.table(rows, [*columns, *[("", "<", "cyan")] * has_bars], colours)
+    with_nan, with_inf = (sum(bool(getattr(t, count)) for t in tensors) for count in ("nan", "inf"))
+    terminal.say(
+        f"{counted(len(tensors), 'tensor')}: {with_nan:,} with NaN, {with_inf:,} with Inf", "bold"
+    )
+
+
+def _bars(histogram: tuple[int, ...]) -> str:
+    tallest = max(histogram) or 1
+    return "".join(_BARS[-(-8 * count // tallest)] for count in histogram)

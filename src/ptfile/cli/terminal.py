@@ -1,0 +1,135 @@
+"""Lines, tables, JSON and progress. All text is escaped here, on its way out."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ptfile.text import printable
+
+if TYPE_CHECKING:
+    from ptfile.sources.jobs import Progress
+
+FINE, FINDING, FAILED, INTERRUPTED = 0, 1, 2, 130
+WIDEST_NAME = 100  # one very long name should not push every other row aside
+PROGRESS_FROM = 64 << 20
+
+
+def is_terminal() -> bool:
+    return sys.stdout.isatty()
+
+
+def _styled(text: str, colour: str | None, stream: Any) -> str:
+    if not colour or not stream.isatty() or os.environ.get("NO_COLOR"):
+        return text
+    return click.style(text, **({colour: True} if colour in ("bold", "dim") else {"fg": colour}))  # type: ignore[arg-type]
+
+
+def say(text: str = "", colour: str | None = None) -> None:
+    click.echo(_styled(printable(text), colour, sys.stdout))
+
+
+def note(text: str, colour: str | None = None) -> None:
+    sys.stdout.flush()
+    click.echo(_styled(printable(text), colour, sys.stderr), err=True)
+
+
+def error(text: str) -> None:
+    click.echo(_styled("error: ", "red", sys.stderr) + printable(text), err=True)
+
+
+def show_warning(message: Any, *details: Any, **more: Any) -> None:
+    note(f"warning: {message}", "yellow")
+
+
+def print_json(data: Any, *, one_line: bool = False) -> None:
+    import json
+
+    if one_line or not isinstance(data, list) or not data or not isinstance(data[0], dict):
+        click.echo(json.dumps(data, indent=None if one_line else 2, allow_nan=False))
+    else:
+        click.echo("[\n" + ",\n".join([json.dumps(row, allow_nan=False) for row in data]) + "\n]")
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return str(list(shape))
+
+
+def _cells(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
+
+
+def table(
+    rows: Sequence[Sequence[str]],
+    columns: Sequence[tuple[str, str, str | None]],
+    row_colours: Sequence[str | None] = (),
+) -> None:
+    """`columns` are (title, "<" or ">", colour). Titles are printed if any is given.
+
+    On a terminal, a name that leaves no room for the other columns gets a line to itself.
+    """
+    if not rows:
+        return
+    titles = [title for title, _, _ in columns]
+    lines = [titles] * any(titles) + [[printable(cell) for cell in row] for row in rows]
+    colours = ["bold"] * any(titles) + list(row_colours or [None] * len(rows))
+    widths = [max(map(_cells, column)) for column in zip(*lines, strict=True)]
+    room, terminal = WIDEST_NAME, is_terminal()
+    if terminal:
+        import shutil
+
+        room = max(shutil.get_terminal_size().columns - sum(widths[1:]) - 2 * len(widths[1:]), 2)
+    widths[0] = min(widths[0], room)
+    text = []
+    for line, row_colour in zip(lines, colours, strict=True):
+        cells = []
+        for cell, width, (_, side, colour) in zip(line, widths, columns, strict=True):
+            gap = " " * (width - _cells(cell))
+            shown = _styled(cell, row_colour or colour, sys.stdout) if terminal else cell
+            if terminal and not cells and _cells(cell) > width:
+                gap = "\n" + " " * width
+            cells.append(shown + gap if side == "<" else gap + shown)
+        text.append("  ".join(cells).rstrip())
+    click.echo("\n".join(text), color=terminal or None)
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Progress | None]:
+    """A bar on stderr, if that is a terminal and the work turns out to be long."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    bars: list[Any] = []
+
+    def update(done: int, total: int) -> None:
+        if total >= PROGRESS_FROM:
+            if not bars:
+                bars.append(_start_bar(label, total))
+            bars[0].update(bars[0].task_ids[0], completed=done, total=total)
+
+    try:
+        yield update
+    finally:
+        for bar in bars:
+            bar.stop()
+
+
+def _start_bar(label: str, total: int) -> Any:
+    from rich import progress
+    from rich.console import Console
+
+    columns = (progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn())
+    console = Console(stderr=True)
+    bar = progress.Progress(label, *columns, console=console, transient=True, redirect_stdout=False)
+    bar.add_task(label, total=total)
+    bar.start()
+    return bar

@@ -1,0 +1,49 @@
+"""`ptfile verify`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from ptfile.cli import options, terminal
+from ptfile.cli.runs import Run
+from ptfile.operations.reports import Problem
+from ptfile.operations.verify import VerifyReport, verify
+from ptfile.text import byte_size, counted
+
+EXAMPLES = """\b
+Examples:
+  ptfile verify model.pt
+  ptfile verify --recursive s3://bucket/runs --jobs 8 --json
+"""
+
+
+@click.command(epilog=EXAMPLES, short_help="Check structure, bounds and checksums.")
+@click.argument("files", nargs=-1, required=True, type=options.PATH)
+@options.common
+@options.threads
+@options.many
+def command(files: tuple[str, ...], **rest: Any) -> int:
+    """Read all of FILES and name every damaged tensor. Exits 1 if anything is damaged."""
+    run = Run(rest)
+    return run.each(verify, run.sources(files), _show, bar="verifying")
+
+
+def problem_lines(problem: Problem, file: str) -> list[str]:
+    others = [f"    also {name}" for name in problem.tensors[1:]]
+    return [f"  {problem.message.removeprefix(file + ': ')}", *others]
+
+
+def _show(report: VerifyReport) -> None:
+    if report.ok:
+        facts = [str(report.format), counted(report.tensors, "tensor"), byte_size(report.nbytes)]
+        facts += ["checksums match"] * report.checksums
+        terminal.say(f"{report.file}: ok ({', '.join(facts)})", "green")
+    else:
+        terminal.say(f"{report.file}: {counted(len(report.problems), 'problem')}", "red")
+    for problem in report.problems:
+        for line in problem_lines(problem, report.file):
+            terminal.say(line)
+    for note in report.notes:
+        terminal.say(f"  note: {note}", "yellow")

@@ -1,0 +1,181 @@
+"""A tree as the pickle of a torch container, and the storages that the pickle refers to."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ptfile.dtypes import TORCH_DTYPES, DType
+from ptfile.errors import Error
+from ptfile.formats.writing import cannot_hold
+from ptfile.pickling.opaque import name_of
+from ptfile.pickling.writer import Call, Global, Persistent, Same, Unwritable, dumps
+from ptfile.rebuild import reduce
+from ptfile.rebuild.values import GET_LAYOUT
+from ptfile.tensors.adapters import as_tensor
+from ptfile.tensors.base import NUMPY, PARAMETER, STORAGE, MetaTensor, Tensor, c_strides
+from ptfile.tensors.nested import NestedTensor
+from ptfile.tensors.origins import origin_of
+from ptfile.tensors.quantized import QuantizedTensor
+from ptfile.tensors.sharing import Sharing, View
+from ptfile.tensors.sparse import SparseTensor
+from ptfile.trees.children import LEAF, kind_of, label_of
+
+_NO_HOOKS = Call(reduce.ORDERED_DICT)
+_UNTYPED = Global("torch.storage", "UntypedStorage")
+_SANITISE = 'objects="plain" turns it into plain data, and objects="keep" writes back what was read'
+
+
+def plain_pickle(value: Any) -> bytearray:
+    return dumps(value, reduce.restricted)
+
+
+def torch_class(dtype: DType, kind: str) -> Global:
+    return Global("torch", dtype._storage + kind)
+
+
+def _rebuild(name: str) -> Global:
+    return Global("torch._utils", f"_rebuild_{name}")
+
+
+class _WrongContainer(Unwritable):
+    """The zip could hold this; no choice of `objects` helps."""
+
+
+class TorchPickle:
+    """The tree is pickled twice: first to meet its dense tensors, then with their places known."""
+
+    def __init__(self, tree: Any, container: str, *, keep: bool) -> None:
+        self._container, self._keep = container, keep
+        self._tensors: dict[int, tuple[Any, Tensor]] = {}  # by the id of what the tree holds
+        self._dense: dict[int, Tensor] = {}
+        self._sharing: Sharing | None = None
+        self.views: list[View] = []  # the tar's table of tensors
+        try:
+            dumps(tree, self._reduce, restricted=not keep)
+            self._sharing = Sharing(self._dense.values())
+            self.storages = self._sharing.storages
+            self.data = dumps(tree, self._reduce, restricted=not keep)
+        except Unwritable as refusal:
+            path = ".".join(map(label_of, refusal.reversed_steps[:64][::-1]))
+            if isinstance(refusal, _WrongContainer):
+                raise cannot_hold(f"the {container} format", path, refusal.problem) from None
+            target = "a checkpoint" if keep else "a checkpoint that loads with weights_only=True"
+            advice = 'remove it, or use objects="plain"' if keep else _SANITISE
+            raise cannot_hold(target, path, refusal.problem, advice) from None
+
+    def _reduce(self, value: Any) -> Any:
+        if not isinstance(value, Tensor) and kind_of(value) != LEAF:
+            return reduce.faithful(value) if self._keep else reduce.restricted(value)
+        origin = origin_of(value) if self._keep else None
+        if origin and origin.twin and (twin := origin.twin()):
+            return Same(twin)
+        if id(value) not in self._tensors:
+            try:
+                tensor = as_tensor(value)
+            except Error as error:
+                raise Unwritable(f"this array ({error})") from None
+            if origin:
+                tensor._form, tensor.requires_grad = origin.form, origin.requires_grad
+            self._tensors[id(value)] = (value, tensor)
+        return self._dressed(self._tensors[id(value)][1])
+
+    def _dressed(self, tensor: Tensor) -> Any:
+        role, subclass, state, original = tensor._form
+        if self._keep and original is not None:
+            return Same(original)
+        if self._keep and role == NUMPY:
+            return self._numpy_array(tensor)
+        if self._keep and role == STORAGE:
+            return self._storage(tensor, untyped="Untyped" in name_of(subclass))
+        subclass = None if role in (NUMPY, STORAGE) else subclass
+        may_have_grad = tensor.requires_grad and tensor.dtype.kind in "fc"
+        call = self._bare(tensor, may_have_grad and role != PARAMETER)
+        if subclass is not None or (state is not None and role != PARAMETER):
+            if type(call) is Persistent:
+                raise _WrongContainer("a tensor subclass, or a tensor with attributes")
+            class_ = subclass or Global("torch", "Tensor")
+            call, state = Call(reduce.FROM_TYPE, (call.maker, class_, call.args, state)), None
+        if role != PARAMETER:
+            return call
+        if state is None:
+            return Call(_rebuild("parameter"), (call, may_have_grad, _NO_HOOKS))
+        return Call(_rebuild("parameter_with_state"), (call, may_have_grad, _NO_HOOKS, state))
+
+    def _numpy_array(self, tensor: Tensor) -> Any:
+        if self._sharing is None:
+            return Same(None)
+        strides = getattr(tensor, "array", tensor).strides or (0,)
+        array = tensor.numpy()
+        is_fortran = len(strides) > 1 and strides[0] < strides[-1]
+        return reduce.numpy_array(array.copy("F") if is_fortran else array, tensor._form.subclass)
+
+    def _bare(self, tensor: Tensor, requires_grad: bool) -> Any:
+        dtype = tensor.dtype
+        if dtype.name not in TORCH_DTYPES:
+            raise Unwritable(f"the dtype {dtype}, which only safetensors has,")
+        if isinstance(tensor, MetaTensor):
+            layout = (tensor.shape, tensor.strides or c_strides(tensor.shape))
+            return Call(_rebuild("meta_tensor_no_storage"), (dtype, *layout, requires_grad))
+        if isinstance(tensor, SparseTensor):
+            parts = [self._bare(part, False) for part in tensor._parts()]
+            flag = () if tensor._coalesced is None else (tensor._coalesced,)
+            layout_call = Call(Global(*GET_LAYOUT.rsplit(".", 1)), (f"torch.{tensor.layout}",))
+            return Call(_rebuild("sparse_tensor"), (layout_call, (*parts, tensor.shape, *flag)))
+        if isinstance(tensor, NestedTensor):
+            if tensor.layout == "jagged":
+                raise Unwritable("a jagged nested tensor")
+            return Call(
+                _rebuild("nested_tensor"), tuple(self._bare(p, False) for p in tensor._parts())
+            )
+        if (self._container == "tar" and dtype.kind == "q") or (
+            self._container != "zip" and not dtype._storage
+        ):
+            raise _WrongContainer(f"the dtype {dtype}")
+        if isinstance(tensor, QuantizedTensor):
+            args = (*self._view(tensor._stored), self._quantizer(tensor), False, _NO_HOOKS)
+            return Call(_rebuild("qtensor"), args)
+        if self._container == "tar":
+            return self._tar_tensor(tensor)
+        args = (*self._view(tensor), requires_grad, _NO_HOOKS)
+        if dtype._storage:
+            return Call(_rebuild("tensor_v2"), args)
+        return Call(_rebuild("tensor_v3"), (*args, dtype))
+
+    def _quantizer(self, tensor: QuantizedTensor) -> tuple[Any, ...]:
+        if tensor.axis is None:
+            return Global("torch", "per_tensor_affine"), tensor.scale, tensor.zero_point
+        scale, zero = (self._bare(part, False) for part in tensor._parts()[1:])
+        return Global("torch", "per_channel_affine"), scale, zero, tensor.axis
+
+    def _place(self, tensor: Tensor) -> View | None:
+        if self._sharing is not None:
+            return self._sharing.views[id(tensor)]
+        if fault := tensor._fault():
+            raise tensor._blame(fault)
+        self._dense[id(tensor)] = tensor
+        return None
+
+    def _view(self, tensor: Tensor) -> tuple[Any, ...]:
+        view = self._place(tensor)
+        return () if view is None else (self._storage(tensor), *view[1:])
+
+    def _storage(self, tensor: Tensor, *, untyped: bool = False) -> Any:
+        view, dtype = self._place(tensor), tensor.dtype
+        if view is None:
+            return Same(None)
+        if self._container == "tar":
+            return Persistent(str(view.storage))
+        nbytes = self.storages[view.storage].nbytes
+        if not dtype._storage or (untyped and self._container == "zip"):
+            key: tuple[Any, ...] = ("storage", _UNTYPED, str(view.storage), "cpu", nbytes)
+        else:
+            class_ = torch_class(dtype, "Storage")
+            key = ("storage", class_, str(view.storage), "cpu", nbytes // dtype.itemsize)
+        return Persistent(key if self._container == "zip" else (*key, None))
+
+    def _tar_tensor(self, tensor: Tensor) -> Persistent:
+        view = self._place(tensor)
+        if view is None:
+            return Persistent("")
+        self.views.append(view)
+        return Persistent(str(len(self.storages) + len(self.views) - 1))

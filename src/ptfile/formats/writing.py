@@ -1,0 +1,102 @@
+"""The one way that a checkpoint is written: a format lists segments, and they are streamed out.
+
+Listing the segments reads no tensor, and finds all that the format cannot hold.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+from zlib_ng.zlib_ng import crc32, crc32_combine
+
+from ptfile.errors import UnsupportedError
+from ptfile.sources.jobs import Job, Progress
+from ptfile.sources.output import Output
+from ptfile.tensors.base import Tensor
+from ptfile.tensors.streaming import Pass
+from ptfile.text import quoted
+
+
+class Summed:
+    """Segments whose CRC-32 is taken as they are written."""
+
+    __slots__ = ("crc", "parts")
+
+    def __init__(self, parts: Sequence[bytes | bytearray | Tensor]) -> None:
+        self.parts, self.crc = parts, 0
+
+
+class Late(NamedTuple):
+    """Bytes of known size that can be made only once all before them is written."""
+
+    size: int
+    make: Callable[[], bytes]
+
+
+Segment: TypeAlias = bytes | bytearray | Tensor | Summed | Late
+
+
+def cannot_hold(format: str, path: str, what: str, advice: str = "use the zip format") -> Exception:
+    place = f" at {quoted(path)}" if path else ""
+    return UnsupportedError(f"{format} cannot hold {what}{place}; {advice}")
+
+
+def size_of(segment: Segment) -> int:
+    if isinstance(segment, Summed):
+        return sum(map(size_of, segment.parts))
+    if isinstance(segment, Tensor):
+        return segment.nbytes
+    return segment.size if isinstance(segment, Late) else len(segment)
+
+
+def tensors_in(segments: Iterable[Segment]) -> Iterator[Tensor]:
+    for segment in segments:
+        if isinstance(segment, Summed):
+            yield from tensors_in(segment.parts)
+        elif isinstance(segment, Tensor):
+            yield segment
+
+
+def write(
+    segments: Sequence[Segment], output: Output, threads: int | None, progress: Progress | None
+) -> None:
+    """Write, and check the CRC of every record that was read on the way."""
+    total, reading = sum(map(size_of, segments)), Pass(tensors_in(segments), threads)
+    output.reserve(total)
+
+    def blocks(part: bytes | bytearray | Tensor) -> Iterable[tuple[int, Callable[[], Any]]]:
+        return (
+            reading.byte_blocks(part) if isinstance(part, Tensor) else [(len(part), lambda: part)]
+        )
+
+    def write_summed(summed: Summed, block: tuple[Any, int]) -> None:
+        summed.crc = crc32_combine(summed.crc, block[1], len(block[0]))
+        output.write(block[0])
+
+    def jobs() -> Iterator[Job]:
+        for segment in segments:
+            if isinstance(segment, Late):
+                yield Job(
+                    segment.size, partial(_same, segment), lambda late: output.write(late.make())
+                )
+            elif isinstance(segment, Summed):
+                consume = partial(write_summed, segment)
+                for part in segment.parts:
+                    yield from (
+                        Job(n, partial(_with_crc, read), consume) for n, read in blocks(part)
+                    )
+            else:
+                yield from (Job(size, read, output.write) for size, read in blocks(segment))
+
+    reading.run(jobs(), progress, total)
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _with_crc(read: Callable[[], Any]) -> tuple[Any, int]:
+    data = read()
+    return data, crc32(data)

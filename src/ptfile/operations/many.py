@@ -1,0 +1,144 @@
+"""Many checkpoints at once: finding them, and converting each into one folder."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from itertools import takewhile
+from typing import TYPE_CHECKING, Any
+
+from ptfile import checkpoint as checkpoints
+from ptfile.errors import Error, UsageError
+from ptfile.formats import folders, opener, sniff
+from ptfile.sources.folders import Folder
+from ptfile.sources.locations import (
+    CHECKPOINT_SUFFIXES,
+    StorageOptions,
+    child,
+    display_name,
+    exists,
+    is_url,
+    local_path,
+)
+from ptfile.text import natural_order, quoted
+
+if TYPE_CHECKING:
+    from ptfile.operations.convert import ConvertReport
+
+_SUFFIX = rf"({'|'.join(map(re.escape, CHECKPOINT_SUFFIXES))}|\.index\.json)+$"
+
+
+def matches(pattern: str, options: StorageOptions) -> list[str]:
+    """The paths or URLs that a glob names. A name that exists, or is no glob, is itself."""
+    if is_url(pattern):
+        if not re.search(r"[*\[]", pattern.partition("?")[0].partition("://")[2].partition("/")[2]):
+            return [pattern]
+        from ptfile.sources.remote.stores import store_for
+
+        found = store_for(pattern, options).glob(pattern)
+    elif os.path.lexists(local_path(pattern)) or not glob.has_magic(pattern):
+        return [pattern]
+    else:
+        found = glob.glob(local_path(pattern), recursive=True)
+    if not found:
+        raise UsageError(f"no file matches {quoted(display_name(pattern))}")
+    return sorted(found, key=natural_order)
+
+
+def search(location: str, options: StorageOptions) -> list[str]:
+    """The checkpoints under a folder. One that is made of many files counts once."""
+    if not is_url(location) and not os.path.isdir(local_path(location)):
+        return [location]
+    session = opener.new_session(storage_options=options, tolerant=True)
+    try:
+        folder = opener.resolve(location, session)
+        if not isinstance(folder, Folder):
+            return [location]
+        folder.most_files = None
+        members, loose = folders.sort_out(folder, session)
+        names = [*members, *(name for name in loose if _is_checkpoint(location, name))]
+    finally:
+        session.close()
+    if not names:
+        raise UsageError("no checkpoint was found under this folder", file=display_name(location))
+    return [
+        location if name == "." else child(location, name)
+        for name in sorted(names, key=natural_order)
+    ]
+
+
+def _is_checkpoint(folder: str, name: str) -> bool:
+    """By its suffix, so that a damaged one is found too; or locally, by a sure signature."""
+    if name.endswith(CHECKPOINT_SUFFIXES):
+        return True
+    path = child(folder, name)
+    if is_url(path) or not os.path.isfile(path) or not os.access(path, os.R_OK):
+        return False
+    with open(path, "rb") as file:
+        head = file.read(sniff.HEAD)
+    kind = sniff.sniff(head)
+    return kind in (sniff.LEGACY, sniff.SAFETENSORS) or (kind == sniff.ZIP and b"data.pkl" in head)
+
+
+def is_output(path: str, out_dir: str, arguments: tuple[str, ...]) -> bool:
+    """Whether a search met an earlier run's output, in an output folder below what it searched."""
+
+    def lies_in(inner: str, folder: str) -> bool:
+        inner, folder = (
+            p if is_url(p) else os.path.abspath(local_path(p)) for p in (inner, folder)
+        )
+        return f"{inner}/".replace(os.sep, "/").startswith(
+            folder.replace(os.sep, "/").rstrip("/") + "/"
+        )
+
+    return lies_in(path, out_dir) and not any(lies_in(given, out_dir) for given in arguments)
+
+
+def output_names(sources: list[str], suffix: str) -> dict[str, str]:
+    """Each source's path below the folder that they all share, with a new suffix."""
+    paths = [display_name(s) if is_url(s) else os.path.abspath(local_path(s)) for s in sources]
+    steps = [re.split(r"[/\\]+", path.rstrip("/")) for path in paths]
+    columns = zip(*(path[:-1] for path in steps), strict=False)
+    shared = len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
+    names: dict[str, str] = {}
+    for source, path in zip(sources, steps, strict=True):
+        kept = [step.replace(":", "") for step in path[shared:] if step not in ("", ".", "..")]
+        name = re.sub(_SUFFIX, "", "/".join(kept)) + suffix
+        if names.setdefault(name, source) != source:
+            both = f"{quoted(display_name(names[name]))} and {quoted(display_name(source))}"
+            raise UsageError(f"{both} would both be written to {quoted(name)}")
+    return {source: name for name, source in names.items()}
+
+
+class Assignment(tuple[Any, ...]):
+    """The files of one source, which know their target, so that a task carries only its own."""
+
+    target: str
+
+
+def assign(source: Any, target: str) -> Assignment:
+    assignment = Assignment(source if isinstance(source, list) else [source])
+    assignment.target = target
+    return assignment
+
+
+def convert_assigned(source: Assignment, **options: Any) -> ConvertReport:
+    """Convert, unless the target is already complete."""
+    from ptfile.operations.convert import ConvertReport, convert
+
+    target, storage = source.target, options["storage_options"]
+    if not is_url(target) and any(os.path.realpath(p) == os.path.realpath(target) for p in source):
+        raise UsageError("its output would replace it; choose another --out-dir", file=target)
+    if not options["force"] and exists(target, storage):
+        try:
+            checkpoints.open(target, limits=options["limits"], storage_options=storage).close()
+            return ConvertReport(
+                display_name(source), display_name(target), options["format"], skipped=True
+            )
+        except Error as error:
+            if isinstance(error, OSError):
+                raise
+    if not is_url(target) and not options["dry_run"]:
+        os.makedirs(os.path.dirname(local_path(target)), exist_ok=True)
+    return convert(list(source), target, **(options | {"force": True}))

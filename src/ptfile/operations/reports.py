@@ -1,0 +1,83 @@
+"""What the operations return: frozen records that turn into strict JSON."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any, TypeVar
+
+from ptfile.errors import Error
+from ptfile.text import natural_order
+
+Row = TypeVar("Row")
+
+
+@dataclass(frozen=True)
+class Report:
+    """`ok` is false when there is a finding."""
+
+    file: str
+
+    @property
+    def ok(self) -> bool:
+        return True
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as strict JSON data: NaN and the infinities are strings."""
+        return {"file": self.file, "ok": self.ok} | strict(self)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`kind` is the name of the error's class; `tensors` are those that it affects."""
+
+    kind: str
+    message: str
+    tensors: tuple[str, ...] = ()
+
+
+def problem_of(error: BaseException, tensors: tuple[str, ...] = ()) -> Problem:
+    kind = (
+        "UsageError"
+        if isinstance(error, Error) and isinstance(error, KeyError)
+        else type(error).__name__
+    )
+    return Problem(kind, str(error), tensors)
+
+
+def strict(value: Any) -> Any:
+    if isinstance(value, float):
+        infinity = "Infinity" if value > 0 else "-Infinity"
+        return value if math.isfinite(value) else "NaN" if math.isnan(value) else infinity
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, list | tuple):
+        return [strict(item) for item in value]
+    if isinstance(value, dict):
+        result: dict[str, Any] = {}
+        for key, item in value.items():
+            name = str(key)
+            while name in result:  # 1 and "1"
+                name += "#2"
+            result[name] = strict(item)
+        return result
+    if is_dataclass(value):
+        return {f.name: strict(getattr(value, f.name)) for f in fields(value) if f.name[0] != "_"}
+    if isinstance(value, complex):
+        return {"real": strict(value.real), "imag": strict(value.imag)}
+    if isinstance(value, bytes):
+        return value.decode("latin-1")
+    if hasattr(value, "dtype") and hasattr(value, "shape"):
+        return {"dtype": value.dtype.name, "shape": list(value.shape)}
+    return repr(value)
+
+
+def sorted_by(rows: list[Row], field: str | None) -> tuple[Row, ...]:
+    """Names and minima rise, other numbers fall, and rows without the field come last."""
+    if field is None:
+        return tuple(rows)
+    if field == "name":
+        return tuple(sorted(rows, key=lambda row: natural_order(getattr(row, field))))
+    known = [row for row in rows if getattr(row, field) is not None]
+    known.sort(key=lambda row: getattr(row, field), reverse=field != "min")
+    return (*known, *(row for row in rows if getattr(row, field) is None))

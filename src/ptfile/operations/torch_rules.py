@@ -1,0 +1,112 @@
+"""What torch 2.13 accepts under `weights_only=True`, and which names are known to do harm."""
+
+from __future__ import annotations
+
+from ptfile.dtypes import BY_STORAGE_CLASS, TORCH_DTYPES
+from ptfile.formats.session import Session
+from ptfile.pickling import opcodes as op
+from ptfile.rebuild.values import GET_LAYOUT, QSCHEMES
+from ptfile.text import listing
+
+_REBUILDERS = (
+    "device_tensor_from_cpu_tensor device_tensor_from_numpy meta_tensor_no_storage nested_tensor "
+    "parameter parameter_with_state qtensor sparse_tensor tensor tensor_v2 tensor_v3 "
+    "wrapper_subclass"
+)
+_TENSOR_TYPES = ("BFloat16", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short")
+ALLOWED = frozenset(
+    {
+        "_codecs.encode",
+        "builtins.bytearray",
+        "builtins.complex",
+        "builtins.set",
+        "collections.Counter",
+        "collections.OrderedDict",
+        "torch.BoolTensor",
+        "torch.Size",
+        "torch.Tensor",
+        "torch._tensor._rebuild_from_type_v2",
+        "torch.cuda.BoolTensor",
+        "torch.device",
+        "torch.nn.parameter.Parameter",
+        "torch.storage.TypedStorage",
+        "torch.storage.UntypedStorage",
+        GET_LAYOUT,
+        *QSCHEMES,
+        *(f"torch._utils._rebuild_{name}" for name in _REBUILDERS.split()),
+        *(f"torch.{name}" for name in (*TORCH_DTYPES, *BY_STORAGE_CLASS)),
+        *(f"torch.cuda.{name}" for name in BY_STORAGE_CLASS if not name.startswith("Q")),
+        *(f"torch.{sign}int{bits}" for sign in ("", "u") for bits in range(1, 8)),
+        *(
+            f"torch.{place}{name}Tensor"
+            for place in ("", "cuda.", "sparse.", "cuda.sparse.")
+            for name in _TENSOR_TYPES
+        ),
+    }
+)
+ALLOWED_OPCODES = frozenset(
+    (
+        op.PROTO, op.STOP, op.MARK, op.GLOBAL, op.REDUCE, op.NEWOBJ, op.BUILD, op.BINPERSID,
+        op.NONE, op.NEWTRUE, op.NEWFALSE, op.BININT, op.BININT1, op.BININT2, op.LONG1,
+        op.BINFLOAT, op.BINUNICODE, op.SHORT_BINSTRING, op.EMPTY_TUPLE, op.EMPTY_LIST,
+        op.EMPTY_DICT, op.EMPTY_SET, op.TUPLE, op.TUPLE1, op.TUPLE2, op.TUPLE3, op.APPEND,
+        op.APPENDS, op.SETITEM, op.SETITEMS, op.BINPUT, op.BINGET, op.LONG_BINPUT, op.LONG_BINGET,
+    )
+)  # fmt: skip
+
+_HARMFUL_MODULES = frozenset(
+    (
+        "os", "posix", "nt", "sys", "subprocess", "_posixsubprocess", "commands", "popen2", "pty",
+        "shutil", "tempfile", "glob", "fileinput", "socket", "_socket", "ssl", "http", "httplib",
+        "urllib", "urllib2", "requests", "httpx", "aiohttp", "ftplib", "smtplib", "telnetlib",
+        "webbrowser", "runpy", "importlib", "imp", "pkgutil", "zipimport", "pydoc", "ctypes",
+        "cffi", "pickle", "_pickle", "cPickle", "marshal", "shelve", "code", "codeop", "pdb",
+        "bdb", "timeit", "profile", "cProfile", "trace", "pip", "venv", "ensurepip", "distutils",
+        "multiprocessing", "asyncio", "signal", "winreg", "_winapi", "sqlite3",
+    )
+)  # fmt: skip
+_HARMFUL_NAMES = frozenset(
+    (
+        "eval", "exec", "execfile", "compile", "open", "file", "__import__", "breakpoint", "input",
+        "system", "popen", "FileIO", "FileHandler", "__globals__", "__builtins__",
+        "__subclasses__", "FunctionType", "CodeType", "_create_function", "_create_code",
+        "_make_function", "_import_module", "_create_filehandle", "_eval_repr", "runstring",
+        "load", "loads", "save", "loadtxt", "savetxt", "fromfile", "from_file", "memmap",
+        "load_library", "load_inline", "download_url_to_file", "write_text", "write_bytes",
+        "read_text", "read_bytes", "unlink", "ZipFile", "TarFile",
+    )
+)  # fmt: skip
+
+
+def is_dangerous(name: str) -> bool:
+    """A sorting aid, not a defence: any name outside torch's list makes the scan fail."""
+    first, *middle, last = name.split(".")
+    reaches_shell = not {"os", "sys", "subprocess"}.isdisjoint(middle)
+    return first in _HARMFUL_MODULES or reaches_shell or last in _HARMFUL_NAMES
+
+
+def refusals(format: str | None, session: Session, file: str) -> list[str]:
+    """Why torch would refuse the file that the session has just read."""
+    census, facts = session.census, session.facts
+    reasons = [str(error) for error in session.damage]
+    if format is None:
+        return reasons
+    if session.wrappers or not facts.get("is_one_file"):
+        reasons.append("torch.load opens neither folders, wrapped files nor files in parts")
+    elif format == "safetensors":
+        if not file.endswith(".safetensors"):
+            reasons.append("torch.load takes safetensors only under that suffix")
+        return reasons
+    elif format not in ("zip", "legacy"):
+        reasons.append(f"weights_only=True does not accept the {format} container")
+    elif format == "zip" and (facts["old_layout"] or not facts["is_laid_out_for_torch"]):
+        reasons.append("torch needs every record under one top folder, with data/ and a version")
+    elif format == "legacy" and "torch.storage.UntypedStorage" in census.globals:
+        reasons.append("torch cannot read an untyped storage from the legacy container")
+    if session.has_faults:
+        reasons.append("a storage is missing or short, or a view lies outside it")
+    if foreign := [name for name in census.globals if name not in ALLOWED]:
+        reasons.append(f"it names globals that torch does not allow: {listing(foreign)}")
+    if opcodes := sorted(op.NAMES.get(code, "?") for code in census.opcodes - ALLOWED_OPCODES):
+        reasons.append(f"it uses pickle opcodes that torch does not allow: {', '.join(opcodes)}")
+    return reasons + [f"it has {habit}" for habit in census.habits if not foreign]

@@ -1,0 +1,1 @@
+"""Sources and targets behind a URL, through fsspec."""

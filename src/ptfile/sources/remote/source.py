@@ -1,0 +1,118 @@
+"""A remote file as a `Source`. Small reads fetch a little more, for their neighbours."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from functools import partial
+from typing import Any
+
+from ptfile.errors import CorruptError
+from ptfile.sources.base import Source
+from ptfile.sources.locations import StorageOptions, display_name
+from ptfile.sources.remote.failures import Transient, retrying
+from ptfile.sources.remote.stores import Reply, Store, store_for
+
+EDGE = 48 << 10  # fetched at each end, where the formats keep their indexes
+LEAST_FETCH, SLACK = 16 << 10, 2 << 10
+LARGEST_KEPT, MOST_KEPT = 256 << 10, 32
+BLOCK, MOST_BLOCKS = 2 << 20, 16  # in which many small reads are served
+
+
+class RemoteSource(Source):
+    """Every reply must be of the version that the first one was of."""
+
+    remote = reopens = True
+    fingerprint: tuple[int, str] | None
+
+    def __init__(
+        self,
+        url: str,
+        options: StorageOptions,
+        fingerprint: tuple[int, str] | None = None,
+        store: Store | None = None,
+    ) -> None:
+        self.name, self._url, self._options, self._store = display_name(url), url, options, store
+        self.fingerprint, self._lock = fingerprint, threading.Lock()
+        self._kept: deque[tuple[int, bytes]] = deque(maxlen=MOST_KEPT)
+        self._blocks: dict[int, tuple[threading.Lock, list[bytes]]] | None = None
+        self._download: Source | None = None
+        if fingerprint is None:
+            self._kept.append((0, self._fetch(0, EDGE)))
+        else:
+            self.size = fingerprint[0]
+
+    def _fetch(self, start: int, stop: int) -> bytes:
+        data = retrying(partial(self._attempt, start, stop), self._url)
+        while start + len(data) < min(stop, self.size):  # a server may send less than was asked for
+            data += retrying(partial(self._attempt, start + len(data), stop), self._url)
+        return data[: stop - start]
+
+    def _attempt(self, start: int, stop: int) -> bytes:
+        self._store = self._store or store_for(self._url, self._options)
+        reply = self._store.fetch(self._url, start, stop)
+        self._check_unchanged(reply)
+        if not reply.data and start < min(stop, reply.size):
+            raise Transient("an empty reply")
+        if reply.download is not None:
+            self._download, self.remote = reply.download, False
+        return reply.data
+
+    def _check_unchanged(self, reply: Reply) -> None:
+        if self.fingerprint is None:
+            self.fingerprint, self.size = (reply.size, reply.version), reply.size
+        elif self.fingerprint != (reply.size, reply.version):
+            raise CorruptError("the file changed while it was being read; open it again")
+
+    def _get(self, offset: int, length: int) -> bytes:
+        if self._download is not None:
+            return self._download.read(offset, length)
+        stop, known = offset + length, b""
+        with self._lock:
+            for start, data in self._kept:
+                if start <= offset and start + len(data) > offset + len(known):
+                    known = data[offset - start : stop - start]
+        if len(known) == length:
+            return known
+        if self._blocks is not None and length < BLOCK // 2:
+            first = offset // BLOCK
+            joined = [self._block(index) for index in range(first, (stop - 1) // BLOCK + 1)]
+            data = joined[0] if len(joined) == 1 else b"".join(joined)
+            return data[offset - first * BLOCK : stop - first * BLOCK]
+        start = wanted = offset + len(known)
+        end = max(stop + SLACK, wanted + LEAST_FETCH)
+        if self.size - start < EDGE:
+            start, end = max(self.size - EDGE, 0), self.size
+        data = self._fetch(start, min(end, self.size))
+        with self._lock:
+            kept = data[-LARGEST_KEPT if len(data) <= LARGEST_KEPT else -2 * SLACK :]
+            self._kept.append((start + len(data) - len(kept), kept))
+        return known + data[wanted - start : stop - start]
+
+    def _block(self, index: int) -> bytes:
+        with self._lock:
+            blocks = self._blocks if self._blocks is not None else {}
+            lock, held = blocks[index] = blocks.pop(index, None) or (threading.Lock(), [])
+            if len(blocks) > MOST_BLOCKS:
+                del blocks[next(iter(blocks))]
+        with lock:  # the threads that need one block share one request
+            if not held:
+                held.append(self._fetch(index * BLOCK, min((index + 1) * BLOCK, self.size)))
+            return held[0]
+
+    def _fill(self, offset: int, view: memoryview) -> None:
+        view[:] = self._get(offset, len(view))
+
+    def expect_many_reads(self) -> None:
+        self._blocks = self._blocks or {}
+
+    def close(self) -> None:
+        super().close()
+        with self._lock:
+            self._kept.clear()
+            self._blocks = None
+        if self._download is not None:
+            self._download.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RemoteSource, (self._url, self._options, self.fingerprint)

@@ -1,0 +1,70 @@
+"""Writing to a store, so that an object appears whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import Any
+
+from ptfile.errors import UsageError
+from ptfile.sources.locations import StorageOptions, display_name
+from ptfile.sources.output import Output
+from ptfile.sources.remote.failures import retrying
+from ptfile.sources.remote.stores import store_for
+
+LEAST_PART, MOST_PARTS = 8 << 20, 9000  # S3 takes 10,000 parts
+
+
+class Upload(Output):
+    """Object stores hold an upload back until it is committed. Others get a name to rename."""
+
+    def __init__(self, url: str, options: StorageOptions) -> None:
+        if url.startswith(("http://", "https://")):
+            problem = "a web server cannot be written to; use an object store"
+            raise UsageError(problem, file=display_name(url))
+        self._url, self._store = url, store_for(url, options)
+        self._path = self._aside = self._store.path(url)
+        if not self._store.commits_late:
+            self._aside += f".{os.urandom(6).hex()}.tmp"
+        self._file: Any = None
+        self._is_done = False
+
+    def _once(self, step: Callable[[], Any]) -> Any:
+        # The back ends retry by themselves, and a step that half happened cannot be repeated.
+        return retrying(step, self._url, attempts=1)
+
+    def reserve(self, size: int) -> None:
+        part = max(LEAST_PART, (size // MOST_PARTS >> 20) + 1 << 20)
+        how = {"block_size": part, "autocommit": False} if self._store.commits_late else {}
+        self._file = self._once(lambda: self._store.fs.open(self._aside, "wb", **how))
+
+    def write(self, data: Any) -> None:
+        self._once(lambda: self._file.write(data))
+
+    def finish(self) -> None:
+        self._once(self._file.close)
+
+    def commit(self) -> None:
+        self.finish()
+        fs = self._store.fs
+        self._once(
+            self._file.commit
+            if self._store.commits_late
+            else lambda: fs.mv(self._aside, self._path)
+        )
+        self._is_done = True
+        fs.invalidate_cache()
+
+    def discard(self) -> None:
+        if self._is_done or self._file is None:
+            return
+        self._is_done = True
+        if self._store.commits_late:
+            with contextlib.suppress(Exception):
+                self._file.discard()
+            self._file.closed = True  # or collecting it would send what is in its buffer
+        else:
+            for step in (self._file.close, lambda: self._store.fs.rm(self._aside)):
+                with contextlib.suppress(Exception):
+                    step()

@@ -1,0 +1,71 @@
+"""A caller's NumPy, JAX or torch array as one of our tensors, without a copy where possible."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from ptfile.dtypes import TORCH_DTYPES, UINT8, from_numpy, needs_ml_dtypes, numpy_dtype
+from ptfile.errors import UnsupportedError
+from ptfile.tensors.base import PARAMETER, Form, MetaTensor, Tensor
+from ptfile.tensors.quantized import QuantizedTensor
+from ptfile.tensors.sparse import INDEX_NAMES, SparseTensor
+from ptfile.tensors.strided import ArrayTensor, PackedTensor
+
+
+def as_tensor(value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    import numpy as np
+
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        tensor = _from_torch(torch, value)
+        tensor.requires_grad = value.requires_grad
+        if isinstance(value, torch.nn.Parameter):
+            tensor._form = Form(PARAMETER)
+        return tensor
+    if type(value).__name__ == "MaskedArray":
+        raise UnsupportedError("a masked array would lose its mask; save its .data and .mask")
+    try:
+        array = np.asarray(value)
+    except TypeError as error:  # a JAX key, for one
+        raise UnsupportedError(f"it cannot become an array: {error}") from None
+    if (dtype := from_numpy(array.dtype)) is None:
+        raise UnsupportedError(f"torch has no dtype {array.dtype}; cast it first")
+    return ArrayTensor(array, dtype)
+
+
+def _from_torch(torch: Any, value: Any) -> Tensor:
+    dtype = TORCH_DTYPES.get(str(value.dtype).removeprefix("torch."))
+    is_wrapper = type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if dtype is None or value.is_nested or is_wrapper:
+        what = f"a {type(value).__name__} of {value.dtype}" + " that is nested" * value.is_nested
+        raise UnsupportedError(f"{what} cannot be saved; pass the plain tensors that it holds")
+    shape, layout = tuple(value.shape), str(value.layout).removeprefix("torch.")
+    if value.is_meta:
+        return MetaTensor(dtype, shape, tuple(value.stride()))
+    value = value.detach().cpu()
+    if layout in INDEX_NAMES:
+        is_coo = layout == "sparse_coo"
+        names = [f"{'_' * is_coo}{name}" for name in (*INDEX_NAMES[layout], "values")]
+        *indexes, values = (_from_torch(torch, getattr(value, name)()) for name in names)
+        return SparseTensor(
+            layout, indexes, values, shape, value.is_coalesced() if is_coo else None
+        )
+    if value.is_quantized:
+        integers = value.int_repr().numpy()
+        stored: Tensor = ArrayTensor(integers, dtype)
+        if dtype._bits < 8:
+            stored = PackedTensor(ArrayTensor(integers.reshape(-1), UINT8), dtype, shape)
+        if value.qscheme() == torch.per_tensor_affine:
+            return QuantizedTensor(stored, value.q_scale(), value.q_zero_point(), None)
+        scale, zero = value.q_per_channel_scales(), value.q_per_channel_zero_points()
+        return QuantizedTensor(
+            stored, as_tensor(scale), as_tensor(zero), value.q_per_channel_axis()
+        )
+    value = (value if layout == "strided" else value.to_dense()).resolve_conj().resolve_neg()
+    if needs_ml_dtypes(dtype) or dtype.kind == "p":
+        integer = getattr(torch, f"int{8 * dtype.itemsize}")
+        return ArrayTensor(value.view(integer).numpy().view(numpy_dtype(dtype)), dtype)
+    return ArrayTensor(value.numpy(), dtype)

@@ -1,0 +1,200 @@
+"""A tree as a person reads it: dotted keys nested, and runs of like layers folded into one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from itertools import groupby, islice
+from typing import Any, NamedTuple
+
+from ptfile.limits import Limits
+from ptfile.pickling.opaque import Opaque
+from ptfile.tensors.base import Tensor
+from ptfile.text import byte_size, counted, printable, shorten
+from ptfile.trees.children import BRANCH, LEAF, children, extras, is_module, kind_of, label_of
+from ptfile.trees.plain import Simplifier
+
+DEEPEST = 40  # the outline recurses, and nobody reads further
+MOST_VALUES = 200  # of a long list, only so many are looked at
+
+
+class Node(NamedTuple):
+    """`form` is equal for nodes that differ only in the values of their tensors."""
+
+    text: str
+    rows: tuple[tuple[str, Node], ...] = ()
+    tensors: int = 0
+    nbytes: int = 0
+    form: int = 0
+    tensor: Tensor | None = None
+
+    @property
+    def summary(self) -> str:
+        size = f"{counted(self.tensors, 'tensor')}, {byte_size(min(self.nbytes, 1 << 80))}"
+        return ", ".join(filter(None, (self.text, size if self.rows and self.tensors else "")))
+
+
+def outline(tree: Any, limits: Limits) -> Node:
+    return _Outliner(limits).node(tree, 0)
+
+
+def describe(tensor: Tensor) -> str:
+    notes = [note for note in (tensor.layout, tensor.device) if note not in ("strided", "cpu")]
+    return " ".join([f"{tensor.dtype}{list(tensor.shape)}", *notes, byte_size(tensor.nbytes)])
+
+
+def brief(value: Any, width: int = 100) -> str:
+    """A short repr, whatever the value's size or depth."""
+    if isinstance(value, str | bytes | bytearray) and len(value) > width:
+        return f"{value[: width - 25]!r}... ({len(value):,} long)"
+    if value is Ellipsis:
+        return "..."
+    if isinstance(value, int) and value.bit_length() > 256:
+        return f"an integer of {value.bit_length():,} bits"
+    if type(value).__name__ == "ndarray":
+        return f"NumPy array {shorten(str(value.dtype), 40)}{list(value.shape)}"
+    if isinstance(value, list | tuple | set | frozenset | dict):
+        if not value or width < 10:
+            return "..." if value else repr(value)
+        is_dict = isinstance(value, dict)
+        entries = list(islice(value.items() if isinstance(value, dict) else value, 12))
+        inner = width // 2
+        parts = [
+            f"{brief(e[0], inner)}: {brief(e[1], inner)}" if is_dict else brief(e, inner)
+            for e in entries
+        ]
+        brackets = "[]" if isinstance(value, list) else "()" if isinstance(value, tuple) else "{}"
+        more = f", ... ({len(value):,} in all)" * (len(value) > len(parts))
+        return brackets[0] + shorten(", ".join(parts), width) + more + brackets[1]
+    if kind_of(value) == BRANCH and not isinstance(value, Opaque | Tensor):
+        return f"{type(value).__name__} of {len(value):,}"
+    return shorten(repr(value) if type(value).__module__ == "builtins" else str(value), width)
+
+
+class _Outliner:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._done: dict[int, tuple[Any, Node]] = {}
+        self._leaves: dict[Any, Node] = {}
+
+    def node(self, value: Any, depth: int) -> Node:
+        kind = kind_of(value)
+        if kind == LEAF:
+            key = (value.dtype, value.shape, value.layout, value.device, value.nbytes)
+            if key not in self._leaves:
+                self._leaves[key] = Node(describe(value), (), 1, value.nbytes, hash(key))
+            return (
+                self._leaves[key]._replace(tensor=value) if not value.shape else self._leaves[key]
+            )
+        if kind != BRANCH or depth >= DEEPEST:
+            return _leaf(brief(value) if kind != BRANCH else "...")
+        if id(value) not in self._done:
+            self._done[id(value)] = (value, _leaf("(leads back to an object above)"))
+            self._done[id(value)] = (value, self._branch(value, depth))
+        return self._done[id(value)][1]
+
+    def _branch(self, value: Any, depth: int) -> Node:
+        title = shorten(value.class_, 80) if isinstance(value, Opaque) else ""
+        if title.startswith("omegaconf."):
+            return self.node(Simplifier(value, self._limits).result, depth + 1)
+        edges = list(children(value))
+        if isinstance(value, dict) and not edges:
+            edges = list(extras(value))
+        elif is_module(value):
+            edges += [edge for edge in extras(value) if edge[0].label == "CONSTANTS"]
+        is_flat = all(kind_of(child) not in (BRANCH, LEAF) for _, child in edges)
+        if not edges or (is_flat and not isinstance(value, dict) and not _has_names(value)):
+            return _leaf(brief(value))
+        entries = []
+        for key, child in _thinned(edges):
+            label = label_of(key)
+            is_path = kind_of(child) == LEAF and isinstance(key, str)
+            parts = label.split(".", DEEPEST - depth) if is_path else [label]
+            entries.append((parts, self.node(child, depth + 1)))
+        return _grouped(title, entries, 0)
+
+
+def _has_names(value: Any) -> bool:
+    return isinstance(value, Opaque) and (value.state_ is not None or value.items_ is not None)
+
+
+def _thinned(edges: list[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
+    values = 0
+    for key, child in edges:
+        is_value = kind_of(child) not in (BRANCH, LEAF)
+        values += is_value
+        if not is_value or values <= MOST_VALUES:
+            yield key, child
+    if values > MOST_VALUES:
+        yield f"... and {values - MOST_VALUES:,} more values", ...
+
+
+def _leaf(text: str) -> Node:
+    return Node(text, form=hash(text))
+
+
+def _grouped(title: str, entries: list[tuple[list[str], Node]], level: int) -> Node:
+    groups: dict[tuple[str, bool], list[tuple[list[str], Node]]] = {}
+    for entry in entries:
+        groups.setdefault((entry[0][level], len(entry[0]) == level + 1), []).append(entry)
+    rows = []
+    for (label, is_end), members in groups.items():
+        if is_end:
+            rows += [(label, node) for _, node in members]
+            continue
+        node = _grouped("", members, level + 1)
+        is_chain = len(node.rows) == 1 and not node.rows[0][0][:1].isdigit()
+        rows.append((f"{label}.{node.rows[0][0]}", node.rows[0][1]) if is_chain else (label, node))
+    tensors, nbytes = sum(node.tensors for _, node in rows), sum(node.nbytes for _, node in rows)
+    folded = tuple(_folded(rows))
+    form = hash((title, *((label, node.form) for label, node in folded)))
+    return Node(title, folded, min(tensors, 1 << 62), nbytes, form)
+
+
+def _folded(rows: list[tuple[str, Node]]) -> Iterable[tuple[str, Node]]:
+    def run_key(entry: tuple[int, tuple[str, Node]]) -> object:
+        index, (label, node) = entry
+        return (int(label) - index, node.form) if _is_number(label) else index
+
+    if all(_is_number(label) for label, _ in rows):  # safetensors sorts 10 before 2
+        rows = sorted(rows, key=lambda row: int(row[0]))
+    for _, group in groupby(enumerate(rows), run_key):
+        run = [row for _, row in group]
+        label, node = run[0]
+        if len(run) > 1:
+            yield f"{label}..{run[-1][0]} ({len(run)} x)", node._replace(tensor=None)
+        else:
+            yield shorten(label, 120), node
+
+
+def _is_number(label: str) -> bool:
+    return label.isascii() and label.isdigit() and len(label) < 19
+
+
+def as_lines(root: Node, depth: int, most_rows: int = 60, most_lines: int = 2000) -> list[str]:
+    lines: list[str] = [_row_text(root)]
+
+    def add(node: Node, indent: str, levels: int) -> None:
+        shown = node.rows[:most_rows]
+        for index, (label, child) in enumerate(shown):
+            if len(lines) >= most_lines:
+                shown = shown[:index]
+                break
+            is_last = index == len(node.rows) - 1
+            is_cut = levels == 1 and bool(child.rows)
+            text = _row_text(child) or (counted(len(child.rows), "key") if is_cut else "")
+            lines.append(f"{indent}{'└─' if is_last else '├─'} {label}{': ' * bool(text)}{text}")
+            if levels > 1:
+                add(child, indent + ("   " if is_last else "│  "), levels - 1)
+        if len(shown) < len(node.rows):
+            lines.append(f"{indent}└─ ... and {len(node.rows) - len(shown):,} more")
+
+    if depth > 0:
+        add(root, "", depth)
+    return [printable(line) for line in lines if line]
+
+
+def _row_text(node: Node) -> str:
+    tensor = node.tensor
+    if tensor is None or tensor.dtype.kind not in "biu" + "f" * (tensor.dtype.itemsize > 2):
+        return node.summary
+    return node.summary if tensor._fault() else f"{tensor.dtype}[] = {tensor.numpy()}"

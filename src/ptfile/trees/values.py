@@ -1,0 +1,27 @@
+"""The parts of a tree that hold no tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from ptfile.trees.children import LEAF, children, kind_of
+from ptfile.trees.names import Survey, trail_name
+
+
+def plain_values(
+    tree: Any, survey: Survey, *, into_dicts: bool = False
+) -> Iterator[tuple[str, Any]]:
+    """The largest subtrees without a tensor, by path; or with `into_dicts`, their entries."""
+    pending: list[tuple[Any, Any]] = [(tree, None)]
+    seen: set[int] = set()
+    while pending:
+        node, trail = pending.pop()
+        if kind_of(node) == LEAF or id(node) in survey.state_dicts:
+            continue
+        is_entered = isinstance(node, dict) and bool(node) and (into_dicts or trail is None)
+        if not is_entered and id(node) not in survey.leads_to_tensor:
+            yield trail_name(trail), node
+        elif id(node) not in seen:
+            seen.add(id(node))
+            pending += [(child, (trail, key)) for key, child in children(node)][::-1]
