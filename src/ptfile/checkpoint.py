@@ -40,8 +40,8 @@ def open(
     `source` is a path, a URL, bytes, a binary file object, or a list of the parts or ranks of one
     checkpoint. `key` takes a subtree, and `member` one of several checkpoints in a file.
     """
-    options = {"member": member, "limits": limits, "storage_options": storage_options}
-    checkpoint = Checkpoint(source, key, all_tensors, verify=verify is not False, **options)
+    session = opener.new_session(member, limits, storage_options, verify=verify is not False)
+    checkpoint = Checkpoint(source, session, key, all_tensors)
     try:
         checkpoint._name_tensors()
         checkpoint._raise_damage()
@@ -62,16 +62,10 @@ class Checkpoint(Mapping[str, Tensor]):
     metadata: dict[str, str]
 
     def __init__(
-        self,
-        source: AnySource,
-        key: Key = None,
-        all_tensors: bool = False,
-        session: Session | None = None,
-        **options: Any,
+        self, source: AnySource, session: Session, key: Key = None, all_tensors: bool = False
     ) -> None:
-        self._file, self._all_tensors = display_name(source), all_tensors
-        self._recipe = (_absolute(source), {"key": key, "all_tensors": all_tensors, **options})
-        self._session = session or opener.new_session(**options)
+        self._file, self._session, self._all_tensors = display_name(source), session, all_tensors
+        self._source, self._key, self._member = _absolute(source), key, session.member
         self._names: Names | None = None
         try:
             with CollectorPaused():
@@ -185,12 +179,14 @@ class Checkpoint(Mapping[str, Tensor]):
         return list(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        source, options = self._recipe
-        if source is None:
+        if self._source is None:
             raise UsageError(
                 "only a checkpoint from a path or a URL can be pickled", file=self._file
             )
-        return _reopen, (source, options, _fingerprints(self))
+        options = {"key": self._key, "member": self._member, "all_tensors": self._all_tensors}
+        for name in ("verify", "limits", "storage_options"):
+            options[name] = getattr(self._session, name)
+        return _reopen, (self._source, options, _fingerprints(self))
 
 
 def distinct(tensors: Any) -> list[Tensor]:

@@ -168,10 +168,8 @@ def _show(report: ConvertReport, has_plan: bool = True) -> None:
         terminal.note(f"hint: for the model alone, add --key {shlex.quote(report.model_key)}")
     files = f" in {len(report.outputs) - 1:,} shards" * (len(report.outputs) > 2)
     content = f"{counted(len(report.tensors), 'tensor')}, {byte_size(report.nbytes)}{files}"
-    terminal.note(
-        f"{'would write' if report.dry_run else 'wrote'} {report.target} ({report.format}): {content}",
-        "bold",
-    )
+    verb = "would write" if report.dry_run else "wrote"
+    terminal.note(f"{verb} {report.target} ({report.format}): {content}", "bold")
 
 
 def _show_changes(changes: tuple[Change, ...]) -> None:

@@ -27,7 +27,9 @@ def is_terminal() -> bool:
 def _styled(text: str, colour: str | None, stream: Any) -> str:
     if not colour or not stream.isatty() or os.environ.get("NO_COLOR"):
         return text
-    return click.style(text, **({colour: True} if colour in ("bold", "dim") else {"fg": colour}))  # type: ignore[arg-type]
+    if colour in ("bold", "dim"):
+        return click.style(text, bold=colour == "bold" or None, dim=colour == "dim" or None)
+    return click.style(text, fg=colour)
 
 
 def say(text: str = "", colour: str | None = None) -> None:
@@ -91,7 +93,7 @@ def table(
     widths[0] = min(widths[0], room)
     text = []
     for line, row_colour in zip(lines, colours, strict=True):
-        cells = []
+        cells: list[str] = []
         for cell, width, (_, side, colour) in zip(line, widths, columns, strict=True):
             gap = " " * (width - _cells(cell))
             shown = _styled(cell, row_colour or colour, sys.stdout) if terminal else cell

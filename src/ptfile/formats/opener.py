@@ -23,10 +23,6 @@ from ptfile.text import quoted
 MOST_SAVES = 100_000
 
 
-def new_session(**options: Any) -> Session:
-    return Session(read_source, **options)
-
-
 def read(location: AnySource, session: Session) -> Contents:
     """Read a checkpoint. The caller closes the session, also after an error."""
     try:
@@ -223,3 +219,6 @@ def _read_compressed(source: Source, codec: str, session: Session) -> Contents:
         is_cut = isinstance(error, TruncatedError)
         session.distrust([] if is_cut else session.storages[first:], error)
     return contents
+
+
+new_session = partial(Session, read_source)

@@ -43,11 +43,11 @@ class Session:
     def __init__(
         self,
         read: Callable[[Source, Session], Contents],
-        *,
-        limits: Limits | None = None,
-        verify: bool = True,
         member: str | int | None = None,
+        limits: Limits | None = None,
         storage_options: StorageOptions = None,
+        *,
+        verify: bool = True,
         tolerant: bool = False,
         thorough: bool = False,
     ) -> None:

@@ -38,7 +38,7 @@ def check_options(format: str, objects: str, metadata: Mapping[str, str] | None)
 
 
 def segments(
-    tree: Any, format: str, limits: Limits, *, keep: bool, metadata: Mapping[str, str]
+    tree: Any, format: str, limits: Limits, metadata: Mapping[str, str], *, keep: bool
 ) -> list[Segment]:
     """For a flat format, `tree` is a dict from names to tensors or arrays."""
     if format == "zip":

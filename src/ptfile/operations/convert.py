@@ -112,10 +112,9 @@ def convert(
     reworking = transforms.Reworking(transforms.floating_dtype(dtype), densify)
     if not force and folder is None:
         targets.refuse_existing(target, storage_options)
-    options = {"member": member, "limits": limits, "storage_options": storage_options}
-    session = opener.new_session(tolerant=salvage, **options)
+    session = opener.new_session(member, limits, storage_options, tolerant=salvage)
     session.concat = _concat_axes(concat, source)
-    with Checkpoint(source, key, all_tensors, session) as checkpoint:
+    with Checkpoint(source, session, key, all_tensors) as checkpoint:
         work = _Conversion(checkpoint, is_flat=folder is not None or format in writers.FLAT_FORMATS)
         if salvage:
             work.find_lost(threads)
@@ -129,8 +128,13 @@ def convert(
                     plan = (folder, format, shard_bytes, session.limits, stored)
                     files = targets.shard_files(work.tree, *plan)
                 else:
-                    how: Any = {"keep": objects == "keep", "metadata": stored}
-                    files = [(target, writers.segments(work.tree, format, session.limits, **how))]
+                    keep = objects == "keep"
+                    files = [
+                        (
+                            target,
+                            writers.segments(work.tree, format, session.limits, stored, keep=keep),
+                        )
+                    ]
         except Error as error:
             raise error._at(file=checkpoint._file) from None
         if folder is not None:
@@ -249,13 +253,14 @@ class _Conversion:
         simplifier = Simplifier(self.tree, self._limits, for_torch=True, share=share)
         self.tree = simplifier.result
         changes = [Change("object", c.path, f"{c.was} became {c.now}") for c in simplifier.changes]
+        present = Names(self.tree, self._limits).tensors
         if not checkpoint._all_tensors:
             detail = "left out: {} that has no name; --all keeps it"
-            unnamed = checkpoint._unnamed()
             return changes + [
-                Change("unnamed", n, detail.format(byte_size(t.nbytes))) for n, t in unnamed
+                Change("unnamed", name, detail.format(byte_size(tensor.nbytes)))
+                for name, tensor in checkpoint._unnamed()
+                if name not in present  # an array of objects has become a list
             ]
-        present = Names(self.tree, self._limits).tensors
         if added := {name: tensor for name, tensor in checkpoint.items() if name not in present}:
             if not isinstance(self.tree, dict):
                 is_tensor = isinstance(self.tree, Tensor)

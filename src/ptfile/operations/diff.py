@@ -103,10 +103,10 @@ def diff(
     if not (atol >= 0 and rtol >= 0):
         raise UsageError("atol and rtol must not be negative")
     options: Any = {"member": member, "limits": limits, "storage_options": storage_options}
-    opened = partial(checkpoints.open, all_tensors=all_tensors, **options)
+    options["all_tensors"] = all_tensors
     with (
-        opened(a, key=key if key_a is None else key_a) as first,
-        opened(b, key=key if key_b is None else key_b) as second,
+        checkpoints.open(a, key=key if key_a is None else key_a, **options) as first,
+        checkpoints.open(b, key=key if key_b is None else key_b, **options) as second,
     ):
         patterns = Patterns("--include", include), Patterns("--exclude", exclude)
         prefixes = _prefixes(first, second)

@@ -10,6 +10,7 @@ from typing import Any
 from ptfile.checkpoint import Checkpoint
 from ptfile.collector import CollectorPaused
 from ptfile.errors import Error, UsageError, require, warn
+from ptfile.formats import opener
 from ptfile.limits import Limits
 from ptfile.sources import jobs
 from ptfile.sources.jobs import Job, Progress
@@ -54,13 +55,10 @@ def load(
     jobs.thread_count(threads)
     if framework != "numpy":
         require(framework, f'framework="{framework}"')
-    options = {"member": member, "limits": limits, "storage_options": storage_options}
-    with (
-        CollectorPaused(),
-        Checkpoint(source, key, all_tensors, verify=verify is not False, **options) as checkpoint,
-    ):
+    session = opener.new_session(member, limits, storage_options, verify=verify is not False)
+    with CollectorPaused(), Checkpoint(source, session, key, all_tensors) as checkpoint:
         try:
-            graph = Graph(checkpoint.tree, checkpoint._session.limits)
+            graph = Graph(checkpoint.tree, session.limits)
             reader = Reader(check=not mmap if verify is None else verify)
             loading = _Loading(graph, reader, mmap=mmap, arrays=framework != "torch")
             loading.run(threads, progress)
@@ -112,8 +110,8 @@ class _Loading:
             if record in parts:
                 self._reader.finish(record)
         self._loader.finish()
-        for twin, tensor in self._twins.items():
-            self.arrays[id(tensor)] = self.arrays.pop(twin)
+        for twin, original in self._twins.items():
+            self.arrays[id(original)] = self.arrays.pop(twin)
         for tensor in self._composite:
             _check_loaded(tensor, self._reader)
 

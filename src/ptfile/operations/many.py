@@ -141,4 +141,5 @@ def convert_assigned(source: Assignment, **options: Any) -> ConvertReport:
                 raise
     if not is_url(target) and not options["dry_run"]:
         os.makedirs(os.path.dirname(local_path(target)), exist_ok=True)
-    return convert(list(source), target, **(options | {"force": True}))
+    options["force"] = True
+    return convert(list(source), target, **options)

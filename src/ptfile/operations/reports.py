@@ -24,7 +24,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The report as strict JSON data: NaN and the infinities are strings."""
-        return {"file": self.file, "ok": self.ok} | strict(self)
+        return {"file": self.file, "ok": self.ok, **strict(self)}
 
 
 @dataclass(frozen=True)

@@ -54,8 +54,8 @@ def save(
         with CollectorPaused():
             if objects == "plain" or format in writers.FLAT_FORMATS:
                 tree = _prepared(tree, format, objects, limits, file)
-            options = {"keep": objects == "keep", "metadata": inherited | dict(metadata or {})}
-            segments = writers.segments(tree, format, limits, **options)
+            stored = inherited | dict(metadata or {})
+            segments = writers.segments(tree, format, limits, stored, keep=objects == "keep")
     except Error as error:
         raise error._at(file=file) from None
     if objects == "keep":

@@ -55,8 +55,9 @@ def scan(
 
     Nested pickles and all of an archive's members are searched. As in torch, CRCs are ignored.
     """
-    options = {"member": member, "limits": limits, "storage_options": storage_options}
-    session = opener.new_session(verify=False, tolerant=True, thorough=True, **options)
+    session = opener.new_session(
+        member, limits, storage_options, verify=False, tolerant=True, thorough=True
+    )
     format, tree = None, None
     try:
         try:
@@ -80,7 +81,7 @@ def scan(
     return ScanReport(
         display_name(source),
         format,
-        *map(tuple, groups.values()),
+        **{group: tuple(names) for group, names in groups.items()},
         has_code=bool(session.facts.get("has_code")),
         problems=tuple(dict.fromkeys(map(problem_of, session.damage))),
         weights_only=not reasons,

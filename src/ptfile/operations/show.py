@@ -8,6 +8,7 @@ from typing import Any
 
 from ptfile.checkpoint import Checkpoint
 from ptfile.errors import Error, UsageError
+from ptfile.formats import opener
 from ptfile.limits import Limits
 from ptfile.operations.reports import Report, strict
 from ptfile.sources.locations import AnySource, StorageOptions
@@ -60,9 +61,9 @@ def show(
     """Outline the tree, or the subtree at `key`, down to `depth` levels."""
     if depth < 0:
         raise UsageError(f"depth must not be negative, and is {depth}")
-    options = {"member": member, "limits": limits, "storage_options": storage_options}
-    with Checkpoint(source, key, **options) as checkpoint:
-        tree, limits = checkpoint.tree, checkpoint._session.limits
+    session = opener.new_session(member, limits, storage_options)
+    with Checkpoint(source, session, key) as checkpoint:
+        tree, limits = checkpoint.tree, session.limits
         checkpoint._name_tensors()
         checkpoint._raise_damage()
         if kind_of(tree) == LEAF:

@@ -54,10 +54,9 @@ def verify(
     Of a file that holds several checkpoints, all are checked unless `member` picks one.
     """
     jobs.thread_count(threads)
-    options = {"member": member, "limits": limits, "storage_options": storage_options}
-    session = opener.new_session(tolerant=True, thorough=True, **options)
+    session = opener.new_session(member, limits, storage_options, tolerant=True, thorough=True)
     try:
-        with CollectorPaused(), Checkpoint(source, None, True, session) as checkpoint:
+        with CollectorPaused(), Checkpoint(source, session, all_tensors=True) as checkpoint:
             found = find_damage(checkpoint, threads, progress, side_records=True)
     except (UsageError, OSError):
         raise
@@ -118,11 +117,11 @@ def find_damage(
         records += [r for r in session.side_records if r not in session.parsed]
     _read_all([r for r in dict.fromkeys(records) if not r.error], threads, progress)
     for name, tensor in checkpoint.items():
-        if name not in faults and (error := _damage_of(tensor)):
-            faults[name] = error
+        if name not in faults and (fault := _damage_of(tensor)):
+            faults[name] = fault
     affected: dict[str, tuple[Error, list[str]]] = {}
-    for name, error in faults.items():
-        affected.setdefault(str(error), (error, []))[1].append(name)
+    for name, fault in faults.items():
+        affected.setdefault(str(fault), (fault, []))[1].append(name)
     for record in records:
         if record.error:
             affected.setdefault(str(record.error), (record.error, []))

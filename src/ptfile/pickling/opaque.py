@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ptfile.text import printable, shorten
@@ -124,7 +124,8 @@ class Opaque:
         return len(_content(self))
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(_content(self))
+        content: Iterable[Any] = _content(self)
+        return iter(content)
 
     def __contains__(self, key: object) -> bool:
         return key in _content(self)

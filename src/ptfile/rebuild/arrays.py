@@ -27,7 +27,8 @@ DEEPEST_FIELDS = 16
 def _build_dtype(machine: Machine, made: Opaque, state: Any) -> Any:
     import numpy as np
 
-    code, order, subarray, names, fields, itemsize = (made.args_ or ())[0], *state[1:6]
+    code = (made.args_ or ())[0]
+    order, subarray, names, fields, itemsize = state[1:6]
     if type(order) is not str or order not in ("<", ">", "|", "="):
         return NotImplemented
     if is_global(code) and code.class_.startswith("ml_dtypes."):

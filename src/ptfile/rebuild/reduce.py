@@ -70,7 +70,10 @@ def _accepted(value: Any) -> Any:
         return Global("torch", str(value).removeprefix("torch."))
     if is_instance(kind, "torch", "device"):
         return Call(Global("torch", "device"), (str(value),))
-    return opaque_reduction(value) if torch_value_text(value) else None
+    if not torch_value_text(value):
+        return None
+    name = Global(*value.class_.rsplit(".", 1))
+    return name if value.args_ is None else Call(name, value.args_)
 
 
 def faithful(value: Any) -> Any:

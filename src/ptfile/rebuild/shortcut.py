@@ -89,7 +89,7 @@ def read_tensors(host: Host, machine: Machine, data: bytes, start: int, pos: int
     return pos
 
 
-def _meaning(machine: Machine, opcodes: bytes) -> tuple[Any, ...]:
+def _meaning(machine: Machine, opcodes: bytes) -> Any:
     """What a run says apart from its key; nothing, if the general loop must judge it."""
     try:
         values: list[Any] = []

@@ -17,9 +17,10 @@ from ptfile.pickling import opaque as origins
 from ptfile.pickling.machine import MALFORMED, OPCODE_COST, Machine
 from ptfile.pickling.opaque import Opaque, is_global, made_by
 
-FACTORIES = {f"builtins.{c.__name__}": c for c in (list, dict, set, tuple, int, float, str, bool)}
-FACTORIES["collections.OrderedDict"] = OrderedDict
-FACTORIES["collections.Counter"] = Counter
+FACTORIES: dict[str, Any] = {
+    f"{kind.__module__}.{kind.__name__}": kind
+    for kind in (list, dict, set, tuple, int, float, str, bool, OrderedDict, Counter)
+}
 CONSTANTS = {"builtins.Ellipsis": Ellipsis}
 _LATIN_1 = ("latin1", "latin-1")
 

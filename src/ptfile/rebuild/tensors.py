@@ -151,7 +151,8 @@ def _view_v3(machine: Machine, *args: Any) -> Tensor:
 
 
 def _from_list(dtype: DType, machine: Machine, values: Any = None) -> Tensor:
-    shape, level = [], [[] if values is None else values]
+    shape: list[int] = []
+    level: list[Any] = [[] if values is None else values]
     while level and type(level[0]) in (list, tuple) and len(shape) <= MOST_AXES:
         shape.append(len(level[0]))
         machine.work.spend(OPCODE_COST * len(level) * shape[-1])

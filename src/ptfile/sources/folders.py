@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 
 from ptfile.errors import CorruptError, UsageError
 from ptfile.sources.base import Source
@@ -38,7 +38,7 @@ class Folder:
 class Archive(Folder):
     is_archive = True
 
-    def __init__(self, records: Mapping[str, Record], name: str) -> None:
+    def __init__(self, records: dict[str, Record], name: str) -> None:
         self.records, self.name = records, name
 
     def record(self, name: str) -> Record | None:

@@ -106,6 +106,9 @@ class Reader:
         if len(data) == record.nbytes:
             if (found := crc32(data)) != record.crc:
                 raise record.mismatch(found)
+            with self._lock:
+                if record in self._coverage:
+                    self._coverage[record].upto = record.nbytes
             return
         with self._lock:
             coverage = self._coverage.get(record) or self._coverage.setdefault(record, _Coverage())
@@ -115,8 +118,9 @@ class Reader:
             return
         found = crc32(data)
         with self._lock:
+            was = coverage.upto
             coverage.add(start, len(data), found)
-            if coverage.upto == record.nbytes and coverage.crc != record.crc:
+            if was < coverage.upto == record.nbytes and coverage.crc != record.crc:
                 raise record.mismatch(coverage.crc)
 
     def unfinished(self) -> list[Record]:

@@ -35,7 +35,8 @@ class QuantizedTensor(Tensor):
         if not fits or stored.dtype.kind != "q":
             raise CorruptError("a quantized tensor's scales or zero points do not fit it")
         self._stored, self.axis = stored, axis
-        self._scale, self._zero_point = float(scale) if axis is None else scale, zero_point
+        self._scale: Any = float(scale) if axis is None else scale
+        self._zero_point = zero_point
 
     @property
     def scale(self) -> Any:

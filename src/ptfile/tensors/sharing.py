@@ -105,7 +105,8 @@ def _is_worth_sharing(group: list[_Span]) -> bool:
     # A bare storage has no offset to say which part of a larger one it is.
     if any(s.tensor._form.role == STORAGE and s.stop - s.start != length for s in group):
         return False
-    return (length - SPARSEST * used) * group[0].tensor.dtype.itemsize <= ALWAYS_KEPT
+    wasted: int = (length - SPARSEST * used) * group[0].tensor.dtype.itemsize
+    return wasted <= ALWAYS_KEPT
 
 
 def _spanned(group: list[_Span]) -> Tensor:

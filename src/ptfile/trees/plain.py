@@ -169,7 +169,7 @@ class Simplifier:
         if kept and type(value) is OrderedDict and vars(value):
             attributes = yield from self._dict(vars(value).items(), {}, trail)
             if not Survey(attributes, self._limits).leads_to_tensor:
-                vars(result).update(attributes)
+                result.__dict__.update(attributes)
         return result if type(result) is type(value) else self._note(trail, value, result)
 
     def _object(self, value: Any, trail: Any) -> Recursion:
@@ -280,7 +280,7 @@ def _numpy_nearest(value: Any) -> Any:
 
     dtype = value.dtype
     if dtype.names is not None:
-        return {name: value[name] for name in dtype.names}
+        return {name: _numpy_nearest(value[name]) for name in dtype.names}
     if not value.size:
         return []
     if dtype.kind in "mM":
@@ -289,7 +289,7 @@ def _numpy_nearest(value: Any) -> Any:
         dtype.kind in "fc"
         and dtype.itemsize > np.dtype("c16" if dtype.kind == "c" else "f8").itemsize
     ):
-        return value.astype("c16" if dtype.kind == "c" else "f8")
+        return value.astype("c16" if dtype.kind == "c" else "f8").tolist()
     return value.tolist()
 
 

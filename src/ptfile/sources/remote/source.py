@@ -92,7 +92,7 @@ class RemoteSource(Source):
     def _block(self, index: int) -> bytes:
         with self._lock:
             blocks = self._blocks if self._blocks is not None else {}
-            lock, held = blocks[index] = blocks.pop(index, None) or (threading.Lock(), [])
+            lock, held = blocks[index] = blocks.pop(index, (threading.Lock(), []))
             if len(blocks) > MOST_BLOCKS:
                 del blocks[next(iter(blocks))]
         with lock:  # the threads that need one block share one request
