@@ -19,7 +19,9 @@ from ptfile.operations.verify import find_damage
 from ptfile.pickling.opaque import name_of
 from ptfile.sources.jobs import Progress, thread_count
 from ptfile.sources.locations import AnySource, Location, StorageOptions, display_name
+from ptfile.sources.reader import Reader
 from ptfile.tensors.base import Tensor
+from ptfile.tensors.streaming import blaming
 from ptfile.text import byte_size, quoted
 from ptfile.trees.editing import Pruner
 from ptfile.trees.graph import Graph
@@ -270,6 +272,9 @@ class _Conversion:
 
     def rework(self, transposing: transforms.Transposing, reworking: transforms.Reworking) -> None:
         before = self.tensors = Names(self.tree, self._limits).tensors
+        for tensor in before.values():
+            if tensor.layout != "strided":  # torch would load bad indices unchecked
+                blaming(tensor, tensor._validate, Reader())
         axes = transposing.axes_by_tensor(before, self._file)
         if axes or reworking.is_active:
             graph = Graph(self.tree, self._limits)

@@ -42,6 +42,9 @@ class ShowReport(Report):
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"value": self.value}
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "value": self.value, "_tree": None}
+
     def __str__(self) -> str:
         return self.text
 

@@ -157,6 +157,14 @@ def spool(pieces: Iterable[bytes], name: str) -> Source:
         return SpooledSource(io.FileIO(os.dup(file.fileno())), name)
 
 
+def most_mappings() -> int:
+    """Each mapping holds a descriptor for as long as its arrays live."""
+    try:
+        return max(os.sysconf("SC_OPEN_MAX"), 0) // 4 or 1024
+    except (AttributeError, ValueError):  # Windows, whose handles are plentiful
+        return 1024
+
+
 def _fingerprint(file: io.FileIO) -> tuple[int, int, int]:
     # No device number: it differs between machines that mount the same file.
     status = os.fstat(file.fileno())

@@ -10,6 +10,7 @@ import numpy as np
 from ptfile.dtypes import UINT8, numpy_dtype, swap_unit
 from ptfile.errors import UnsupportedError
 from ptfile.sources.base import Source
+from ptfile.sources.files import most_mappings
 from ptfile.sources.jobs import Job
 from ptfile.sources.reader import Reader, is_small
 from ptfile.sources.records import Record, memory_record
@@ -19,7 +20,6 @@ from ptfile.tensors.windows import bytes_of, needs_swap, new_array, swap_bytes
 
 READ_IN_PART = 1 << 20  # from this size, a record that is mostly unused is not read whole
 ALIGNMENT = 64
-MOST_MAPPINGS = 128  # each holds a descriptor
 
 
 class Loader:
@@ -97,7 +97,7 @@ class Loader:
         source, start = record.locate()
         outer, shift = source.underlying()
         if outer not in self._mappings:
-            self._mappings[outer] = outer.map() if len(self._mappings) < MOST_MAPPINGS else None
+            self._mappings[outer] = outer.map() if len(self._mappings) < most_mappings() else None
         if (mapping := self._mappings[outer]) is not None:
             buffer = np.frombuffer(mapping, np.uint8, record.nbytes, shift + start)
             self._buffers[record] = (buffer, 0)

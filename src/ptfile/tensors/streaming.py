@@ -75,7 +75,7 @@ class Pass:
         return boxes(tensors[0].shape, max(budget // max(map(_widest_item, tensors)), 1))
 
     def read(self, tensor: Tensor, box: Box) -> Any:
-        return _blaming(tensor, tensor._read, box, self.reader)
+        return blaming(tensor, tensor._read, box, self.reader)
 
     def byte_blocks(self, tensor: Tensor) -> Iterator[tuple[int, Callable[[], Any]]]:
         """The size and a reader of each block of the tensor's little-endian, C-ordered bytes."""
@@ -86,11 +86,11 @@ class Pass:
             start, stop = data._span()
             for at in range(start, stop, step):
                 length = min(step, stop - at)
-                yield length, partial(_blaming, tensor, self.reader.read, data.storage, at, length)
+                yield length, partial(blaming, tensor, self.reader.read, data.storage, at, length)
         else:
             for box in self.boxes(data):
                 size = prod(box_shape(box)) * data.dtype.itemsize
-                yield size, partial(_blaming, tensor, self._box_bytes, data, box)
+                yield size, partial(blaming, tensor, self._box_bytes, data, box)
 
     def _box_bytes(self, tensor: Tensor, box: Box) -> memoryview:
         from ptfile.tensors.windows import bytes_of, swap_bytes
@@ -108,7 +108,7 @@ class Pass:
         jobs.run(work, self._threads, progress, total)
         for record in self.reader.unfinished():
             if record in self._owners:
-                _blaming(self._owners[record], self.reader.finish, record)
+                blaming(self._owners[record], self.reader.finish, record)
             else:
                 self.reader.finish(record)
 
@@ -117,7 +117,7 @@ def _is_stored_as_is(tensor: StridedTensor) -> bool:
     return not tensor._pending and is_contiguous(tensor.shape, tensor.strides)
 
 
-def _blaming(tensor: Tensor, read: Callable[..., Any], *args: Any) -> Any:
+def blaming(tensor: Tensor, read: Callable[..., Any], *args: Any) -> Any:
     try:
         return read(*args)
     except Error as error:

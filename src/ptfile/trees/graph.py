@@ -35,7 +35,7 @@ class Graph:
         """File the values away, and return the new ones that hold others."""
         holders = []
         for value in values:
-            if type(value) in _ATOMS:
+            if type(value) in _ATOMS or (type(value) in (dict, tuple) and not value):
                 continue
             if isinstance(value, Tensor):
                 self.tensors[id(value)] = value

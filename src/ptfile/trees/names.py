@@ -30,6 +30,7 @@ from ptfile.trees.children import (
 Path = tuple[Any, ...]
 ROOT_NAME = "tensor"
 NAME_BYTES = 256  # allowed on average, for a name and its path
+STEP_BYTES = 96  # what a step of a path costs, in time more than in memory
 _Edge = tuple[Any, Any, bool]  # the key, the child, and whether it is a tensor
 
 
@@ -187,7 +188,7 @@ class Names:
         labels = list(self._top)
         for key in keys:
             labels.append(label_of(key))
-            self._room.spend(len(labels[-1]) + 8)
+            self._room.spend(len(labels[-1]) + STEP_BYTES)
         return ".".join([*labels, ""]), tuple([step for key in keys for step in steps_of(key)])
 
     def unnamed(self) -> list[tuple[str, Path, Any]]:

@@ -108,7 +108,7 @@ class Simplifier:
         return values
 
     def _dict(self, edges: Any, result: Any, trail: Any) -> Recursion:
-        edges = list(edges)
+        edges = [edge for edge in edges if not (self._for_torch and type(edge[1]) is Unnamed)]
         values = yield from self._each(edges, trail)
         for (edge, child), value in zip(edges, values, strict=True):
             key = wanted = self._key(edge, child, trail)
@@ -138,8 +138,6 @@ class Simplifier:
         kind = type(value)
         if kind is list or kind is tuple:
             return kind((yield from self._each(enumerate(value), trail)))
-        if kind is Unnamed and self._for_torch:
-            return self._note(trail, {}, {}, "an empty dict, as its tensors have no names")
         if isinstance(value, Mapping):
             return (yield from self._mapping(value, trail))
         if self._for_torch and _torch_takes(value):
@@ -164,7 +162,7 @@ class Simplifier:
 
     def _mapping(self, value: Any, trail: Any) -> Recursion:
         kept = self._for_torch and type(value) in (OrderedDict, Counter)
-        edges = value.items() if type(value) is Unnamed else children(value)
+        edges = value.items() if type(value) is Unnamed and not self._for_torch else children(value)
         result = yield from self._dict(edges, type(value)() if kept else {}, trail)
         if kept and type(value) is OrderedDict and vars(value):
             attributes = yield from self._dict(vars(value).items(), {}, trail)

@@ -1,0 +1,251 @@
+"""What is timed. Each contender runs in a fresh process: `python contenders.py NAME SOURCE OUT`.
+
+A contender does its imports and set-up, and returns the call to time. The process prints the
+seconds that the call took, and its own peak memory.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import time
+
+PTFILE = os.path.join(os.path.dirname(sys.executable), "ptfile")
+TORCH_LS = """import sys, torch
+for name, tensor in torch.load(sys.argv[1], mmap=True).items():
+    print(name, tensor.dtype, list(tensor.shape))"""
+
+
+def _ptfile(name):
+    """The call, with the libraries that it would import on first use already imported."""
+    import ml_dtypes  # noqa: F401
+
+    import ptfile
+
+    return getattr(ptfile, name)
+
+
+def _command(*words):
+    return lambda: subprocess.run(words, check=True, capture_output=True)
+
+
+def ptfile_shapes(source, out):
+    from ptfile import open
+
+    return lambda: [tensor.shape for tensor in open(source).values()]
+
+
+def ztensor_shapes(source, out):
+    import ztensor
+
+    return lambda: [tensor.shape for tensor in ztensor.open(source).values()]
+
+
+def torch_shapes(source, out):
+    import torch
+
+    return lambda: [tensor.shape for tensor in torch.load(source, mmap=True).values()]
+
+
+def ptfile_load(source, out):
+    load = _ptfile("load")
+    return lambda: load(source)
+
+
+def torch_load(source, out):
+    import torch
+
+    return lambda: torch.load(source)
+
+
+def ztensor_load(source, out):
+    import ztensor
+
+    return lambda: {name: tensor.tobytes() for name, tensor in ztensor.open(source).items()}
+
+
+def bare_readinto(source, out):
+    import numpy as np
+
+    def read():
+        buffer = np.empty(os.path.getsize(source), np.uint8)
+        with open(source, "rb", buffering=0) as file:
+            file.readinto(buffer)
+        return buffer
+
+    return read
+
+
+def ptfile_contiguous(source, out):
+    open_checkpoint = _ptfile("open")
+    return lambda: open_checkpoint(source)["weight"].numpy()
+
+
+def torch_contiguous(source, out):
+    import torch
+
+    return lambda: torch.load(source)["weight"].contiguous()
+
+
+def ptfile_convert(source, out):
+    from ptfile import convert
+
+    return lambda: convert(source, f"{out}/model.safetensors")
+
+
+def ptfile_convert_command(source, out):
+    return _command(PTFILE, "convert", source, f"{out}/model.safetensors")
+
+
+def cp(source, out):
+    return _command("cp", source, f"{out}/copy")
+
+
+def torch_convert(source, out, cast=False):
+    import torch
+    from safetensors.torch import save_file
+
+    def convert():
+        tensors = torch.load(source, mmap=True).items()
+        save_file({n: (t.half() if cast else t).contiguous() for n, t in tensors}, f"{out}/model")
+
+    return convert
+
+
+def ptfile_cast(source, out):
+    convert = _ptfile("convert")
+    return lambda: convert(source, f"{out}/model.safetensors", dtype="float16")
+
+
+def torch_cast(source, out):
+    return torch_convert(source, out, cast=True)
+
+
+def ptfile_save(source, out):
+    tree, save = _ptfile("load")(source), _ptfile("save")
+    return lambda: save(tree, f"{out}/model.pt")
+
+
+def torch_save(source, out):
+    import torch
+
+    tree = torch.load(source)
+    return lambda: torch.save(tree, f"{out}/model.pt")
+
+
+def bare_write(source, out):
+    data = bare_readinto(source, out)()
+
+    def write():
+        with open(f"{out}/copy", "wb") as file:
+            file.write(data)
+
+    return write
+
+
+def ptfile_ls(source, out):
+    return _command(PTFILE, "ls", source)
+
+
+def torch_ls(source, out):
+    return _command(sys.executable, "-c", TORCH_LS, source)
+
+
+def ptfile_verify(source, out):
+    from ptfile import verify
+
+    return lambda: verify(source)
+
+
+def zipfile_test(source, out):
+    import zipfile
+
+    return lambda: zipfile.ZipFile(source).testzip()
+
+
+def ptfile_stats(source, out):
+    stats = _ptfile("stats")
+    return lambda: stats(source)
+
+
+def torch_stats(source, out):
+    import torch
+
+    def measure(x):
+        x = x.double()
+        counts = (x == 0).sum(), x.isnan().sum(), x.isinf().sum()
+        return x.min(), x.max(), x.mean(), x.std(), x.norm(), counts
+
+    return lambda: [measure(tensor) for tensor in torch.load(source, mmap=True).values()]
+
+
+def ptfile_diff(source, out):
+    diff = _ptfile("diff")
+    return lambda: diff(source, source.replace("llama", "changed"))
+
+
+def torch_diff(source, out):
+    import torch
+
+    def compare(a, b):
+        distance = (a.double() - b.double()).abs()
+        return distance.max(), (distance / b.double().abs()).max()
+
+    def diff():
+        a, b = (
+            torch.load(path, mmap=True) for path in (source, source.replace("llama", "changed"))
+        )
+        return [compare(a[name], b[name]) for name in a]
+
+    return diff
+
+
+def torch_dcp(source, out):
+    from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+    return lambda: dcp_to_torch_save(source, f"{out}/model.pt")
+
+
+def ptfile_web(source, out):
+    import fsspec.implementations.http  # noqa: F401
+
+    return ptfile_load(source, out)
+
+
+def torch_web(source, out):
+    import fsspec.implementations.http
+    import torch
+
+    def load():
+        with fsspec.open(source) as file:
+            return torch.load(file)
+
+    return load
+
+
+def one_job(source, out, jobs=1):
+    files = [f"{source}/{index}.pt" for index in range(200)]
+    return _command(PTFILE, "verify", "--jobs", str(jobs), *files)
+
+
+def two_jobs(source, out):
+    return one_job(source, out, jobs=2)
+
+
+def peak_bytes():
+    """Of this process alone. getrusage would count the parent's memory at the fork too."""
+    try:
+        with open("/proc/self/status") as status:
+            return next(int(line.split()[1]) for line in status if "VmHWM" in line) * 1024
+    except OSError:
+        return None
+
+
+if __name__ == "__main__":
+    call = globals()[sys.argv[1]](*sys.argv[2:])
+    start = time.perf_counter()
+    kept = call()  # freeing the result is not timed
+    seconds = time.perf_counter() - start
+    is_command = call.__qualname__.startswith("_command")
+    print(json.dumps([seconds, None if is_command else peak_bytes()]), flush=True)
+    os._exit(0)

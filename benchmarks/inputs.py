@@ -1,0 +1,46 @@
+"""Makes the benchmarks' inputs with torch, once."""
+
+import shutil
+
+import torch
+import torch.distributed.checkpoint as dcp
+
+
+def small_llama(layers=19):
+    """Width 1280 and a vocabulary of 32,000: 1.0 GB in bfloat16 at 19 layers."""
+    width, hidden, vocabulary = 1280, 4032, 32000
+    shapes = {"model.embed_tokens.weight": (vocabulary, width)}
+    for layer in range(layers):
+        prefix = f"model.layers.{layer}."
+        shapes |= {f"{prefix}self_attn.{name}_proj.weight": (width, width) for name in "qkvo"}
+        shapes |= {f"{prefix}mlp.{name}_proj.weight": (hidden, width) for name in ("gate", "up")}
+        shapes[f"{prefix}mlp.down_proj.weight"] = (width, hidden)
+        for name in ("input", "post_attention"):
+            shapes[f"{prefix}{name}_layernorm.weight"] = (width,)
+    shapes |= {"model.norm.weight": (width,), "lm_head.weight": (vocabulary, width)}
+    return {name: torch.randn(shape).bfloat16() for name, shape in shapes.items()}
+
+
+def experts(count):
+    return {
+        f"model.layers.{i // 768}.mlp.experts.{i // 3 % 256}.w{i % 3}.weight": torch.randn(16, 16)
+        for i in range(count)
+    }
+
+
+def make(folder):
+    torch.manual_seed(0)
+    (folder / "many").mkdir(parents=True, exist_ok=True)
+    model = small_llama()
+    torch.save(model, folder / "llama.pt")
+    torch.save(model, folder / "legacy.pt", _use_new_zipfile_serialization=False)
+    dcp.save({"model": model, "ema": model}, checkpoint_id=folder / "dcp", no_dist=True)
+    torch.save({name: tensor * 1.01 for name, tensor in model.items()}, folder / "changed.pt")
+    torch.save({"weight": torch.randn(16384, 16000).t()}, folder / "transposed.pt")
+    for count in (5000, 50000):
+        torch.save(experts(count), folder / f"experts{count}.pt")
+    torch.save({f"layer.{i}.weight": torch.randn(256, 256) for i in range(300)}, folder / "web.pt")
+    torch.save({f"w{i}": torch.randn(512, 256) for i in range(8)}, folder / "many" / "0.pt")
+    for index in range(1, 200):
+        shutil.copy(folder / "many" / "0.pt", folder / "many" / f"{index}.pt")
+    (folder / "done").touch()

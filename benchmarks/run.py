@@ -1,0 +1,135 @@
+"""Runs ptfile and its peers interleaved, and prints each one's best time as a ratio to ptfile's.
+
+    python benchmarks/run.py [--only TEXT] [--rounds 5] [--folder DIR] [--chart FILE.svg]
+
+The inputs take 7 GB, and are kept in the folder for the next run.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+HERE = Path(__file__).parent
+sys.path.append(str(HERE.parent / "tests"))
+from webserver import WebServer  # noqa: E402
+
+WEB_DELAY = 0.05
+LOAD_PEERS = {"torch.load": "torch_load", "ztensor, with a copy": "ztensor_load"}
+CONVERT_PEER = {"torch mmap + save_file": "torch_convert"}
+# work, input, ptfile's contender, and the peers by label. "name@file" runs on another input.
+ROWS = [
+    ("load, 1 GB", "llama.pt", "ptfile_load", LOAD_PEERS | {"bare readinto": "bare_readinto"}),
+    ("load, 1 GB, cold cache", "llama.pt", "ptfile_load", LOAD_PEERS | {"bare readinto": "bare_readinto"}),
+    ("load, 1 GB, legacy", "legacy.pt", "ptfile_load", {"torch.load": "torch_load"}),
+    ("load, 50,000 tensors", "experts50000.pt", "ptfile_load", LOAD_PEERS),
+    ("open, 50,000 tensors", "experts50000.pt", "ptfile_shapes", {"ztensor": "ztensor_shapes", "torch.load(mmap=True)": "torch_shapes", "ptfile on 5,000": "ptfile_shapes@experts5000.pt"}),
+    ("ls, whole process", "llama.pt", "ptfile_ls", {"import torch and list": "torch_ls"}),
+    ("convert, 1 GB", "llama.pt", "ptfile_convert", {"cp": "cp"} | CONVERT_PEER),
+    ("convert, 1 GB, whole process", "llama.pt", "ptfile_convert_command", {"cp": "cp"}),
+    ("convert --dtype float16, 1 GB", "llama.pt", "ptfile_cast", {"torch mmap + half + save_file": "torch_cast"}),
+    ("convert, 50,000 tensors", "experts50000.pt", "ptfile_convert", CONVERT_PEER),
+    ("convert, 1 GB transposed", "transposed.pt", "ptfile_convert", CONVERT_PEER),
+    ("numpy(), 1 GB transposed", "transposed.pt", "ptfile_contiguous", {"torch.load + contiguous": "torch_contiguous"}),
+    ("convert, 2 GB DCP folder", "dcp", "ptfile_convert", {"dcp_to_torch_save": "torch_dcp"}),
+    ("save, 1 GB", "llama.pt", "ptfile_save", {"torch.save": "torch_save", "bare write": "bare_write"}),
+    ("verify, 1 GB", "llama.pt", "ptfile_verify", {"zipfile.testzip": "zipfile_test"}),
+    ("stats, 1 GB", "llama.pt", "ptfile_stats", {"torch in float64": "torch_stats"}),
+    ("diff, 1 GB", "llama.pt", "ptfile_diff", {"torch in float64": "torch_diff"}),
+    ("load over HTTP, 300 tensors", "web.pt", "ptfile_web", {"torch.load(fsspec.open)": "torch_web"}),
+    ("verify --jobs 2 over HTTP, 200 files", "many", "two_jobs", {"one job": "one_job"}),
+]  # fmt: skip
+SLOW_SECONDS = 5  # a contender that takes longer is run twice at most
+
+
+def set_cache(path, *, warm):
+    for file in [path] if path.is_file() else [p for p in path.rglob("*") if p.is_file()]:
+        with file.open("rb", buffering=0) as stream:
+            if not warm:
+                os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            while warm and stream.read(1 << 24):
+                pass
+
+
+def measure(contender, source, out):
+    out.mkdir(exist_ok=True)
+    try:
+        command = [sys.executable, HERE / "contenders.py", contender, source, out]
+        return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    finally:
+        shutil.rmtree(out)
+
+
+def run_row(row, folder, server, rounds):
+    work, file, own, peers = row
+    runs = {name: [] for name in (own, *peers.values())}
+    for _ in range(rounds):
+        for name, results in runs.items():
+            if len(results) < 2 or min(results)[0] < SLOW_SECONDS:
+                contender, _, other = name.partition("@")
+                set_cache(folder / (other or file), warm="cold" not in work)
+                source = f"{server.url}/{file}" if "HTTP" in work else folder / (other or file)
+                results.append(measure(contender, source, folder / "out"))
+    best = {
+        name: (min(results)[0], max(peak or 0 for _, peak in results))
+        for name, results in runs.items()
+    }
+    return [(work, best[own], label, best[name]) for label, name in peers.items()]
+
+
+def cell(seconds, peak):
+    return f"{seconds:.3f} s" + (f", {peak / 1e6:,.0f} MB" if peak else "")
+
+
+def draw(results, path):
+    import matplotlib.pyplot as plt
+
+    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "ptfile", "font.size": 9})
+    shown = [row for row in results if not row[2].startswith("ptfile")][::-1]
+    ratios = [peer[0] / own[0] for _, own, _, peer in shown]
+    figure, axes = plt.subplots(figsize=(9, 0.26 * len(shown) + 1), layout="constrained")
+    colours = ["#2a7ab0" if ratio >= 1 else "#c8553d" for ratio in ratios]
+    labels = [f"{work}  /  {label}" for work, _, label, _ in shown]
+    axes.barh(labels, [ratio - 1 for ratio in ratios], left=1, color=colours)
+    for index, ratio in enumerate(ratios):
+        axes.text(max(ratio, 1) * 1.05, index, f"{ratio:.2f}", va="center")
+    axes.set(xscale="log", xlim=(min(ratios) / 1.3, max(ratios) * 1.5), ylim=(-1, len(shown)))
+    axes.set_xticks([0.5, 1, 2, 5, 10, 20], ["0.5", "1", "2", "5", "10", "20"])
+    axes.minorticks_off()
+    axes.set_xlabel("the peer's time over ptfile's (above 1, ptfile is faster)")
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, metadata={"Date": None})
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--only", nargs="*", default=[""], help="rows whose name holds this text")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir(), "ptfile-bench"))
+    parser.add_argument("--chart", type=Path)
+    args = parser.parse_args()
+    if not (args.folder / "done").exists():
+        import inputs
+
+        inputs.make(args.folder)
+        os.sync()
+    print("| Work | ptfile | Beside | Its time | Ratio |\n|---|---|---|---|---|")
+    results = []
+    with WebServer(args.folder, WEB_DELAY) as server:
+        for row in (row for row in ROWS if any(text in row[0] for text in args.only)):
+            lines = run_row(row, args.folder, server, args.rounds)
+            for index, (work, own, label, peer) in enumerate(lines):
+                first = f"{work} | {cell(*own)}" if not index else " | "
+                print(f"| {first} | {label} | {cell(*peer)} | {peer[0] / own[0]:.2f} |", flush=True)
+            results += lines
+    if args.chart:
+        draw(results, args.chart)
+
+
+if __name__ == "__main__":
+    main()
