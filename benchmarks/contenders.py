@@ -1,7 +1,7 @@
 """What is timed. Each contender runs in a fresh process: `python contenders.py NAME SOURCE OUT`.
 
-A contender does its imports and set-up, and returns the call to time. The process prints the
-seconds that the call took, and its own peak memory.
+A contender does its imports and set-up, and returns the call to time. The process says that it is
+ready, waits for its input to close, and prints the call's seconds and its own peak memory.
 """
 
 import json
@@ -243,6 +243,8 @@ def peak_bytes():
 
 if __name__ == "__main__":
     call = globals()[sys.argv[1]](*sys.argv[2:])
+    print("ready", flush=True)
+    sys.stdin.read()
     start = time.perf_counter()
     kept = call()  # freeing the result is not timed
     seconds = time.perf_counter() - start

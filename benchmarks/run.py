@@ -6,13 +6,17 @@ The inputs take 7 GB, and are kept in the folder for the next run.
 """
 
 import argparse
+import compileall
 import json
+import mmap
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+import ptfile
 
 HERE = Path(__file__).parent
 sys.path.append(str(HERE.parent / "tests"))
@@ -55,11 +59,26 @@ def set_cache(path, *, warm):
                 pass
 
 
+def touched_memory(size=3 << 30):
+    """A virtual machine hands idle memory back to its host, and pays dearly to get it again.
+
+    Memory that is held until just before a timing keeps that cost off whoever comes next.
+    """
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    memory.madvise(getattr(mmap, "MADV_HUGEPAGE", mmap.MADV_NORMAL))
+    memory[::4096] = bytes(size // 4096)
+    return memory
+
+
 def measure(contender, source, out):
     out.mkdir(exist_ok=True)
+    command = [sys.executable, HERE / "contenders.py", contender, source, out]
     try:
-        command = [sys.executable, HERE / "contenders.py", contender, source, out]
-        return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+            with touched_memory():
+                process.stdout.readline()
+            process.stdin.close()
+            return json.loads(process.stdout.read())
     finally:
         shutil.rmtree(out)
 
@@ -118,6 +137,7 @@ def main():
 
         inputs.make(args.folder)
         os.sync()
+    compileall.compile_dir(Path(ptfile.__file__).parent, quiet=1)  # as pip does when it installs
     print("| Work | ptfile | Beside | Its time | Ratio |\n|---|---|---|---|---|")
     results = []
     with WebServer(args.folder, WEB_DELAY) as server:

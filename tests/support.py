@@ -14,7 +14,7 @@ import numpy as np
 from click.testing import CliRunner
 
 import ptfile
-from ptfile.cli.main import cli
+from ptfile.cli.group import cli
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"

@@ -285,7 +285,7 @@ def test_a_missing_file_keeps_its_error_type():
 def test_heavy_packages_are_imported_only_when_needed():
     path = put("m.pt", saved({"a": torch.ones(2), "b": torch.ones(2).bfloat16()}))
     code = """import sys, ptfile
-from ptfile.cli.main import cli
+from ptfile.cli.group import cli
 heavy = lambda: print("=", *sorted({"numpy", "ml_dtypes", "torch", "rich"} & sys.modules.keys()))
 cli(["ls", sys.argv[1]], standalone_mode=False), ptfile.convert(sys.argv[1], "m.safetensors"), heavy()
 ptfile.load(sys.argv[1], key="a"), heavy()

@@ -74,17 +74,17 @@ def test_whole_tensor_runs_give_the_general_tree(container, both_ways, monkeypat
 
 
 def test_whole_tensor_runs_agree_on_damaged_pickles_too(both_ways):
-    records = members(saved({f"w{i}": torch.zeros(2, 3) + i for i in range(42)}))
+    records = members(saved({f"w{i}": torch.zeros(2, 3) + i for i in range(50)}))
     good, chance = records["archive/data.pkl"], random.Random(0)
-    for at in range(len(good) - 400, len(good)):
+    for at in range(len(good) - 1100, len(good) - 700):
         both_ways(zipped(records | {"archive/data.pkl": flipped(good, at, chance.randrange(8))}))
 
 
 def test_a_reference_into_a_run_is_honoured(both_ways):
-    records = members(saved([torch.zeros(2) for _ in range(60)]))
+    records = members(saved([torch.zeros(2) for _ in range(70)]))
     good = records["archive/data.pkl"]
     puts = [index for op, index, _ in pickletools.genops(good) if op.name == "LONG_BINPUT"]
-    for index in puts[-14:]:
+    for index in puts[-140:-126]:
         edited = good[:-1] + b"j" + index.to_bytes(4, "little") + b"\x86."
         assert isinstance(both_ways(zipped(records | {"archive/data.pkl": edited})), tuple)
 

@@ -41,13 +41,14 @@ def open(
     checkpoint. `key` takes a subtree, and `member` one of several checkpoints in a file.
     """
     session = opener.new_session(member, limits, storage_options, verify=verify is not False)
-    checkpoint = Checkpoint(source, session, key, all_tensors)
-    try:
-        checkpoint._name_tensors()
-        checkpoint._raise_damage()
-    except BaseException:
-        checkpoint.close()
-        raise
+    with CollectorPaused():
+        checkpoint = Checkpoint(source, session, key, all_tensors)
+        try:
+            checkpoint._name_tensors()
+            checkpoint._raise_damage()
+        except BaseException:
+            checkpoint.close()
+            raise
     return checkpoint
 
 

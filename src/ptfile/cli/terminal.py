@@ -8,8 +8,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-import click
-
 from ptfile.text import printable
 
 if TYPE_CHECKING:
@@ -27,22 +25,33 @@ def is_terminal() -> bool:
 def _styled(text: str, colour: str | None, stream: Any) -> str:
     if not colour or not stream.isatty() or os.environ.get("NO_COLOR"):
         return text
+    import click
+
     if colour in ("bold", "dim"):
         return click.style(text, bold=colour == "bold" or None, dim=colour == "dim" or None)
     return click.style(text, fg=colour)
 
 
+def _write(text: str, stream: Any) -> None:
+    if "\x1b" in text:
+        import click
+
+        click.echo(text, stream)  # it knows how to colour a Windows console
+    else:
+        stream.write(text + "\n")
+        stream.flush()
+
+
 def say(text: str = "", colour: str | None = None) -> None:
-    click.echo(_styled(printable(text), colour, sys.stdout))
+    _write(_styled(printable(text), colour, sys.stdout), sys.stdout)
 
 
 def note(text: str, colour: str | None = None) -> None:
-    sys.stdout.flush()
-    click.echo(_styled(printable(text), colour, sys.stderr), err=True)
+    _write(_styled(printable(text), colour, sys.stderr), sys.stderr)
 
 
 def error(text: str) -> None:
-    click.echo(_styled("error: ", "red", sys.stderr) + printable(text), err=True)
+    _write(_styled("error: ", "red", sys.stderr) + printable(text), sys.stderr)
 
 
 def show_warning(message: Any, *details: Any, **more: Any) -> None:
@@ -53,9 +62,10 @@ def print_json(data: Any, *, one_line: bool = False) -> None:
     import json
 
     if one_line or not isinstance(data, list) or not data or not isinstance(data[0], dict):
-        click.echo(json.dumps(data, indent=None if one_line else 2, allow_nan=False))
+        text = json.dumps(data, indent=None if one_line else 2, allow_nan=False)
     else:
-        click.echo("[\n" + ",\n".join([json.dumps(row, allow_nan=False) for row in data]) + "\n]")
+        text = "[\n" + ",\n".join(map(json.JSONEncoder(allow_nan=False).encode, data)) + "\n]"
+    _write(text, sys.stdout)
 
 
 def shape_text(shape: Sequence[int]) -> str:
@@ -101,7 +111,7 @@ def table(
                 gap = "\n" + " " * width
             cells.append(shown + gap if side == "<" else gap + shown)
         text.append("  ".join(cells).rstrip())
-    click.echo("\n".join(text), color=terminal or None)
+    _write("\n".join(text), sys.stdout)
 
 
 @contextmanager

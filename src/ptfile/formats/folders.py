@@ -107,7 +107,12 @@ def sort_out(folder: Folder, session: Session) -> tuple[Members, list[str]]:
     """The checkpoints that are made of many files, and the files that are part of none."""
     members: Members = {}
     claimed: set[str] = set()
-    marked = [name for name in folder.files() if name.endswith(_MARKS) and not _is_litter(name)]
+    # Storages, which are nearly all of the names, end in a digit, and no mark does.
+    marked = [
+        name
+        for name in folder.files()
+        if name[-1] > "9" and name.endswith(_MARKS) and not _is_litter(name)
+    ]
     for name in sorted(marked, key=lambda name: name.count("/") - ("/.data/" in "/" + name)):
         parent = name[: name.rfind("/") + 1]
         leaf = name[len(parent) :]

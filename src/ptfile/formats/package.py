@@ -40,7 +40,8 @@ class _PackageDialect(ArchiveDialect):
 def read(archive: TorchArchive) -> Contents:
     def read_pickle(name: str) -> Contents:
         return Contents(
-            "package", archive.unpickle(archive.require(name), _PackageDialect(archive))
+            "package",
+            archive.session.unpickle_record(archive.require(name), _PackageDialect(archive)),
         )
 
     resources = [name for name in archive.names() if not name.startswith(".data/")]

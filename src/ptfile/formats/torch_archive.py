@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from itertools import dropwhile
 from typing import TYPE_CHECKING, Any
 
 from ptfile.errors import CorruptError, UnsupportedError, warn
@@ -25,7 +27,7 @@ class TorchArchive:
     def __init__(self, folder: Folder, root: str, session: Session) -> None:
         self.session, self.file, self.root = session, folder.name, root
         self._folder = folder
-        self.storages: dict[str, Record] = {}
+        self.storages: list[Record] = []
         self._find = folder.records.get if isinstance(folder, Archive) else folder.record
         self._folded: dict[str, Record] = {}
         if isinstance(folder, Archive):
@@ -44,8 +46,7 @@ class TorchArchive:
 
     def _fold_case(self, archive: Archive) -> None:
         skip, names = len(self.root), "\n".join(archive.records)
-        below_root = names.replace(self.root, "") if skip else names
-        if below_root.lower() == below_root:
+        if names.lower() == names or names.replace(self.root, "").islower():
             return
         for name, record in archive.records.items():
             if name.lower().startswith(self.root.lower()):
@@ -56,6 +57,12 @@ class TorchArchive:
 
     def record(self, name: str) -> Record | None:
         return self._find(self.root + name) or self._folded.get(name.lower())
+
+    def records_from(self, name: str) -> Iterator[Record]:
+        """An archive's records in its own order, starting at the one of this full name."""
+        records = self._folder.records if isinstance(self._folder, Archive) else {}
+        first = records.get(name)
+        return dropwhile(lambda record: record is not first, records.values() if first else ())
 
     def names(self) -> list[str]:
         return list(self._folder.subfolder(self.root).files())
@@ -81,13 +88,11 @@ class TorchArchive:
         return record
 
     def storage(self, name: str, key: str, nbytes: int) -> Record:
-        record = self.storages.get(name)
-        if record is None:
-            record = self._find(self.root + name) or self._folded.get(name.lower())
-            if record is None or not (type(record) is ZipRecord or _is_whole(record, nbytes)):
-                return self._lost(name, nbytes, "its storage is missing from the checkpoint")
-            record.key = key
-            self.storages[name] = record
+        record = self.record(name)
+        if record is None or not _is_whole(record, nbytes):
+            return self._lost(name, nbytes, "its storage is missing from the checkpoint")
+        record.key = key
+        self.storages.append(record)
         if record.nbytes < nbytes:
             problem = f"its storage is short: it has {record.nbytes} bytes and needs {nbytes}"
             return self._lost(name, nbytes, problem)
@@ -98,14 +103,9 @@ class TorchArchive:
         error = CorruptError(f"{problem}; `ptfile convert --salvage` recovers the other tensors")
         return lost_record(self.file, self.root + shorten(name), nbytes, error)
 
-    def unpickle(self, record: Record, dialect: SessionDialect) -> Any:
-        tree = self.session.unpickle_record(record, dialect)
-        self.session.has_faults |= any(r.error for r in self.storages.values())
-        return tree
-
     def finish(self) -> None:
         """Hand the records over to the session."""
-        storages = list(self.storages.values())
+        storages = dict.fromkeys(self.storages)
         self.session.storages += storages
         if not isinstance(self._folder, Archive):
             return
@@ -116,8 +116,7 @@ class TorchArchive:
             and last.startswith(self.root)
             and self.session.facts["archive_version"] is not None
         )
-        used = set(storages)
-        others = [record for record in self._folder.records.values() if record not in used]
+        others = [record for record in self._folder.records.values() if record not in storages]
         self.session.side_records += others
         # A damaged name in the directory would hide a record that changes the rest's meaning.
         if len(others) <= MOST_HEADERS_CHECKED and not (others and others[0].source.remote):
@@ -129,8 +128,8 @@ class TorchArchive:
                         )
                 except CorruptError as error:
                     self.session.damaged(record.blame(error))
-        filled = [record for record in storages if record.nbytes]
-        if filled and not any(r.crc for r in filled) and any(r.crc for r in others):
+        is_unchecked = not any(r.crc for r in storages) and any(r.nbytes for r in storages)
+        if is_unchecked and any(r.crc for r in others):
             warn(
                 f"{self.file}: only its storages lack checksums, as when a file is saved under "
                 "skip_data; they may never have been filled"
@@ -148,10 +147,22 @@ class ArchiveDialect(SessionDialect):
     def __init__(self, archive: TorchArchive, prefix: str, suffix: str = "") -> None:
         super().__init__(archive.session, archive.file)
         self.archive, self.pending = archive, archive.pending
-        self._prefix, self._suffix = prefix, suffix
+        self._prefix, self._suffix, self._folder = prefix, suffix, archive.root + prefix
+        self._upcoming = archive.records_from(f"{self._folder}0{suffix}")
+        self._next = next(self._upcoming, None)
 
     def record(self, key: str, nbytes: int, itemsize: int) -> Record:
-        return self.archive.storage(self._prefix + key + self._suffix, key, nbytes)
+        # torch lists storages in the order of their first use, which saves looking each one up.
+        record = self._next
+        if (
+            type(record) is not ZipRecord
+            or record.name != f"{self._folder}{key}{self._suffix}"
+            or record.nbytes < nbytes
+        ):
+            return self.archive.storage(self._prefix + key + self._suffix, key, nbytes)
+        record.key, self._next = key, next(self._upcoming, None)
+        self.archive.storages.append(record)
+        return record
 
 
 def read(folder: Folder, root: str, session: Session) -> Contents:
@@ -186,7 +197,7 @@ def _read_saved(archive: TorchArchive) -> Any:
     has_old_layout = has_old_layout and any(n.startswith("tensors/") for n in archive.names())
     archive.session.facts["old_layout"] = has_old_layout
     dialect = ArchiveDialect(archive, "tensors/" if has_old_layout else "data/")
-    return archive.unpickle(archive.require("data.pkl"), dialect)
+    return archive.session.unpickle_record(archive.require("data.pkl"), dialect)
 
 
 def segments(tree: Any, *, keep: bool) -> list[Segment]:

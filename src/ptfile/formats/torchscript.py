@@ -37,7 +37,7 @@ class ScriptDialect(ArchiveDialect):
         return made
 
     def read(self, name: str) -> Any:
-        tree = self.archive.unpickle(self.archive.require(name), self)
+        tree = self.session.unpickle_record(self.archive.require(name), self)
         modules = {
             id(made): (made, declared)
             for made in self._instances

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ptfile.errors import CorruptError, Error
 from ptfile.formats import zip_directory
 from ptfile.formats.session import Session, SessionDialect
-from ptfile.formats.zip_directory import End
+from ptfile.formats.zip_directory import End, PackedRecord
 from ptfile.sources.base import Source
 from ptfile.sources.folders import Archive
 from ptfile.sources.records import Record, lost_record
@@ -27,7 +27,7 @@ def open_archive(source: Source, session: Session) -> tuple[Archive, int]:
         session.damaged(error)
         records, stop = list(walk(source)), source.size
     try:
-        session.expansion.spend(sum([r.nbytes for r in records if type(r) is _PACKED]))
+        session.expansion.spend(sum([r.nbytes for r in records if type(r) is PackedRecord]))
     except Error as error:
         raise error._at(file=source.name) from None
     archive, shadowed = zip_directory.as_archive(records, source.name)
@@ -36,9 +36,6 @@ def open_archive(source: Source, session: Session) -> tuple[Archive, int]:
         session.damaged(two_records(record))
         session.lose(archive.records.get(record.name, record), two_records(record))
     return archive, stop
-
-
-_PACKED = zip_directory.PackedRecord
 
 
 def two_records(record: Record) -> Error:

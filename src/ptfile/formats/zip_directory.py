@@ -39,8 +39,7 @@ class ZipRecord(Record):
     def skip_header(self, block: bytes, at: int) -> int:
         signature, name_length, extra_length = _LOCAL_LENGTHS.unpack_from(block, at)
         name = self.name.encode("utf-8", "surrogateescape")
-        is_ours = name_length == len(name) and block.startswith(name, at + 30)
-        if signature != LOCAL_SIGNATURE or not is_ours:
+        if signature != LOCAL_SIGNATURE or block[at + 30 : at + 30 + name_length] != name:
             raise CorruptError(f"its header at byte {self.position} does not match the directory")
         length: int = 30 + name_length + extra_length
         return length
@@ -130,6 +129,7 @@ def _parse_end(source: Source, position: int) -> End | None:
 def read_directory(source: Source, end: End, *, keep_crcs: bool) -> list[Record]:
     data, records = source.read(end.directory_start, end.directory_size), list[Record]()
     unpack, add, at, claimed, stop = _ENTRY_FIELDS.unpack_from, records.append, 0, 0, len(data)
+    text = data.decode("latin-1")  # slicing it is quicker than decoding each name
     try:
         while at < stop:
             signature, flags, method, crc, packed, size, named, extra, comment, position = unpack(
@@ -138,7 +138,9 @@ def read_directory(source: Source, end: End, *, keep_crcs: bool) -> list[Record]
             if signature != ENTRY_SIGNATURE:
                 break
             at += 46 + named
-            name = data[at - named : at].decode("utf-8", "surrogateescape")
+            name = text[at - named : at]
+            if not name.isascii():
+                name = data[at - named : at].decode("utf-8", "surrogateescape")
             if extra:
                 size, packed, position = widen(data[at : at + extra], size, packed, position)
             at += extra + comment
@@ -185,7 +187,7 @@ def widen(extra: bytes, *fields: int) -> tuple[int, ...]:
 def as_archive(records: list[Record], file: str) -> tuple[Archive, list[Record]]:
     """The records by name, and those that lost their name to a different record."""
     names = [record.name for record in records]
-    joined = "\n" + "\n".join(names)
+    joined = "\n".join(["", *names, ""])
     if "\\" in joined or "\n./" in joined or "\n/" in joined:
         names = [name.replace("\\", "/").removeprefix("./").lstrip("/") for name in names]
     by_name = dict(zip(names, records, strict=True))
@@ -193,7 +195,7 @@ def as_archive(records: list[Record], file: str) -> tuple[Archive, list[Record]]
     if len(by_name) < len(records):
         pairs = zip(names, records, strict=True)
         shadowed = [record for name, record in pairs if differ(record, by_name[name])]
-    if "/\n" in joined + "\n" or "\\\n" in joined + "\n":
+    if "/\n" in joined or "\\" in joined:
         by_name = {name: record for name, record in by_name.items() if name[-1:] not in ("/", "")}
     return Archive(by_name, file), shadowed
 

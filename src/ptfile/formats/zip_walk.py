@@ -35,6 +35,8 @@ class OpenEndedRecord(ZipRecord):
 
     def is_whole_at(self, nbytes: int) -> bool:
         """Whether just `nbytes` and the start of a descriptor are there, and so no filler."""
+        if self.key is not self.name:  # an earlier reference has settled its size
+            return True
         source, start = self.locate()
         rest = source.peek(start + nbytes, _DESCRIPTOR64.size)
         is_start = DESCRIPTOR_SIGNATURE.startswith(rest[:4]) and len(rest) < _DESCRIPTOR64.size

@@ -353,7 +353,8 @@ class Machine:
             raise TypeError(f"a {type(target).__name__} takes no keys")
         if len(keys) != len(values):
             raise ValueError("a key has no value")
-        self.guards.keys(keys)
+        if set(map(type, keys)) != {str}:
+            self.guards.keys(keys)
         if type(holder) is defaultdict:
             self.guards.nest(holder, values)
         for key, value in zip(keys, values, strict=True):

@@ -10,7 +10,7 @@ from ptfile.sources.base import Source
 
 MARGIN = 1024  # `data[pos:]` holds this much unless the source ends, so short reads need no check
 PADDING = bytes(16)  # follows the source's last byte, for the same reason
-FIRST_WINDOW, LARGEST_WINDOW = 2048, 4 << 20
+FIRST_WINDOW, LARGEST_WINDOW, LARGEST_REMOTE_WINDOW = 2048, 64 << 10, 4 << 20
 
 
 class Stream:
@@ -44,7 +44,8 @@ class Stream:
         self._expect(offset + 1)
         kept = self.data[self.pos : self.end]
         self.data = kept + self.source.peek(offset + len(kept), self._window)
-        self._window = min(2 * self._window, LARGEST_WINDOW)
+        largest = LARGEST_REMOTE_WINDOW if self.source.remote else LARGEST_WINDOW
+        self._window = min(2 * self._window, largest)
         self.base, self.pos, self.end = offset, 0, len(self.data)
         self.refill_at = self.end - MARGIN
         if offset + self.end == self.source.size:

@@ -19,10 +19,12 @@ from ptfile.rebuild.tensors import REBUILD_V2, storage_dtype
 from ptfile.tensors.base import checked_index, checked_indexes, checked_shape
 from ptfile.tensors.strided import StridedTensor, check_view
 
-_GET, _PUT, _INT = rb"(?:h.|j....)", rb"r(....)", rb"(?:K.|M..|J....)"
+_GET, _PUT, _INT = rb"(?:h.|j....)", rb"r....", rb"(?:K.|M..|J....)"
 _TUPLE = rb"(?:%b\x85|%b{2}\x86|%b{3}\x87|\(%b{4,8}t)" % (_INT, _INT, _INT, _INT)
 _KEY = b"|".join(rb"\x%02x\0\0\0\d{%d}" % (n, n) for n in (*range(1, 8), 14, 15))
-_EIGHT_INDEXES, _INDEX = Struct("<8I"), Struct("<I")
+_INDEX = Struct("<I")
+_SHORT_TEXT = {b"X" + _INDEX.pack(length): length for length in range(256)}
+MARGIN = 600  # a name and a run are shorter, so neither can cross the end of the data
 
 
 @cache
@@ -39,47 +41,76 @@ def _run_pattern() -> re.Pattern[bytes]:
     return re.compile(b"".join(run), re.DOTALL)
 
 
+class _Run:
+    """One form of run: its fixed bytes, between which the key and the memo slots go."""
+
+    __slots__ = ("form", "successor")
+
+    def __init__(self, key_length: int, parts: tuple[bytes, ...], meaning: Any) -> None:
+        head = parts[0] + b"X" + _INDEX.pack(key_length)
+        fixed = [part + b"r" for part in parts[1:]]
+        between = "".join(f"{len(part)}sI" for part in fixed)
+        layout = Struct(f"<I{len(head)}s{key_length}ssI{between}2sI2sI")
+        self.form = (layout.pack, layout.size, head, len(head), key_length, *fixed, *meaning)
+        self.successor = self  # layers repeat, so the form that came next last time is tried first
+
+
+def _recognise(machine: Machine, data: bytes, start: int) -> _Run | None:
+    if (found := _run_pattern().match(data, start)) is None:
+        return None
+    head, key, *rest = found.groups()
+    form, known = (len(key) - 4, head, *rest), machine.shortcut_cache
+    if form not in known:
+        meaning = _meaning(machine, b"".join((head, *rest)))
+        known[form] = _Run(len(key) - 4, (head, *rest), meaning) if meaning else None
+    run: _Run | None = known[form]
+    return run
+
+
 def read_tensors(host: Host, machine: Machine, data: bytes, start: int, pos: int) -> int:
     """Read the tensor whose function was just pushed, and any `name: tensor` pairs after it."""
-    stack, memo, meanings = machine.stack, machine.memo, machine.shortcut_cache
-    match, indexes, record_of = _run_pattern().match, _EIGHT_INDEXES.pack, host.record
-    pending, limits, end = host.pending, host.limits, machine.stream.end
+    stack, memo, last_name = machine.stack, machine.memo, machine.stream.end - MARGIN
+    record_of, pending, limits = host.record, host.pending, host.limits
+    run = last = _recognise(machine, data, start) if 4 <= start < last_name else None
     name: str | None = None
-    while found := match(data, start, end):
-        head, key, p1, place, p2, shape, p3, strides, p4, tail, p5, p6, p7 = found.groups()
-        # Each object of the run must go to the next free memo slot, or one could be overwritten.
-        n = len(memo)
-        if name is None:
-            slots = _INDEX.pack(n - 1) + p1
-            n -= 1
-        else:
-            slots = data[start - 4 : start] + p1
-        expected = indexes(n, n + 1, n + 2, n + 3, n + 4, n + 5, n + 6, n + 7)
-        if b"".join((slots, p2, p3, p4, p5, p6, p7)) != expected:
-            break
-        signature = (head, place, shape, strides, tail)
-        meaning = meanings.get(signature)
-        if meaning is None:
-            meaning = meanings[signature] = _meaning(machine, b"".join(signature))
-        if not meaning:
-            break
-        nbytes, dtype, shape, strides, offset, device, requires_grad = meaning
-        key = key[4:].decode()
-        record = record_of(key, nbytes, dtype.itemsize)
+    n, is_guess, unpacked = len(memo) - 1, False, None
+    while run and last:
+        if run is not unpacked:
+            unpacked = run
+            spell, size, head, key_at, key_length, a, b, c, d, *meaning = run.form
+            nbytes, dtype, itemsize, shape, strides, offset, device, requires_grad = meaning
+        # Slot n is the name's. The rest must follow it, or an entry could be overwritten.
+        key = data[start + key_at : start + key_at + key_length]
+        spelled = spell(
+            n, head, key, b"r", n + 1, a, n + 2, b, n + 3, c, n + 4, d, n + 5,
+            b"tr", n + 6, b"Rr", n + 7,
+        )  # fmt: skip
+        stop = start - 4 + size
+        fits = (
+            data[start:stop] == spelled[4:] if name is None else data[start - 4 : stop] == spelled
+        )
+        if not (fits and key.isdigit()):
+            run, is_guess = _recognise(machine, data, start) if is_guess else None, False
+            continue
+        text = key.decode()
+        record = record_of(text, nbytes, itemsize)
         tensor = StridedTensor(
             record, dtype, shape, strides, offset, pending, device, requires_grad, limits
         )
         if name is None:
             stack[-1] = tensor
-            memo += (key, SKIPPED, shape, strides, SKIPPED, SKIPPED, tensor)
+            memo += (text, SKIPPED, shape, strides, SKIPPED, SKIPPED, tensor)
         else:
-            stack += (name, tensor)
-            memo += (name, key, SKIPPED, shape, strides, SKIPPED, SKIPPED, tensor)
-        pos = found.end()
-        # BINUNICODE of under 256 bytes, then LONG_BINPUT, then another run?
-        if pos + 300 > end or data[pos] != 0x58 or data[pos + 2 : pos + 5] != b"\0\0\0":
+            stack.append(name)
+            stack.append(tensor)
+            memo += (name, text, SKIPPED, shape, strides, SKIPPED, SKIPPED, tensor)
+            last.successor = run
+        last = run
+        pos, run, is_guess = stop, run.successor, True
+        # Does a short BINUNICODE follow, and then LONG_BINPUT?
+        if pos > last_name or (length := _SHORT_TEXT.get(data[pos : pos + 5])) is None:
             break
-        start = pos + 10 + data[pos + 1]
+        start, n = pos + 10 + length, n + 8
         if data[start - 5] != 0x72:
             break
         try:
@@ -120,5 +151,5 @@ def _interpret(function: Any, tag: Any, class_: Any, device: Any, count: Any, *r
         and tag == "storage"
         and dtype._bits >= 8
     )
-    meaning = (count * dtype.itemsize, dtype, shape, strides, offset, device, flag == b"\x88")
-    return meaning if is_usual else ()
+    sizes = (count * dtype.itemsize, dtype, dtype.itemsize)
+    return (*sizes, shape, strides, offset, device, flag == b"\x88") if is_usual else ()

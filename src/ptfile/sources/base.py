@@ -42,6 +42,10 @@ class Source:
         if len(view):
             self._fill(offset, view)
 
+    def read_many(self, offsets: range, length: int) -> bytes:
+        """Ranges of one length, joined."""
+        return b"".join([self.read(offset, length) for offset in offsets])
+
     def peek(self, offset: int, length: int) -> bytes:
         """Up to `length` bytes: fewer at the end."""
         return self.read(offset, min(length, self.size - offset)) if offset < self.size else b""

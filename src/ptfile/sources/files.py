@@ -9,6 +9,7 @@ import io
 import os
 import threading
 from collections.abc import Iterable
+from itertools import repeat
 from typing import Any
 
 from ptfile.errors import CorruptError, TruncatedError
@@ -100,6 +101,17 @@ class FileSource(Source):
             if len(data) == length:
                 return data
         return super()._get(offset, length)
+
+    def read_many(self, offsets: range, length: int) -> bytes:
+        if POSITIONAL_READS:
+            file = self._acquire()
+            try:
+                data = b"".join(map(os.pread, repeat(file.fileno()), repeat(length), offsets))
+            finally:
+                self._done()
+            if len(data) == len(offsets) * length:
+                return data
+        return super().read_many(offsets, length)
 
     def map(self) -> Any:
         import mmap

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -24,6 +25,8 @@ REMOTE_PIECE = 8 << 20
 SMALL_RECORD = 64 << 10  # below this, a second copy costs less than two system calls
 LOCAL_GAP, REMOTE_GAP = 4 << 10, 64 << 10  # unwanted bytes that are cheaper than another read
 MOST_WAITING_PIECES = 256
+LONGEST_HEADER = 30 + 0xFFFF
+TINY_RECORD = 16 << 10  # reading these is mostly Python's work, which a second thread only slows
 
 
 def piece_size(record: Record) -> int:
@@ -61,7 +64,7 @@ class Reader:
     def __init__(self, threads: int | None = 1, *, check: bool = True) -> None:
         self._threads, self.checks = threads, check
         self._coverage: dict[Record, _Coverage] = {}
-        self._lock = threading.Lock()
+        self._lock, self._scattering = threading.Lock(), threading.Lock()
 
     def read(self, record: Record, start: int, length: int) -> bytes:
         source, base = record.locate()
@@ -78,7 +81,11 @@ class Reader:
         if record.crc and self.checks:
             self._coverage.setdefault(record, _Coverage())
         try:
-            return b"".join([source.read(base + start, length) for start in starts])
+            # Two threads that both make a call every microsecond do little but pass the GIL.
+            with nullcontext() if source.remote else self._scattering:
+                return source.read_many(
+                    range(base + starts.start, base + starts.stop, starts.step), length
+                )
         except Error as error:
             raise record.blame(error) from None
 
@@ -170,14 +177,24 @@ class Reader:
 
         `deliver(record, block, offset)` gets each checked record's place in what was read.
         """
+
+        def read(source: Source, runs: list[list[Record]]) -> None:
+            for run in runs:
+                self._read_run(source, run, deliver, failed)
+
         by_source: dict[Source, list[Record]] = {}
         for record in records:
             by_source.setdefault(record.source, []).append(record)
         for source, members in by_source.items():
             members.sort(key=attrgetter("position"))
-            for run in _runs(members, source.remote):
-                read = partial(self._read_run, source, run, deliver, failed)
-                yield Job(sum(record.nbytes for record in run), read, alone=source.remote)
+            runs = list(_runs(members, source.remote))
+            size = sum([record.nbytes for record in members])
+            if not source.remote and size < TINY_RECORD * len(members):
+                yield Job(size, partial(read, source, runs))
+            else:
+                for run in runs:
+                    size = sum([record.nbytes for record in run])
+                    yield Job(size, partial(read, source, [run]), alone=source.remote)
 
     def _read_run(
         self,
@@ -190,10 +207,11 @@ class Reader:
         slack = last.header_size() + FRAME_SLACK if last.has_header else 0
         block = source.peek(begin, last.position - begin + last.nbytes + slack)
         view, size, check = memoryview(block), len(block), self.checks
+        surely_held = size - LONGEST_HEADER
         for record in run:
             try:
                 at = record.position - begin
-                held = at + record.header_size() <= size
+                held = at <= surely_held or at + record.header_size() <= size
                 if held:
                     at += record.skip_header(block, at)
                 if not held or at + record.nbytes > size:

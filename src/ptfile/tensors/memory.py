@@ -39,7 +39,9 @@ class Loader:
             self._users.setdefault(tensor.storage, []).append(tensor)
         self._buffers: dict[Record, tuple[Array, int]] = {}
         self._mappings: dict[Source, Any] = {}
-        self._usual_strides: dict[Any, Any] = {}
+        # Worked out once for each kind of view and each dtype, not for each of a million tensors.
+        self._counts: dict[Any, int] = {}
+        self._dtypes: dict[str, Any] = {}
 
     @property
     def records(self) -> Iterable[Record]:
@@ -59,20 +61,23 @@ class Loader:
 
     def _fills(self, record: Record, users: list[StridedTensor]) -> bool:
         tensor = users[0]
-        if len(users) > 1 or tensor._pending or id(tensor) not in self._to_arrays:
+        if len(users) > 1 or id(tensor) not in self._to_arrays:
             return False
-        usual = self._usual_strides.get(tensor.shape)
-        if usual is None:
-            usual = self._usual_strides[tensor.shape] = (c_strides(tensor.shape), tensor.size)
-        is_c_order = usual[0] == tensor.strides and not tensor.offset and len(tensor.shape) <= 32
-        return bool(is_c_order and usual[1] * tensor.dtype.itemsize == record.nbytes and _IS_LITTLE)
+        view = (tensor.shape, tensor.strides, tensor.offset, tensor._pending)
+        count = self._counts.get(view)
+        if count is None:
+            is_plain = view[1:] == (c_strides(tensor.shape), 0, 0) and not needs_swap(0)
+            count = self._counts[view] = tensor.size if is_plain and tensor.ndim <= 32 else -1
+        return count * tensor.dtype.itemsize == record.nbytes
 
     def _deliver(self, record: Record, block: bytes, at: int) -> None:
         users = self._users[record]
         if self._fills(record, users):
             tensor = users[0]
-            view: Array = np.ndarray(tensor.shape, numpy_dtype(tensor.dtype), block, at)
-            self.arrays[id(tensor)] = view.copy()
+            dtype = self._dtypes.get(tensor.dtype.name)
+            if dtype is None:
+                dtype = self._dtypes[tensor.dtype.name] = numpy_dtype(tensor.dtype)
+            self.arrays[id(tensor)] = np.ndarray(tensor.shape, dtype, block, at).copy()
         else:
             self._buffers[record] = (np.frombuffer(block, np.uint8, record.nbytes, at).copy(), 0)
 
@@ -116,9 +121,6 @@ class Loader:
                 tensor.offset = tensor.offset - start // tensor.dtype.itemsize if tensor.size else 0
                 if id(tensor) in self._to_arrays:
                     self.arrays[id(tensor)] = _as_array(tensor, buffer)
-
-
-_IS_LITTLE = not needs_swap(0)
 
 
 def is_view_of_memory(tensor: StridedTensor) -> bool:

@@ -14,7 +14,7 @@ from ptfile.errors import Error
 from ptfile.limits import Limits, exceeded
 from ptfile.sources import jobs
 from ptfile.sources.jobs import Job, Progress
-from ptfile.sources.reader import REMOTE_PIECE, Reader
+from ptfile.sources.reader import REMOTE_PIECE, TINY_RECORD, Reader
 from ptfile.sources.records import Record
 from ptfile.tensors.base import Box, Shape, Tensor, box_shape, box_slices, whole
 from ptfile.tensors.derived import Derived
@@ -22,8 +22,8 @@ from ptfile.tensors.quantized import Dequantized, QuantizedTensor
 from ptfile.tensors.sparse import Densified, SparseTensor
 from ptfile.tensors.strided import ArrayTensor, PackedTensor, StridedTensor, is_contiguous
 
-BLOCK = 1 << 20  # stays in a core's own cache from the read to the write
-BLOCK_ACROSS = 16 << 20  # each such block costs a pass over the tensor's rows
+BLOCK = 2 << 20  # stays in the cache from the read to the write
+BLOCK_ACROSS = 20 << 20  # each such block costs a pass over the tensor's rows
 MOST_THREADS = 4  # each holds a block and its intermediates
 
 
@@ -56,18 +56,18 @@ class Pass:
         self._owners = {r: tensor for tensor in tensors for r in tensor._records(opened_only=True)}
         sources = {record.source for record in self._owners}
         self._remote = any(source.remote for source in sources)
+        self._plain_block = REMOTE_PIECE // 2 if self._remote else BLOCK
         self._threads = jobs.thread_count(threads, remote=self._remote)
         if not self._remote:
             in_order = any(not record.is_stored for record in self._owners)
-            self._threads = 1 if in_order else min(self._threads, MOST_THREADS)
+            are_tiny = sum(r.nbytes for r in self._owners) < TINY_RECORD * len(self._owners)
+            self._threads = 1 if in_order or are_tiny else min(self._threads, MOST_THREADS)
         elif len(self._owners) > 16:
             for source in sources:
                 source.expect_many_reads()
 
     def block_bytes(self, tensor: Tensor) -> int:
-        if tensor._reads_across():
-            return BLOCK_ACROSS
-        return REMOTE_PIECE // 2 if self._remote else BLOCK
+        return BLOCK_ACROSS if tensor._reads_across() else self._plain_block
 
     def boxes(self, *tensors: Tensor) -> Iterator[Box]:
         """Boxes in which tensors of one shape can be read side by side."""
@@ -79,11 +79,12 @@ class Pass:
 
     def byte_blocks(self, tensor: Tensor) -> Iterator[tuple[int, Callable[[], Any]]]:
         """The size and a reader of each block of the tensor's little-endian, C-ordered bytes."""
-        step, data = self.block_bytes(tensor), tensor
+        data = tensor
         if isinstance(data, PackedTensor):
             data = data.packed
         if isinstance(data, StridedTensor) and _is_stored_as_is(data):
-            start, stop = data._span()
+            start, step = data.offset * data.dtype.itemsize, self._plain_block
+            stop = start + data.nbytes
             for at in range(start, stop, step):
                 length = min(step, stop - at)
                 yield length, partial(blaming, tensor, self.reader.read, data.storage, at, length)

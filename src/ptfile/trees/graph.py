@@ -10,7 +10,7 @@ from ptfile.limits import Limits
 from ptfile.pickling.opaque import Opaque
 from ptfile.tensors.base import Tensor
 from ptfile.trees.children import BRANCH, kind_of
-from ptfile.trees.names import check_depth
+from ptfile.trees.names import check_depth, is_bare_state_dict
 
 _OPAQUE_FIELDS = ("args_", "kwargs_", "items_", "state_", "_appended_", "_maker_", "_base_")
 _ATOMS = frozenset({type(None), bool, int, float, str})
@@ -49,6 +49,9 @@ class Graph:
         return holders
 
     def _contents(self, node: Any) -> Iterable[Any]:
+        if is_bare_state_dict(node):
+            self.tensors.update(zip(map(id, node.values()), node.values(), strict=True))
+            return [getattr(node, "__dict__", None)]
         if isinstance(node, dict):
             attributes = [vars(node)] if getattr(node, "__dict__", None) else []
             return [*node.values(), *self._note_hashed(node), *attributes]

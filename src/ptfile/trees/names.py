@@ -7,7 +7,8 @@ once, and the names are counted on it, before any is made.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 from ptfile.errors import warn
@@ -46,6 +47,11 @@ def is_state_dict(node: Any) -> bool:
     if not isinstance(node, dict) or len(node) < 8 or type(node) is Unnamed:
         return False
     return set(map(type, node.values())) == {StridedTensor} and set(map(type, node)) == {str}
+
+
+def is_bare_state_dict(node: Any) -> bool:
+    """The same, and with nothing hung on its tensors."""
+    return is_state_dict(node) and all(tensor._form.state is None for tensor in node.values())
 
 
 class Survey:
@@ -124,7 +130,7 @@ class Names:
 
     def __init__(self, root: Any, limits: Limits, *, all_tensors: bool = False) -> None:
         self.tensors: dict[str, Any] = {}
-        self.paths: dict[str, Path] = {}
+        self._groups: list[tuple[Sequence[str], Path, Sequence[str] | None]] = []
         self._root, self._clashes = root, dict[str, int]()
         self.survey = Survey(root, limits)
         self._room = self.survey.steps(NAME_BYTES)
@@ -137,26 +143,35 @@ class Names:
             for name, path, tensor in self.unnamed():
                 self._add(name, path, tensor)
 
+    @cached_property
+    def paths(self) -> dict[str, Path]:
+        return {
+            name: path if keys is None else (*path, keys[index])
+            for names, path, keys in self._groups
+            for index, name in enumerate(names)
+        }
+
     def _add(self, name: str, path: Path, tensor: Any) -> None:
         self._room.spend(len(name) + 8 * len(path))
         spelled = name
         while name in self.tensors:
             self._clashes[spelled] = self._clashes.get(spelled, 1) + 1
             name = f"{spelled}#{self._clashes[spelled]}"
-        self.tensors[name], self.paths[name] = tensor, path
+        self.tensors[name] = tensor
+        self._groups.append(((name,), path, None))
 
     def _add_all(self, prefix: str, path: Path, entries: dict[str, Any]) -> None:
         self._room.spend(len(entries) * (len(prefix) + 8 * len(path)))
         if prefix:
             self._room.spend(sum(map(len, entries)))
-        names = [prefix + key for key in entries] if prefix else list(entries)
-        paths = [(*path, key) for key in entries] if path else zip(entries)
-        if self.tensors.keys().isdisjoint(names):
+        keys = list(entries)
+        names = [prefix + key for key in keys] if prefix else keys
+        if not self.tensors or self.tensors.keys().isdisjoint(names):
             self.tensors.update(zip(names, entries.values(), strict=True))
-            self.paths.update(zip(names, paths, strict=True))
+            self._groups.append((names, path, keys))
         else:
-            for entry in zip(names, paths, entries.values(), strict=True):
-                self._add(*entry)
+            for name, key in zip(names, keys, strict=True):
+                self._add(name, (*path, key), entries[key])
 
     def _walk(self) -> None:
         survey, steps = self.survey, self.survey.steps()
@@ -198,7 +213,8 @@ class Names:
         queue: deque[tuple[Any, Any]] = deque([(self._root, None)])
         while queue:
             node, trail = queue.popleft()
-            for key, child in (*children(node), *extras(node)):
+            is_bare = id(node) in self.survey.state_dicts and is_bare_state_dict(node)
+            for key, child in (*children(None if is_bare else node), *extras(node)):
                 kind = kind_of(child)
                 if kind == VALUE or id(child) in seen:
                     continue

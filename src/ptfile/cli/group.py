@@ -1,0 +1,42 @@
+"""The group of subcommands. Each one's module is imported only when it is run."""
+
+from __future__ import annotations
+
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import click
+
+from ptfile import __version__
+from ptfile.cli.status import status_of
+
+COMMANDS = ("ls", "info", "show", "verify", "scan", "stats", "diff", "convert")
+EXAMPLES = """\b
+Examples:
+  ptfile ls model.pt
+  ptfile show last.ckpt hyper_parameters
+  ptfile scan download.pth
+  ptfile convert last.ckpt model.safetensors --key state_dict
+
+Exit status: 0 fine, 1 a finding (damage, a difference), 2 it could not do the job.
+"""
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> Any:
+        return import_module(f"ptfile.cli.{cmd_name}").command if cmd_name in COMMANDS else None
+
+    def invoke(self, ctx: click.Context) -> None:
+        ctx.exit(status_of(partial(super().invoke, ctx)))
+
+
+@click.group(
+    cls=_Commands, epilog=EXAMPLES, context_settings={"help_option_names": ["-h", "--help"]}
+)
+@click.version_option(__version__, "--version", prog_name="ptfile", message="%(prog)s %(version)s")
+def cli() -> None:
+    """Inspect, verify and convert PyTorch checkpoints without PyTorch, and without running them."""

@@ -1,0 +1,63 @@
+"""What `ptfile ls` prints. It needs neither click nor NumPy."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ptfile import checkpoint as checkpoints
+from ptfile.cli import terminal
+from ptfile.tensors.base import Tensor
+from ptfile.text import byte_size, counted
+
+_COLUMNS = (
+    ("", "<", None),
+    ("", "<", "cyan"),
+    ("", "<", "green"),
+    ("", ">", None),
+    ("", "<", "dim"),
+)
+
+
+def list_tensors(
+    source: Any, include: Any = None, exclude: Any = None, as_json: bool = False, **options: Any
+) -> None:
+    with checkpoints.open(source, **options) as opened:
+        tensors = opened._filtered(include, exclude)
+        unnamed = checkpoints.distinct(tensor for _, tensor in opened._unnamed())
+    firsts: dict[object, str] = {}
+    owners = {name: firsts.setdefault(tensor._identity(), name) for name, tensor in tensors.items()}
+    ties = {name: owner for name, owner in owners.items() if owner != name}
+    if as_json:
+        terminal.print_json([_as_json(n, tensor, ties.get(n)) for n, tensor in tensors.items()])
+    else:
+        terminal.table([_row(n, tensor, n in ties) for n, tensor in tensors.items()], _COLUMNS)
+        once = [tensors[name] for name in firsts.values()]
+        total = [
+            counted(len(tensors), "tensor") + f" ({len(ties):,} tied)" * bool(ties),
+            counted(sum(tensor.size for tensor in once), "parameter"),
+            byte_size(sum(tensor.nbytes for tensor in once)),
+        ]
+        terminal.say(", ".join(total), "bold")
+    if unnamed:
+        size = byte_size(sum(tensor.nbytes for tensor in unnamed))
+        terminal.note(f"not listed: {counted(len(unnamed), 'unnamed tensor')}, {size}; see --all")
+
+
+def _row(name: str, tensor: Tensor, is_tied: bool) -> tuple[str, ...]:
+    notes = ["tied"] * is_tied + [tensor.layout] * (tensor.layout != "strided")
+    if tensor.storage is None and tensor._fault():
+        notes.append("meta" if tensor.device == "meta" else "shard only")
+    size = byte_size(tensor.nbytes)
+    return name, tensor.dtype.name, terminal.shape_text(tensor.shape), size, " ".join(notes)
+
+
+def _as_json(name: str, tensor: Tensor, tied_to: str | None) -> dict[str, Any]:
+    return {
+        "name": name,
+        "dtype": tensor.dtype.name,
+        "shape": tensor.shape,
+        "nbytes": tensor.nbytes,
+        "layout": tensor.layout,
+        "device": tensor.device,
+        "tied_to": tied_to,
+    }
