@@ -3,7 +3,7 @@
     python fuzz/fuzz.py pickle|zip|legacy|tar|safetensors FOLDER -max_total_time=600
 
 FOLDER is seeded with files that ptfile writes, and keeps what the fuzzer learns. A find is any
-exception other than a `ptfile.Error`; it goes into tests/test_fuzz_finds.py.
+exception other than a `ptfile.Error`, and becomes a test.
 """
 
 import argparse

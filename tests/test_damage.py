@@ -13,10 +13,8 @@ from support import STATE, flipped, members, quiet, signature, written, zipped
 import ptfile
 
 TENSORS = {name: torch.from_numpy(array) for name, array in STATE.items()}
-BIG_ENDIAN = {
-    name: data
-    for name, data in members(written({n: a.byteswap() for n, a in STATE.items()})).items()
-} | {"archive/byteorder": b"big"}
+SWAPPED = members(written({name: array.byteswap() for name, array in STATE.items()}))
+BIG_ENDIAN = SWAPPED | {"archive/byteorder": b"big"}
 GOOD = {
     "zip": saved(TENSORS),
     "deflated": zipped(members(saved(TENSORS)), zipfile.ZIP_DEFLATED),

@@ -107,7 +107,7 @@ def test_a_key_may_hold_dots_be_a_prefix_or_be_a_tuple():
 
 def test_a_wrong_name_or_key_suggests_the_nearest():
     data = saved({"state_dict": {"fc.weight": one(), "bias": one()}})
-    with pytest.raises(KeyError, match="nearest: 'state_dict.fc.weight'"):
+    with pytest.raises(KeyError, match=r"nearest: 'state_dict\.fc\.weight'"):
         ptfile.open(data)["state_dict.fc.wieght"]
     with pytest.raises(ptfile.UsageError, match="nearest: 'state_dict'"):
         ptfile.load(data, key="statedict")

@@ -1,0 +1,64 @@
+"""sentence-transformers/all-MiniLM-L6-v2, fetched from the Hugging Face hub."""
+
+import hashlib
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from support import ROOT, python
+
+import ptfile
+
+NAME = "sentence-transformers/all-MiniLM-L6-v2"
+TOKENS = torch.tensor([[101, 7592, 2088, 2003, 2307, 102]])
+WITHOUT_TORCH = "import sys; sys.modules['torch'] = None\n"
+
+
+@pytest.fixture(scope="module")
+def model():
+    from transformers import AutoModel
+
+    try:
+        return AutoModel.from_pretrained(NAME).eval()
+    except OSError as error:
+        pytest.skip(f"the hub cannot be reached: {error}")
+
+
+@pytest.mark.parametrize("as_zip", [True, False])
+def test_its_weights_load_bit_for_bit_without_torch(model, as_zip):
+    torch.save(model.state_dict(), "model.pt", _use_new_zipfile_serialization=as_zip)
+    code = """import hashlib, json, ptfile
+print(json.dumps({n: hashlib.sha256(a).hexdigest() for n, a in ptfile.load("model.pt").items()}))"""
+    expected = {n: hashlib.sha256(t.numpy()).hexdigest() for n, t in model.state_dict().items()}
+    assert json.loads(python(WITHOUT_TORCH + code)) == expected
+
+
+def test_its_training_checkpoint_becomes_shards_that_transformers_loads(model):
+    state = {f"module.{name}": tensor for name, tensor in model.state_dict().items()}
+    optimizer = torch.optim.AdamW(model.parameters())
+    torch.save(
+        {"model": state, "optimizer": optimizer.state_dict(), "step": np.int64(9)}, "last.ckpt"
+    )
+    model.config.save_pretrained("hub")
+    options = ["--key", "model", "--strip-prefix", "module.", "--max-shard-size", "30MB"]
+    subprocess.run(
+        [sys.executable, "-m", "ptfile", "convert", "last.ckpt", "hub", *options], check=True
+    )
+    assert ptfile.open("hub").format == "huggingface"
+    again = type(model).from_pretrained("hub").eval()
+    assert torch.equal(again(TOKENS).last_hidden_state, model(TOKENS).last_hidden_state)
+
+
+def test_the_jax_example_gives_torchs_output_without_torch(model):
+    torch.save(model.state_dict(), "model.pt")
+    with torch.no_grad():
+        states = model(TOKENS, output_hidden_states=True).hidden_states
+    torch.save({"input": states[0], "output": states[1]}, "check.pt")
+    code = (
+        "import runpy; sys.argv[:] = sys.argv[1:]; runpy.run_path(sys.argv[0], run_name='__main__')"
+    )
+    shown = python(WITHOUT_TORCH + code, ROOT / "examples" / "jax_layer.py", "model.pt", "check.pt")
+    assert float(shown.split()[-1]) < 1e-4
