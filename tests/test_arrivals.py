@@ -10,6 +10,7 @@ import zlib
 
 import dill
 import joblib
+import lz4.frame
 import numpy as np
 import pytest
 import torch
@@ -44,6 +45,7 @@ WRAPPERS = {
     "bzip2": bz2.compress,
     "xz": lzma.compress,
     "zstd": zstandard.compress,
+    "lz4": lz4.frame.compress,
     "zip": lambda data: zipped({"README": b"hello", "d/w.pth": data, "__MACOSX/d/._w.pth": b"x"}),
     "deflated zip": lambda data: zipped(
         {"w.bin": data, "a.pkl": pickle.dumps([1])}, zipfile.ZIP_DEFLATED
@@ -79,9 +81,10 @@ def test_a_wrapped_file_too_large_for_memory_is_spooled(wrapper):
         zipped({"m/data.pkl": written()}),
         written() + b"\0" * 300_000,
         written() + b"PK\5\6 trailing",
+        zipped([(zipfile.ZipInfo(""), b"a record without a name"), *under("m/").items()]),
         tarred(under("m/")),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_rezipped_checkpoint_opens(data):
     assert signature(ptfile.load(data)) == signature(STATE)

@@ -125,7 +125,7 @@ def test_casts_round_as_torch_does(target):
     sources = {name: random_tensor(name, 70_000) for name in FLOATS}
     sources |= {
         "halves": halves.view(torch.float16),
-        "b": halves.view(torch.bfloat16),
+        "b": halves.clone().view(torch.bfloat16),
         "ties": near_ties,
     }
     found, _ = converted(sources, dtype=target)

@@ -55,11 +55,12 @@ def one():
     ],
 )
 def test_names_and_paths(tree, names):
-    with ptfile.open(saved(tree)) as checkpoint:
+    data = saved(tree)
+    with ptfile.open(data) as checkpoint:
         assert list(checkpoint) == names
         for name, path in checkpoint.paths.items():
             assert follow(checkpoint.tree, path) is checkpoint[name]
-    assert list(ptfile.flatten(ptfile.load(saved(tree)))) == names
+    assert list(ptfile.flatten(ptfile.load(data))) == names
 
 
 def test_a_tensor_has_a_name_for_each_path_and_cycles_are_cut():

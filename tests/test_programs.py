@@ -1,5 +1,7 @@
 """TorchScript, torch.export and torch.package."""
 
+import json
+
 import pytest
 import torch
 from oracle import Net, assert_same, bits
@@ -85,3 +87,28 @@ def test_a_script_whose_code_is_missing_is_not_guessed_at():
         }
     with pytest.raises(ptfile.CorruptError, match="code/"):
         ptfile.open(zipped(records))
+
+
+def test_a_script_from_before_1_3_is_described_in_json():
+    def tensor(key, dims, strides):
+        return {
+            "dims": dims,
+            "offset": "0",
+            "strides": strides,
+            "dataType": "FLOAT",
+            "data": {"key": key},
+        }
+
+    inner = {"name": "fc", "parameters": [{"isBuffer": False, "tensorId": "1", "name": "weight"}]}
+    tensors = [tensor("tensors/0", ["1"], ["1"]), tensor("tensors/1", ["3", "2"], ["1", "3"])]
+    model = json.dumps({"mainModule": {"submodules": [inner]}, "tensors": tensors})
+    data = zipped(
+        {
+            "m/version": b"1",
+            "m/model.json": model,
+            "m/tensors/0": bytes(4),
+            "m/tensors/1": X.numpy().tobytes(),
+        }
+    )
+    assert_same(ptfile.open(data), {"fc.weight": X.t()})
+    assert list(ptfile.open(data, all_tensors=True)) == ["fc.weight", "CONSTANTS.c0"]

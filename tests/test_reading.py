@@ -77,7 +77,12 @@ def test_scattered_views_are_gathered_in_windows_of_any_size(window, monkeypatch
 
 def test_lazy_conjugates_and_negations_are_carried_out():
     z = torch.randn(2, 3, dtype=torch.complex64)
-    tree = {"z": z, "conj": z.conj().t(), "imag": z.conj().imag, "int": torch.arange(3)._neg_view()}
+    tree = {
+        "z": z,
+        "conj": z.conj().t(),
+        "imag": z.clone().conj().imag,
+        "int": torch.arange(3)._neg_view(),
+    }
     assert_same(ptfile.load(saved(tree)), tree)
     assert_same(ptfile.open(saved(tree)), tree)
 

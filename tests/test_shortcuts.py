@@ -11,6 +11,7 @@ from oracle import saved
 from support import flipped, members, signature, zipped
 
 import ptfile
+from ptfile.formats.torch_archive import TorchArchive
 from ptfile.rebuild import dialect, shortcut
 from ptfile.sources import reader
 from ptfile.tensors import memory
@@ -98,6 +99,16 @@ def test_reading_neighbours_together_gives_what_single_reads_give(container, mon
     assert signature(ptfile.load(data, threads=3)) == together
     monkeypatch.setattr(memory.Loader, "_fills", lambda *args: False)
     assert signature(ptfile.load(data)) == together == signature(ptfile.open(data).tree)
+
+
+def test_storages_in_the_directorys_order_are_those_that_a_look_up_finds(monkeypatch):
+    records = list(members(saved(varied_tensors())).items())
+    shuffled = records[:50] + random.Random(0).sample(records[50:], len(records) - 50)
+    in_order = [
+        described(zipped(found)) for found in (records, shuffled, records[:60] + records[61:])
+    ]
+    monkeypatch.setattr(TorchArchive, "records_from", lambda *args: iter(()))
+    assert in_order == [described(zipped(records))] * 2 + [ptfile.CorruptError]
 
 
 def test_naming_a_state_dict_at_once_gives_the_same_names(monkeypatch):

@@ -88,11 +88,11 @@ def test_a_sparse_matrix_goes_to_scipy_and_is_never_densified_unasked(name):
 
 @pytest.mark.parametrize(
     ("name", "record", "value"),
-    [("coo", 0, 4), ("coo", 0, -1), ("csr", 1, 6), ("csr", 0, 1), ("bsc", 1, 2)],
+    [("coo", 0, 6), ("coo", 0, -1), ("csr", 1, 6), ("csr", 0, 1), ("bsc", 1, 2)],
 )
 def test_sparse_indices_are_checked_against_the_shape(name, record, value):
     records, key = members(saved({"s": sparse_tensors()[name]})), f"archive/data/{record}"
-    data = zipped(records | {key: np.int64(value).tobytes() + records[key][8:]})
+    data = zipped(records | {key: records[key][:-8] + np.int64(value).tobytes()})
     for read in (
         lambda: ptfile.open(data)["s"].to_dense(),
         lambda: ptfile.load(data),

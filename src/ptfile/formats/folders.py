@@ -111,7 +111,7 @@ def sort_out(folder: Folder, session: Session) -> tuple[Members, list[str]]:
     marked = [
         name
         for name in folder.files()
-        if name[-1] > "9" and name.endswith(_MARKS) and not _is_litter(name)
+        if name[-1:] > "9" and name.endswith(_MARKS) and not _is_litter(name)
     ]
     for name in sorted(marked, key=lambda name: name.count("/") - ("/.data/" in "/" + name)):
         parent = name[: name.rfind("/") + 1]

@@ -15,7 +15,7 @@ from ptfile.sources.jobs import Progress, thread_count
 from ptfile.sources.locations import Location, StorageOptions, display_name
 from ptfile.sources.output import open_output
 from ptfile.text import counted, listing
-from ptfile.trees.children import label_of
+from ptfile.trees.children import children, label_of
 from ptfile.trees.names import Names
 from ptfile.trees.plain import Simplifier
 from ptfile.trees.values import plain_values
@@ -83,12 +83,22 @@ def _prepared(tree: Any, format: str, objects: str, limits: Limits, file: str) -
     ]
     if objects == "error":
         values += _objects_with_tensors(names)
-        for path, value in values[:1]:
+        for path, value in (_first_entry(*found) for found in values[:1]):
             advice = 'objects="plain" takes the tensors and leaves out the rest'
             raise writing.cannot_hold(format, path, f"the {name_of(value)}", advice)
     if values:
         warn(f"{file}: {format} holds only tensors; left out {listing([p for p, _ in values])}")
     return names.tensors
+
+
+def _first_entry(path: str, value: Any) -> tuple[str, Any]:
+    """In a container without tensors, the value itself is what a person looks for."""
+    for _ in range(32):
+        if _is_empty(value) or not isinstance(value, Mapping | list | tuple):
+            break
+        key, value = next(iter(children(value)), ("", None))
+        path = f"{path}.{label_of(key)}" if path else label_of(key)
+    return path, value
 
 
 def _is_empty(value: Any) -> bool:

@@ -7,9 +7,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import IO, Any, TypeAlias
 
-Location: TypeAlias = "str | os.PathLike[str] | IO[bytes]"
-OneSource: TypeAlias = "Location | bytes | bytearray | memoryview"
-AnySource: TypeAlias = "OneSource | Sequence[OneSource]"
+Location: TypeAlias = str | os.PathLike[str] | IO[bytes]
+OneSource: TypeAlias = Location | bytes | bytearray | memoryview
+AnySource: TypeAlias = OneSource | Sequence[OneSource]
 StorageOptions: TypeAlias = Mapping[str, Any] | None
 
 CHECKPOINT_SUFFIXES = tuple(
