@@ -242,3 +242,35 @@ def test_a_cut_file_does_not_pass_for_the_zip_inside_one_of_its_tensors():
     assert list(ptfile.load(data)) == ["blob"]
     with pytest.raises(ptfile.TruncatedError):
         ptfile.load(data[: data.index(inner) + len(inner)])
+
+
+@pytest.mark.parametrize(
+    ("first", "between", "second"),
+    [
+        (pickle.dumps(STATE, 0), b"", pickle.dumps(OTHER, 0)),
+        (written(), bytes(512), gzip.compress(written(OTHER))),
+        (gzip.compress(written()), b"\n", written(OTHER)),
+        (lzma.compress(written()), bytes(4), lzma.compress(written(OTHER))),
+        (tarred({"a.pt": written()}), b"", tarred({"a.pt": written(OTHER)})),
+    ],
+    ids=range(5),
+)
+def test_a_second_save_is_found_behind_padding_or_in_another_wrapper(first, between, second):
+    with pytest.raises(ptfile.UsageError, match="member"):
+        ptfile.load(first + between + second)
+    assert list(ptfile.load(first + between + second, member=1)) == ["ema"]
+
+
+def test_things_that_only_look_like_a_second_checkpoint():
+    labelled = zipped({"m.pt": written(), "labels.txt": b"cat\ndog\npig\n"})
+    skippable = b"\x50\x2a\x4d\x18\4\0\0\0abcd" + zstandard.compress(written())
+    for data in (labelled, skippable):
+        assert signature(ptfile.load(data)) == signature(STATE)
+        assert ptfile.verify(data).ok
+
+
+def test_parts_are_ordered_by_a_number_anywhere_in_their_names():
+    data = written(STATE, "safetensors")
+    size = len(data) // 12 + 1
+    parts = [put(f"m.part{i + 1}.bin", data[i * size :][:size]) for i in range(12)]
+    assert signature(ptfile.load(sorted(parts))) == signature(STATE)

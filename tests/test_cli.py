@@ -223,3 +223,13 @@ def test_a_folder_is_searched_converted_and_resumed(jobs):
 def test_two_sources_with_one_output_are_refused():
     put("good.pth", written())
     assert "both" in run("convert", "good.pt", "good.pth", "--out-dir", "out", status=2)[1]
+
+
+def test_an_output_is_skipped_only_if_it_holds_what_would_be_written():
+    for _ in range(2):
+        run("convert", "bad.pt", "--out-dir", "out", "--salvage", status=1)
+    run("convert", "good.pt", "--out-dir", "out")
+    assert (
+        "--force"
+        in run("convert", "good.pt", "--out-dir", "out", "--dtype", "float64", status=2)[1]
+    )

@@ -254,3 +254,37 @@ ptfile.convert("big.pt", "/dev/null", force=True, dtype="bfloat16", transpose="w
 ptfile.convert("big.pt", "/dev/null", force=True, format="safetensors")
 assert ptfile.verify("big.pt").ok and ptfile.stats("big.pt").ok and ptfile.diff("big.pt", "big.pt").ok"""
     assert peak_megabytes(code) < 150
+
+
+def kept(tree, **options):
+    with quiet():
+        report = ptfile.convert(saved(tree), "out.pt", objects="keep", force=True, **options)
+    return torch.load("out.pt", weights_only=False), report
+
+
+def test_a_kept_object_with_two_paths_stays_if_either_is_included():
+    net, state = Net(), {"a": torch.ones(1), "b": torch.ones(1)}
+    found, _ = kept({"model": net, "ema": net, "epoch": 1}, include=["ema"])
+    assert list(found) == ["ema"]
+    assert_same(found["ema"].state_dict(), net.state_dict())
+    assert len(kept(net, include="*.weight")[0].body) == 3
+    found, report = kept({"model": state, "ema": state}, exclude="ema.b")
+    assert (list(found["model"]), changes(report, "tie")) == (["a"], ["model.b"])
+    assert list(kept({"model": state, "ema": state}, exclude="ema")[0]["model"]) == ["a", "b"]
+    with pytest.raises(ptfile.UsageError, match="same object"):
+        kept(net, transpose="head.weight")
+
+
+def test_a_cast_keeps_each_names_role_and_reports_the_sharing_that_it_ends():
+    weight = torch.nn.Parameter(torch.ones(2, 2))
+    found, report = converted(
+        {"a": weight.detach(), "b": weight, "t": weight.detach().t()}, dtype="half"
+    )
+    assert [t.requires_grad for t in found.values()] == [False, True, False]
+    assert found["a"].data_ptr() == found["b"].data_ptr()
+    assert changes(report, "tie") == ["t"]
+
+
+def test_names_that_collide_across_nesting_are_refused():
+    with pytest.raises(ptfile.UsageError, match="collide"):
+        converted({"module.a.b": torch.ones(1), "a": {"b": torch.ones(1)}}, strip_prefix="module.")

@@ -206,7 +206,10 @@ def test_an_opaque_can_be_edited_and_pickled():
 
 def test_a_file_supplies_no_behaviour():
     state = {"__array_interface__": {"data": (1, False)}, "keys": 1, "_metadata": 2}
-    opaque, ordered = unpickled([Reduces(c, (), state) for c in (Outer, collections.OrderedDict)])
+    with pytest.warns(ptfile.FileWarning, match="left out the attribute"):
+        opaque, ordered = unpickled(
+            [Reduces(c, (), state) for c in (Outer, collections.OrderedDict)]
+        )
     assert not hasattr(opaque, "__array_interface__")
     assert vars(ordered) == {"_metadata": 2}
 

@@ -174,3 +174,17 @@ def test_the_notebook_view_is_escaped_and_stays_small():
     assert "&lt;script&gt;" in page and "<script" not in page and "<img" not in page
     assert "int64[3]" in page and "50,000 tensors" in page
     assert len(page) < 500_000
+
+
+def test_diff_is_not_fooled_by_names_or_by_values_that_look_alike():
+    for a, b in (
+        ({"a.b": 1, "a": {"b": 2}}, {"a.b": 7, "a": {"b": 2}}),
+        ({"x": math.nan}, {"x": "NaN"}),
+        ({"x": 1}, {"x": True}),
+    ):
+        assert not ptfile.diff(written(a), written(b)).ok
+    both = {"submodule.x": np.ones(1)}
+    report = ptfile.diff(
+        written({f"module.{n}": a for n, a in STATE.items()} | both), written(STATE | both)
+    )
+    assert (report.compared, report.added, report.removed) == (4, (), ())

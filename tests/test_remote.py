@@ -227,3 +227,16 @@ def test_a_batch_keeps_its_order_and_goes_on_after_a_failure():
             ]
     assert len(seen) == 6
     assert ptfile.batch("scan", sources[:1], allow="*")[0].ok
+
+
+def test_a_failing_shard_request_is_not_taken_for_damage(web):
+    ptfile.convert("m.pt", "hub", max_shard_size=40)
+    web.faults = [None, None, 403]
+    with pytest.raises(PermissionError):
+        ptfile.convert(f"{web.url}/hub/model.safetensors.index.json", "out.pt", salvage=True)
+
+
+def test_a_chain_of_file_systems(web):
+    options = {"simplecache": {"cache_storage": "cache"}}
+    found = ptfile.load(f"simplecache::{web.url}/m.pt", storage_options=options)
+    assert signature(found) == signature(STATE)

@@ -308,3 +308,8 @@ def test_a_deep_tree_is_written_without_recursion():
         tree = [tree]
     with quiet():
         assert [len(name) for name in ptfile.open(written(tree))] == [40_001]
+
+
+def test_an_npz_of_nothing_opens():
+    ptfile.save({}, "none.npz")
+    assert ptfile.load("none.npz") == dict(np.load("none.npz")) == {}

@@ -11,7 +11,7 @@ import pytest
 import ranks
 import torch
 from oracle import assert_same, bits
-from support import FIXTURES, STATE, flipped, put, python, signature, written, zipped
+from support import FIXTURES, STATE, flipped, members, put, python, signature, written, zipped
 
 import ptfile
 
@@ -193,3 +193,30 @@ def test_stage_1_keeps_frozen_parameters_and_needs_no_stage_field():
             {"optimizer_state_dict": state}, f"step/zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
         )
     assert_same(ptfile.load("step"), {"frozen": frozen, "w": flat[:6].view(2, 3)})
+
+
+def test_a_file_that_is_missing_from_a_numbered_set_is_named(index, run):
+    index.unlink()
+    shards = sorted(Path("hub").glob("pytorch_model-*"))
+    assert signature(ptfile.load(shards)) == signature(STATE)
+    shards.pop().unlink()
+    for source in (shards, "hub"):
+        with pytest.raises(ptfile.CorruptError, match="00003-of-00003"):
+            ptfile.load(source)
+    with pytest.raises(ptfile.CorruptError, match=r"r\.01\.pt"):
+        ptfile.convert([put(f"r.0{i}.pt", written()) for i in (0, 2)], "out.pt", concat="*:0")
+    for name, lost in (("dcp", ".metadata"), ("dcp_by_rank", "__1.metadata")):
+        os.remove(f"{shutil.copytree(run / name, name)}/{lost}")
+        with pytest.raises(ptfile.CorruptError, match=lost):
+            ptfile.open(name)
+
+
+def test_files_that_are_not_of_one_checkpoint_do_not_join(run):
+    data = (run / "rank_0.pt").read_bytes()
+    other_step = zipped(
+        members(data) | {"rank_0/data/0": bytes(len(members(data)["rank_0/data/0"]))}
+    )
+    with pytest.raises(ptfile.UsageError, match="different values for one shard"):
+        ptfile.open([data, other_step])
+    with pytest.raises(ptfile.UsageError, match="differently built"):
+        ptfile.open([written({"opt": None}), written({"opt": STATE})])

@@ -32,6 +32,8 @@ class Error(Exception):
 
     def __str__(self) -> str:
         subject = f"record {quoted(self._record)}" if self._record else ""
+        if self._file.endswith("/" + self._record):  # a file of a folder is a record too
+            subject = ""
         if self._tensor:
             subject = f"tensor {quoted(self._tensor)}" + (f" ({subject})" if subject else "")
         parts = (self._file, subject, shorten(self._problem, 4000))

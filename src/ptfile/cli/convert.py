@@ -143,7 +143,9 @@ def _convert_many(files: tuple[str, ...], out_dir: str, rest: dict[str, Any]) ->
 
 def _show(report: ConvertReport, has_plan: bool = True) -> None:
     if report.skipped:
-        terminal.note(f"skipped {report.target}: it is complete")
+        terminal.note(
+            f"skipped {report.target}: {'it exists' if report.lost else 'it is complete'}"
+        )
         return
     if report.dry_run and has_plan:
         rows = [

@@ -26,6 +26,10 @@ def read(folder: Folder, session: Session) -> Contents:
     names = [".metadata"]
     if not folder.has(".metadata"):  # saved without collectives: an index for each rank
         names = [name for name in folder.top_files() if re.fullmatch(r"__\d+\.metadata", name)]
+        for name in folder.top_files():
+            rank = re.fullmatch(r"(__\d+)_\d+\.distcp", name)
+            if rank and f"{rank[1]}.metadata" not in names:
+                session.damaged(missing_shard(folder, f"{rank[1]}.metadata"))
     entries: dict[str, list[Any]] = {}
     places: dict[tuple[str, Any], Any] = {}
     paths: dict[str, Any] = {}

@@ -9,6 +9,7 @@ from functools import partial
 
 from ptfile.errors import CorruptError, Error, NotACheckpointError, UnsupportedError
 from ptfile.formats import sniff, torch_archive
+from ptfile.formats.numbering import numbering
 from ptfile.formats.session import Contents, Session
 from ptfile.sources import compression
 from ptfile.sources.base import Source
@@ -75,6 +76,11 @@ def read(folder: Folder, session: Session) -> Contents:
         likely |= possible
     if loose and folder.is_archive and not members:
         session.wrappers.append("archive")
+    if any(name.endswith(".distcp") for name in likely) and not members:
+        problem = "this distributed checkpoint lacks its index, the hidden file .metadata"
+        raise CorruptError(problem, file=folder.name)
+    if session.member is None and (counters := numbering([n for n in likely if "-of-" in n])):
+        counters.check_complete()
     members = dict(sorted((members | likely).items(), key=lambda item: natural_order(item[0])))
     if not members:
         if session.damage:
@@ -198,18 +204,13 @@ def _loose_checkpoints(
             session.side_records += [record] * folder.is_archive
             continue
         head = record.as_source().peek(0, 1 << 16) if kind == sniff.PICKLE else b""
-        is_weak = kind == sniff.NPY or (
-            head[:1] == b"\x80" and not any(s in head for s in _HOLDS_ARRAYS)
-        )
+        is_weak = kind == sniff.NPY or (head and not any(s in head for s in _HOLDS_ARRAYS))
         (possible if is_weak else likely)[name] = partial(session.read_record, record)
     return likely, possible
 
 
 def _holds_none(folder: Folder, names: list[str]) -> Error:
     what = "archive" if folder.is_archive else "folder"
-    if any(name.endswith(".distcp") for name in names):
-        problem = "this distributed checkpoint lacks its index, the hidden file .metadata"
-        return CorruptError(problem, file=folder.name)
     if any(re.search(r"(^|/)data/\d+$", name) for name in names):
         return CorruptError(f"this {what} has storages, but data.pkl is missing", file=folder.name)
     held = f"; it holds {listing(names)}" if names else ""

@@ -11,6 +11,7 @@ from ptfile.dtypes import UINT8, needs_ml_dtypes, numpy_dtype
 from ptfile.errors import CorruptError, UnsupportedError
 from ptfile.formats.documents import malformed
 from ptfile.formats.session import Contents, Session, SessionDialect
+from ptfile.formats.sniff import EMPTY_NPZ
 from ptfile.pickling.stream import Stream
 from ptfile.rebuild.arrays import array_in
 from ptfile.sources.base import Source
@@ -107,4 +108,4 @@ def segments(tensors: Mapping[str, Tensor]) -> list[Segment]:
         text += " " * (-(len(text) + 11) % 64) + "\n"
         header = MAGIC + b"\1\0" + len(text).to_bytes(2, "little") + text.encode()
         members[f"{name}.npy"] = [header, tensor]
-    return zip_segments(members)
+    return zip_segments(members) if members else [EMPTY_NPZ]

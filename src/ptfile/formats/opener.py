@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from ptfile.errors import CorruptError, Error, TruncatedError, UsageError
+from ptfile.errors import CorruptError, Error, NotACheckpointError, TruncatedError, UsageError
 from ptfile.formats import folders, sniff, zip_container, zip_directory
 from ptfile.formats.session import Contents, Session
 from ptfile.sources import compression
@@ -21,6 +21,7 @@ from ptfile.sources.locations import AnySource, display_name, is_url, local_path
 from ptfile.text import quoted
 
 MOST_SAVES = 100_000
+MOST_PADDING = 16 << 10  # between two saves
 
 
 def read(location: AnySource, session: Session) -> Contents:
@@ -118,10 +119,9 @@ def read_source(source: Source, session: Session) -> Contents:
     marks = (len(session.storages), len(session.side_records), len(session.damage))
     member = session.member
     first, end = _read_first(source, session)
-    if not _starts_save(source, end):
-        session.unread += [(source, end)] * (end < source.size)
-        return first
     starts = [0, *_later_saves(source, end, session)]
+    if len(starts) == 1:
+        return first
     del session.storages[marks[0] :], session.side_records[marks[1] :], session.damage[marks[2] :]
     session.member = member
     session.facts["saves"] = len(starts)
@@ -131,21 +131,25 @@ def read_source(source: Source, session: Session) -> Contents:
     return session.choose(saves, source.name)
 
 
-def _starts_save(source: Source, offset: int) -> bool:
-    head = source.peek(offset, sniff.HEAD)
-    kind = sniff.sniff(head)
-    return kind not in (None, sniff.COMPRESSED) and (kind != sniff.PICKLE or head[0] == 0x80)
+def _next_save(source: Source, offset: int) -> int | None:
+    if offset >= source.size:
+        return None
+    following = source.peek(offset, MOST_PADDING)
+    for skipped in (0, len(following) - len(following.lstrip(b"\0\r\n "))):
+        if sniff.sniff(source.peek(offset + skipped, sniff.HEAD)):
+            return offset + skipped
+    return None
 
 
-def _later_saves(source: Source, offset: int, session: Session) -> Iterator[int]:
+def _later_saves(source: Source, end: int, session: Session) -> Iterator[int]:
     for _ in range(MOST_SAVES):
-        if not _starts_save(source, offset):
-            session.unread += [(source, offset)] * (offset < source.size)
+        if (offset := _next_save(source, end)) is None:
+            session.unread += [(source, end)] * (end < source.size)
             return
         yield offset
         try:
-            offset += _read_first(Window(source, offset, source.size - offset), session)[1]
-        except CorruptError:
+            end = offset + _read_first(Window(source, offset, source.size - offset), session)[1]
+        except (CorruptError, NotACheckpointError):
             return  # choosing that one will say what is wrong with it
     raise CorruptError(f"it holds more than {MOST_SAVES:,} saves", file=source.name)
 
@@ -169,8 +173,9 @@ def _read_first(source: Source, session: Session) -> tuple[Contents, int]:
     elif kind == sniff.TAR:
         from ptfile.formats import tar
 
-        archive = tar.open_archive(source, session)
-        contents = (tar.read if tar.is_checkpoint(archive) else folders.read)(archive, session)
+        archive, end = tar.open_archive(source, session)
+        read_tar = tar.read if tar.is_checkpoint(archive) else folders.read
+        contents = read_tar(archive, session)._replace(end=end)
     elif kind == sniff.LEGACY:
         from ptfile.formats import legacy
 
@@ -187,6 +192,8 @@ def _read_first(source: Source, session: Session) -> tuple[Contents, int]:
         from ptfile.formats import pickles
 
         contents = pickles.read(source, session)
+    elif head == sniff.EMPTY_NPZ:
+        contents = Contents("npz", {})
     else:
         from ptfile.formats.diagnosis import diagnose
 
@@ -196,10 +203,11 @@ def _read_first(source: Source, session: Session) -> tuple[Contents, int]:
 
 def _read_compressed(source: Source, codec: str, session: Session) -> Contents:
     failures: list[CorruptError] = []
+    ends: list[int] = []
 
     def pieces() -> Iterator[bytes]:
         try:
-            yield from compression.decompressed(source, codec, session.expansion)
+            ends.append((yield from compression.decompressed(source, codec, session.expansion)))
         except CorruptError as error:
             if not session.tolerant:
                 raise
@@ -218,7 +226,7 @@ def _read_compressed(source: Source, codec: str, session: Session) -> Contents:
         # What came out before a cut is sound. Any other damage could lie anywhere in it.
         is_cut = isinstance(error, TruncatedError)
         session.distrust([] if is_cut else session.storages[first:], error)
-    return contents
+    return contents._replace(end=ends[0] if ends else None)
 
 
 new_session = partial(Session, read_source)

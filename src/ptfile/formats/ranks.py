@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import os
-import re
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
-from itertools import pairwise
 from typing import Any
 
-from ptfile.errors import CorruptError, Error, UsageError, warn
+from ptfile.errors import Error, UsageError, warn
+from ptfile.formats.numbering import numbering
 from ptfile.formats.session import Contents, Session
 from ptfile.formats.sniff import HEAD, sniff
 from ptfile.pickling.opaque import Opaque
@@ -19,14 +17,13 @@ from ptfile.sources.base import Joined, Source
 from ptfile.sources.folders import Folder, whole_file
 from ptfile.sources.locations import display_name
 from ptfile.tensors.base import Tensor, Unreadable
-from ptfile.tensors.chunked import ChunkedTensor, concatenated
+from ptfile.tensors.chunked import Chunk, ChunkedTensor, concatenated
 from ptfile.tensors.comparing import same_bytes
-from ptfile.text import listing, natural_order, quoted
-from ptfile.trees.children import label_of
-from ptfile.trees.names import check_depth, trail_keys
+from ptfile.text import listing, quoted
+from ptfile.trees.children import BRANCH, kind_of, label_of
+from ptfile.trees.names import Survey, check_depth, trail_keys
+from ptfile.trees.outline import brief
 
-_COUNTER = re.compile(r"(?P<stem>.*?)(?P<count>[0-9]{1,9}|[a-z]{2})", re.DOTALL)
-_SCALARS = (str, bytes, int, float, type(None))
 MERGE_COST = 8
 
 
@@ -42,10 +39,17 @@ def read_list(
                 "a list holds the files of one checkpoint, not folders", file=found.name
             )
         sources.append(found)
-    if not all(sniff(source.peek(0, HEAD)) for source in sources) and not _are_ranks(sources):
-        return session.read(Joined(_in_split_order(sources), display_name(locations)))
-    if len({source.name for source in sources}) == len(sources):
-        sources.sort(key=lambda source: natural_order(source.name))
+    are_parts = not all(sniff(s.peek(0, HEAD)) for s in sources) and not _are_ranks(sources)
+    names = [source.name for source in sources]
+    if len(set(names)) < len(names) and all(source.reopens for source in sources):
+        raise UsageError("a file is given twice")
+    if counters := numbering(names):
+        sources = [sources[i] for i in sorted(range(len(names)), key=counters.numbers.__getitem__)]
+        # DTensors say by themselves what is missing, and the replicas among them are not needed.
+        if are_parts or session.concat or "of" in counters.after[:3]:
+            counters.check_complete()
+    if are_parts:
+        return session.read(Joined(sources, display_name(locations)))
     shards = [session.read_part(whole_file(source, "")) for source in sources]
     merger = _Merger(session, display_name(locations))
     tree = unwind(merger.merge([shard.tree for shard in shards], None, 0))
@@ -67,26 +71,6 @@ def _are_ranks(sources: list[Source]) -> bool:
 
 def _is_whole_zip(source: Source) -> bool:
     return source.peek(0, 4) == b"PK\3\4" and source.peek(max(source.size - 22, 0), 4) == b"PK\5\6"
-
-
-def _in_split_order(parts: list[Source]) -> list[Source]:
-    """Parts named as `split` names them are put in order, and none may be missing."""
-    matches = [found for part in parts if (found := _COUNTER.fullmatch(part.name))]
-    if len(matches) < len(parts) or len({found["stem"] for found in matches}) > 1:
-        return parts
-    counts = [found["count"] for found in matches]
-    if len({count.isdigit() for count in counts}) > 1 or len(set(counts)) < len(counts):
-        return parts
-    numbers = [int(c) if c.isdigit() else 26 * (ord(c[0]) - 97) + ord(c[1]) - 97 for c in counts]
-    ordered = sorted(zip(numbers, counts, parts, strict=True), key=lambda entry: entry[0])
-    for (number, count, _), (following, _, _) in pairwise(ordered):
-        if following > number + 1:
-            letters = "".join(chr(97 + digit) for digit in divmod(number + 1, 26) if digit < 26)
-            absent = str(number + 1).zfill(len(count)) if count.isdigit() else letters
-            raise CorruptError(
-                f"the part {quoted(os.path.basename(matches[0]['stem'] + absent))} is missing"
-            )
-    return [part for _, _, part in ordered]
 
 
 class _Merger:
@@ -133,10 +117,10 @@ class _Merger:
             for field in ("args_", "kwargs_", "items_", "state_"):
                 parts = [getattr(node, field) for node in nodes]
                 setattr(first, field, (yield self.merge(parts, trail, depth + 1)))
-        elif not all(type(node) is type(first) for node in nodes) or (
-            isinstance(first, (*_SCALARS, list, tuple))
-            and (not isinstance(first, _SCALARS) or any(n != first == first for n in nodes))
-        ):
+        elif any(Survey(node, self._session.limits).leads_to_tensor for node in nodes[1:]):
+            problem = f"the files hold differently built trees at {quoted(_name(trail))}"
+            raise UsageError(f"{problem}; are they of one checkpoint?")
+        elif len({brief(node) if kind_of(node) == BRANCH else _text(node) for node in nodes}) > 1:
             self._differing.append(_name(trail))
         return first
 
@@ -151,6 +135,7 @@ class _Merger:
                 raise UsageError("the files disagree on its type; are they of one checkpoint?")
             if all(isinstance(part, ChunkedTensor) and part.shape == first.shape for part in parts):
                 chunks = [chunk for part in parts for chunk in part.shards]
+                _check_replicas(chunks)
                 return ChunkedTensor(first.dtype, first.shape, chunks)
             if pattern is not None:
                 return _joined(parts, self._session.concat[pattern])
@@ -171,6 +156,18 @@ class _Merger:
         if self._differing:
             names = listing(self._differing)
             warn(f"{self._file}: the files differ in {names}; the first file's values are used")
+
+
+def _text(value: Any) -> object:
+    return value if isinstance(value, str | bytes) else brief(value)
+
+
+def _check_replicas(chunks: list[Chunk]) -> None:
+    firsts: dict[object, Tensor] = {}
+    for offsets, part in chunks:
+        first = firsts.setdefault((offsets, part.shape), part)
+        if first is not part and not same_bytes(first, part):
+            raise UsageError("two files hold different values for one shard; are they of one step?")
 
 
 def _name(trail: Any) -> str:

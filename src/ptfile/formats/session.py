@@ -92,7 +92,7 @@ class Session:
             source.close()
 
     def damaged(self, error: Error) -> None:
-        if not self.tolerant:
+        if not self.tolerant or isinstance(error, OSError):  # a network's fault is no damage
             raise error
         self.damage.append(error)
 

@@ -11,7 +11,12 @@ LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 LARGEST_SAFETENSORS_HEADER = 100_000_000
 _LEGACY_FORMS = (b"\x8a\x0a" + LEGACY_MAGIC.to_bytes(10, "little"), b"%d" % LEGACY_MAGIC)
 # Protocols 0 and 1 have no marker, so these are the ways in which their picklers begin.
-_PICKLE = rb"\x80[\x02-\x05]|\(*(?:\([dl]p?|[}\]][q(]|[ci][\w.]+\r?\n[\w.]+\r?\n)|\(+[XU].\0?\0?"
+_PICKLE = (
+    rb"\x80[\x02-\x05]|\(+(?:X..\0\0|U[\0-\x1f])"
+    rb"|\(*(?:\([dl]p\d|[}\]](?:q[\0\1]|\()|[ci][\w.]+\r?\n[\w.]+\r?\n(?:p\d|q[\0\1]|[()]))"
+)
+# What ptfile writes for no arrays: an empty zip, which NumPy accepts, marked by its comment.
+EMPTY_NPZ = b"PK\5\6" + bytes(16) + b"\3\0npz"
 
 ZIP, LEGACY, TAR, SAFETENSORS, PICKLE = "zip", "legacy", "tar", "safetensors", "pickle"
 NPY, COMPRESSED = "npy", "compressed"

@@ -6,7 +6,7 @@ import tarfile
 from struct import Struct
 from typing import TYPE_CHECKING, Any
 
-from ptfile.errors import CorruptError, Error, TruncatedError
+from ptfile.errors import CorruptError, Error, TruncatedError, warn
 from ptfile.formats.documents import malformed
 from ptfile.formats.legacy import COUNT, system_info
 from ptfile.formats.session import Contents, Session, SessionDialect
@@ -28,7 +28,8 @@ MEMBER_COST = 500  # in units of work; tarfile takes some 50 microseconds over a
 _AXES = Struct("<i4x")
 
 
-def open_archive(source: Source, session: Session) -> Archive:
+def open_archive(source: Source, session: Session) -> tuple[Archive, int]:
+    """The archive that begins the source, and where its padding stops."""
     records: dict[str, Record] = {}
     end = 0
     try:
@@ -39,6 +40,9 @@ def open_archive(source: Source, session: Session) -> Archive:
                     break
                 end, name = archive.offset, member.name.removeprefix("./")
                 if member.isreg() and not member.issparse():
+                    if name in records:  # `tar --append` does this
+                        warn(f"{source.name}: it holds {quoted(name)} twice; the later one is read")
+                        session.side_records.append(records[name])
                     records[name] = Record(source, member.offset_data, member.size, name)
     except Error as error:
         raise error._at(file=source.name) from None
@@ -60,7 +64,9 @@ def open_archive(source: Source, session: Session) -> Archive:
         else:
             problem = f"the tar header at byte {end} is damaged"
             session.damaged(CorruptError(problem, file=source.name))
-    return Archive(records, source.name)
+    padding = source.peek(end, 22 * BLOCK)
+    stop = end + len(padding) - len(padding.lstrip(b"\0"))
+    return Archive(records, source.name), source.size if session.damage else min(stop, source.size)
 
 
 def is_checkpoint(archive: Archive) -> bool:

@@ -118,6 +118,8 @@ def read_described(archive: TorchArchive) -> Contents:
     archive.session.facts["has_code"] = True
     record = archive.require("model.json")
     description = parse_json(archive.session.content(record), record)
+    pickled, dialect = archive.record("attributes.pkl"), ArchiveDialect(archive, "tensors/")
+    attributes = archive.session.unpickle_record(pickled, dialect) if pickled else ()
     with malformed("it does not describe a TorchScript model", record):
         tensors = [_described_tensor(archive, entry) for entry in description.get("tensors", ())]
         others = dict(enumerate(tensors))
@@ -129,6 +131,11 @@ def read_described(archive: TorchArchive) -> Contents:
             for member in entry.get("parameters", ()):
                 module.state_[str(member["name"])] = tensors[int(member["tensorId"])]
                 others.pop(int(member["tensorId"]), None)
+            for member in entry.get("attributes", ()):  # torch 1.1 keeps buffers here
+                if member["type"] == "Tensor":
+                    number = attributes[int(member["id"])][0]  # of build_tensor_from_id
+                    module.state_[str(member["name"])] = tensors[number]
+                    others.pop(number, None)
             for member in entry.get("submodules", ()):
                 module.state_[str(member["name"])] = inner = Opaque("__torch__.Module", ())
                 pending.append((inner, member))

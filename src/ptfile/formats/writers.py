@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -35,6 +36,8 @@ def check_options(format: str, objects: str, metadata: Mapping[str, str] | None)
     )
     if not all(isinstance(key, str) and isinstance(value, str) for key, value in pairs):
         raise UsageError("metadata must map strings to strings")
+    if re.search("[\ud800-\udfff]", "".join(f"{key}{value}" for key, value in pairs)):
+        raise UsageError("metadata must be valid Unicode")
 
 
 def segments(

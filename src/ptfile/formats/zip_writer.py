@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from struct import pack
 
 from ptfile.formats import zip_directory as layout
@@ -76,11 +75,8 @@ def _narrow(number: int) -> int:
 
 def _end(count: int, start: int, size: int) -> bytes:
     few = min(count, 0xFFFF)
-    end = partial(layout.END.pack, layout.END_SIGNATURE, 0, 0, few, few)
-    if not count:  # NumPy knows an empty archive by its first bytes
-        return end(0, 0, 0)
     return (
         layout.END64.pack(layout.END64_SIGNATURE, 44, 45, 45, 0, 0, count, count, size, start)
         + layout.LOCATOR.pack(layout.LOCATOR_SIGNATURE, 0, start + size, 1)
-        + end(_narrow(size), _narrow(start), 0)
+        + layout.END.pack(layout.END_SIGNATURE, 0, 0, few, few, _narrow(size), _narrow(start), 0)
     )

@@ -123,7 +123,7 @@ def convert(
         try:
             with CollectorPaused():
                 work.select(objects, Patterns("--include", include), Patterns("--exclude", exclude))
-                renaming.apply(work.tree, checkpoint._file)
+                work.rename(renaming)
                 work.rework(transposing, reworking)
                 stored = work.settle_ties_and_metadata(format, tied) | dict(metadata or {})
                 if folder is not None and shard_bytes is not None:
@@ -154,7 +154,7 @@ def convert(
         outputs=tuple(display_name(path) for path, _ in files),
         nbytes=sum(writing.size_of(part) for _, segments in files for part in segments),
         tensors=tuple(Written(n, t._name, t.dtype.name, t.shape) for n, t in work.tensors.items()),
-        changes=(*work.changes, *_overflows(reworking)),
+        changes=(*work.changes, *_overflows(reworking, work.tensors)),
         lost=tuple(work.lost),
         problems=work.problems,
         model_key=work.model_key if key is None and not include else None,
@@ -188,12 +188,25 @@ def _concat_axes(rules: Any, source: AnySource) -> dict[str, int]:
     return axes
 
 
-def _overflows(reworking: transforms.Reworking) -> list[Change]:
+def _overflows(reworking: transforms.Reworking, tensors: dict[str, Tensor]) -> list[Change]:
+    names = {tensor._name: name for name, tensor in tensors.items()}
+    detail = "{:,} finite values are too large for {}"
     return [
-        Change("overflow", cast._name, f"{count:,} finite values are too large for {cast.dtype}")
+        Change("overflow", names.get(cast._name, cast._name), detail.format(count, cast.dtype))
         for cast in reworking.casts
         if (count := sum(cast.overflows.values()))
     ]
+
+
+def _lost_sharing(before: dict[str, Tensor], after: dict[str, Tensor]) -> list[Change]:
+    """Equal views stay tied when they are cast or transposed alike; other views of a storage do not."""
+    firsts: dict[object, tuple[str, Tensor]] = {}
+    found = []
+    for (name, old), new in zip(before.items(), after.values(), strict=True):
+        first, other = firsts.setdefault(old.storage or name, (name, new))
+        if not (new.storage and other.storage) and new._identity() != other._identity():
+            found.append(Change("tie", name, f"no longer shares a storage with {quoted(first)}"))
+    return found
 
 
 class _Conversion:
@@ -231,6 +244,8 @@ class _Conversion:
                 if (include.match(change.name) or not include or not change.name)
                 and not exclude.match(change.name)
             ]
+            detail = "left out too: it is the same entry as one that is excluded"
+            changes += [Change("tie", path, detail) for path in pruner.also_excluded]
             for patterns in (include, exclude):
                 patterns.check_all_matched(known, self._file)
             asked = [n for n in self._checkpoint if n in self._damaged and not exclude.match(n)]
@@ -270,6 +285,13 @@ class _Conversion:
             self.tree.update(Simplifier(added, self._limits, for_torch=True).result)
         return changes
 
+    def rename(self, renaming: transforms.Renaming) -> None:
+        if renaming.is_active:
+            known = Names(self.tree, self._limits).clashes
+            renaming.apply(self.tree, self._file)
+            for name in Names(self.tree, self._limits).clashes.keys() - known.keys():
+                raise UsageError(f"two names collide: both would be {quoted(name)}")
+
     def rework(self, transposing: transforms.Transposing, reworking: transforms.Reworking) -> None:
         before = self.tensors = Names(self.tree, self._limits).tensors
         for tensor in before.values():
@@ -288,6 +310,7 @@ class _Conversion:
                 self.changes.append(Change("densified", name, f"{was} became dense {new.dtype}"))
             elif old.dtype is not new.dtype:
                 self.changes.append(Change("cast", name, f"{old.dtype} became {new.dtype}"))
+        self.changes += _lost_sharing(before, self.tensors) * (not self._is_flat)
         devices = Counter(tensor.device for tensor in before.values())
         self.changes += [
             Change("device", device, f"{count:,} tagged {device} became cpu")
@@ -305,6 +328,8 @@ class _Conversion:
                 how = "written as a copy" if tied == "copy" else "dropped"
                 self.changes.append(Change("tie", name, f"tied to {quoted(first)}, and {how}"))
                 if tied == "drop":
+                    if name == "format":
+                        raise UsageError("the alias 'format' cannot go in the metadata; rename it")
                     metadata[name] = first
                     del self.tensors[name], self.tree[name]
         if format != "safetensors":

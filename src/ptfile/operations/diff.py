@@ -13,7 +13,7 @@ import numpy as np
 
 from ptfile import checkpoint as checkpoints
 from ptfile.checkpoint import Checkpoint
-from ptfile.errors import UsageError
+from ptfile.errors import UsageError, warn
 from ptfile.limits import Limits
 from ptfile.operations.reports import Report, sorted_by, strict
 from ptfile.operations.show import DEEPEST_JSON
@@ -23,8 +23,9 @@ from ptfile.tensors.base import Array, Box, MetaTensor, Tensor, box_shape
 from ptfile.tensors.streaming import Pass, check_amplification, dense
 from ptfile.tensors.strided import PackedTensor
 from ptfile.tensors.windows import bits_of
+from ptfile.text import counted
 from ptfile.trees.names import Survey
-from ptfile.trees.patterns import Globs, Patterns, filter_names
+from ptfile.trees.patterns import Globs, Patterns
 from ptfile.trees.plain import Simplifier
 from ptfile.trees.selection import Key
 from ptfile.trees.values import plain_values
@@ -110,13 +111,16 @@ def diff(
     ):
         patterns = Patterns("--include", include), Patterns("--exclude", exclude)
         prefixes = _prefixes(first, second)
-        old, new = (
-            filter_names({name.replace(prefix, "", 1): t for name, t in side.items()}, *patterns)
-            for side, prefix in zip((first, second), prefixes, strict=True)
-        )
+        old, new = (_paired(s, p, patterns) for s, p in zip((first, second), prefixes, strict=True))
         values = _changed_values(
-            *(filter_names(_values(side), *patterns) for side in (first, second))
+            _paired(_values(first), prefixes[0], patterns),
+            _paired(_values(second), prefixes[1], patterns),
         )
+        for side in (first, second):
+            if unnamed := side._unnamed():
+                warn(
+                    f"{side._file}: {counted(len(unnamed), 'unnamed tensor')} not compared; see --all"
+                )
         for option in patterns:
             option.check_all_matched([*first, *second], first._file)
         pairs = [_Pair(name, old[name], new[name], atol, rtol) for name in old if name in new]
@@ -137,6 +141,21 @@ def diff(
     )
 
 
+def _without(prefix: str, name: str) -> str:
+    return f".{name}".replace(f".{prefix}", ".", 1)[1:]
+
+
+def _paired(entries: Mapping[str, Any], prefix: str, patterns: Any) -> dict[str, Any]:
+    """The entries under their names without the prefix. A pattern may use either spelling."""
+    chosen = {}
+    for name, entry in entries.items():
+        short = _without(prefix, name)
+        wanted, unwanted = (option.match(name) | option.match(short) for option in patterns)
+        if (wanted or not patterns[0]) and not unwanted:
+            chosen[short] = entry
+    return chosen
+
+
 def _prefixes(first: Mapping[str, Any], second: Mapping[str, Any]) -> tuple[str, str]:
     """Text such as `module.` that one side has in front of names that the other side has."""
     options = [(0, ("", ""))]
@@ -146,7 +165,7 @@ def _prefixes(first: Mapping[str, Any], second: Mapping[str, Any]) -> tuple[str,
             prefix for name in alone[:2000] for prefix in _inserted(name, other, side)
         )
         for prefix, _ in candidates.most_common(1):
-            stripped = [name.replace(prefix, "", 1) for name in side]
+            stripped = [_without(prefix, name) for name in side]
             gain = sum(name in other for name in stripped) - (len(side) - len(alone))
             if len(set(stripped)) == len(side) and 2 * gain > min(len(alone), len(other)):
                 options.append((gain, (prefix, "") if index == 0 else ("", prefix)))
@@ -167,15 +186,22 @@ def _values(checkpoint: Checkpoint) -> dict[str, Any]:
     limits = checkpoint._session.limits
     limits = limits._replace(nesting=min(limits.nesting, DEEPEST_JSON))
     tree = Simplifier(checkpoint.tree, limits, share=False).result
-    found = plain_values(tree, Survey(tree, limits), into_dicts=True)
-    return {name: strict(value) for name, value in found if name or value != {}}
+    values: dict[str, Any] = {}
+    for path, value in plain_values(tree, Survey(tree, limits), into_dicts=True):
+        if path or value != {}:
+            values[path if path not in values else f"{path}#{len(values)}"] = value
+    return values
 
 
 def _changed_values(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[ValueDifference]:
+    def form(value: Any) -> Any:
+        """In JSON NaNs are equal, as they should be, but so are NaN and "NaN"."""
+        return strict(value), [isinstance(value, kind) for kind in (bool, str, bytes)]
+
     for name in {**old, **new}:
-        if name not in old or name not in new or old[name] != new[name]:
+        if name not in old or name not in new or form(old[name]) != form(new[name]):
             change = "added" if name not in old else "removed" if name not in new else "changed"
-            yield ValueDifference(name, change, old.get(name), new.get(name))
+            yield ValueDifference(name, change, strict(old.get(name)), strict(new.get(name)))
 
 
 class _Pair:

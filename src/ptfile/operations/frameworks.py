@@ -8,6 +8,7 @@ import numpy as np
 
 from ptfile.dtypes import DType
 from ptfile.errors import UnsupportedError, require
+from ptfile.pickling.opaque import is_dunder
 from ptfile.rebuild.values import GET_LAYOUT, Size, torch_value_text
 from ptfile.sources.base import MemorySource
 from ptfile.sources.records import Record
@@ -84,7 +85,7 @@ class TorchTensors:
     def hang(self, made: Any, attributes: dict[Any, Any]) -> None:
         """A file never supplies behaviour, so no name that a tensor has of its own is set."""
         for name, value in attributes.items():
-            if isinstance(name, str) and not name.startswith("_") and not hasattr(type(made), name):
+            if isinstance(name, str) and not is_dunder(name) and not hasattr(type(made), name):
                 vars(made)[name] = value
 
     def _bare(self, tensor: Tensor) -> Any:

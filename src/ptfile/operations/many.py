@@ -5,11 +5,12 @@ from __future__ import annotations
 import glob
 import os
 import re
+from dataclasses import replace
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from ptfile import checkpoint as checkpoints
-from ptfile.errors import Error, UsageError
+from ptfile.errors import Error, UsageError, warn
 from ptfile.formats import folders, opener, sniff
 from ptfile.sources.folders import Folder
 from ptfile.sources.locations import (
@@ -26,6 +27,7 @@ from ptfile.text import natural_order, quoted
 if TYPE_CHECKING:
     from ptfile.operations.convert import ConvertReport
 
+_PLANNING: dict[str, Any] = {"dry_run": True, "force": True}
 _SUFFIX = rf"({'|'.join(map(re.escape, CHECKPOINT_SUFFIXES))}|\.index\.json)+$"
 
 
@@ -36,7 +38,7 @@ def matches(pattern: str, options: StorageOptions) -> list[str]:
             return [pattern]
         from ptfile.sources.remote.stores import store_for
 
-        found = store_for(pattern, options).glob(pattern)
+        found = store_for(pattern, options).glob(pattern) or [pattern] * ("*" not in pattern)
     elif os.path.lexists(local_path(pattern)) or not glob.has_magic(pattern):
         return [pattern]
     else:
@@ -123,22 +125,33 @@ def assign(source: Any, target: str) -> Assignment:
     return assignment
 
 
+def _is_complete(plan: ConvertReport, target: str, options: dict[str, Any]) -> bool:
+    try:
+        reading = {name: options[name] for name in ("limits", "storage_options")}
+        with checkpoints.open(target, **reading) as found:
+            held = [(name, tensor.dtype.name, tensor.shape) for name, tensor in found.items()]
+    except Error as error:
+        if isinstance(error, OSError):
+            raise
+        warn(f"{display_name(target)} does not open, and is written again")
+        return False
+    if held != [(tensor.name, tensor.dtype, tensor.shape) for tensor in plan.tensors]:
+        problem = "it exists, and holds other tensors than this would write; pass --force"
+        raise UsageError(problem, file=display_name(target))
+    return True
+
+
 def convert_assigned(source: Assignment, **options: Any) -> ConvertReport:
     """Convert, unless the target is already complete."""
-    from ptfile.operations.convert import ConvertReport, convert
+    from ptfile.operations.convert import convert
 
     target, storage = source.target, options["storage_options"]
     if not is_url(target) and any(os.path.realpath(p) == os.path.realpath(target) for p in source):
         raise UsageError("its output would replace it; choose another --out-dir", file=target)
     if not options["force"] and exists(target, storage):
-        try:
-            checkpoints.open(target, limits=options["limits"], storage_options=storage).close()
-            return ConvertReport(
-                display_name(source), display_name(target), options["format"], skipped=True
-            )
-        except Error as error:
-            if isinstance(error, OSError):
-                raise
+        plan = convert(list(source), target, **{**options, **_PLANNING})
+        if _is_complete(plan, target, options):
+            return replace(plan, dry_run=False, skipped=True)
     if not is_url(target) and not options["dry_run"]:
         os.makedirs(os.path.dirname(local_path(target)), exist_ok=True)
     options["force"] = True

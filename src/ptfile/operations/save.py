@@ -50,6 +50,8 @@ def save(
     writers.check_options(format, objects, metadata)
     thread_count(threads)
     inherited = inherited_metadata(tree) if isinstance(tree, Checkpoint) else {}
+    if inherited and format != "safetensors":
+        warn(f"{file}: {format} has no metadata; left out {listing(list(inherited))}")
     try:
         with CollectorPaused():
             if objects == "plain" or format in writers.FLAT_FORMATS:

@@ -57,14 +57,12 @@ class Renaming:
             try:
                 pattern = re.compile(text)
                 pattern.sub(replacement, "")
-            except (re.error, IndexError) as error:
+            except (re.error, IndexError, OverflowError) as error:
                 raise UsageError(f"--rename {quoted(f'{text}={replacement}')}: {error}") from None
             self._rules.append(("--rename", text, pattern, replacement))
-        self._reindex = reindex
+        self._reindex, self.is_active = reindex, bool(self._rules) or reindex
 
     def apply(self, tree: Any, file: str) -> None:
-        if not self._rules and not self._reindex:
-            return
         holders = list(tensor_dicts(tree))
         names = [
             {
@@ -139,6 +137,10 @@ class Transposing:
                 raise matches_nothing("--transpose", shown, tensors, file)
             for tensor in matched:
                 chosen.setdefault(id(tensor), axes or tuple(range(tensor.ndim))[::-1])
+        for name, tensor in tensors.items():
+            if id(tensor) in chosen and not any(glob_matches(g, name) for g, _ in self._rules):
+                problem = f"{quoted(name)} is the same object as a tensor that --transpose matches"
+                raise UsageError(f"{problem}; match both, or do not keep objects", file=file)
         return chosen
 
 
@@ -147,24 +149,19 @@ class Reworking:
 
     def __init__(self, dtype: DType | None, densify: bool) -> None:
         self._dtype, self._densify = dtype, densify
-        self._done: dict[Any, Tensor] = {}
         self.casts: list[CastTensor] = []
         self.is_active = dtype is not None or densify
 
     def apply(self, tensor: Tensor, axes: tuple[int, ...] | None) -> Tensor:
-        key = (tensor._identity(), axes)
-        if key not in self._done:
-            result = dense(tensor) if self._densify else tensor
-            if axes is not None and axes != tuple(range(tensor.ndim)):
-                result = _permuted(result, axes)
-            result = self._cast(result)
-            if result is tensor:
-                return tensor
+        result = dense(tensor) if self._densify else tensor
+        if axes is not None and axes != tuple(range(tensor.ndim)):
+            result = _permuted(result, axes)
+        result = self._cast(result)
+        if result is not tensor:
             role, subclass, state, _ = tensor._form
-            is_storage = role == STORAGE
-            result._form = Form() if is_storage else Form(role, subclass, state)
-            result._name, self._done[key] = tensor._name, result
-        return self._done[key]
+            result._form = Form() if role == STORAGE else Form(role, subclass, state)
+            result._name = tensor._name
+        return result
 
     def _cast(self, tensor: Tensor) -> Tensor:
         dtype = self._dtype

@@ -11,14 +11,14 @@ from collections.abc import Callable, Mapping
 from struct import Struct
 from typing import Any, ClassVar
 
-from ptfile.errors import CorruptError, Error, UnsupportedError
+from ptfile.errors import CorruptError, Error, UnsupportedError, warn
 from ptfile.limits import Allowance
 from ptfile.pickling import opaque as origins
 from ptfile.pickling import opcodes as op
 from ptfile.pickling.guards import Guards
 from ptfile.pickling.opaque import Opaque, is_global, made_by, named_global
 from ptfile.pickling.stream import Stream
-from ptfile.text import shorten
+from ptfile.text import quoted, shorten
 
 U8, U16, U32, U64 = Struct("<B"), Struct("<H"), Struct("<I"), Struct("<Q")
 I32, F64 = Struct("<i"), Struct(">d")
@@ -313,6 +313,9 @@ class Machine:
                     is_safe = isinstance(name, str) and not origins.is_dunder(name)
                     if is_safe and not hasattr(type(target), name):
                         vars(target)[name] = value
+                    elif isinstance(name, str):
+                        what = f"the attribute {quoted(name)} of a {type(target).__name__}"
+                        warn(f"{self.stream.source.name}: left out {what}, which would change it")
         elif state is None:
             self.census.habits["a state for an object that takes none"] = None
         else:

@@ -93,7 +93,8 @@ def _dtensor_chunks(machine: Machine, wrapper: Any, shape: Shape) -> list[Chunk]
     if 0 in expected and not local.size:
         return []
     if local.shape != expected:
-        raise CorruptError(f"its shard is {list(local.shape)}, where {list(expected)} belongs")
+        sizes = f"{list(local.shape)}, where an even split gives {list(expected)}"
+        raise UnsupportedError(f"its shard is {sizes}, and the file does not say where it begins")
     machine.work.spend(CHUNK_COST * prod(map(len, held)))
     starts = [zip(runs, accumulate(map(len, runs), initial=0), strict=False) for runs in held]
     return [_piece_of(local, corner) for corner in product(*starts)]

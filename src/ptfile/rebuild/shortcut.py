@@ -51,7 +51,7 @@ class _Run:
         fixed = [part + b"r" for part in parts[1:]]
         between = "".join(f"{len(part)}sI" for part in fixed)
         layout = Struct(f"<I{len(head)}s{key_length}ssI{between}2sI2sI")
-        self.form = (layout.pack, layout.size, head, len(head), key_length, *fixed, *meaning)
+        self.form: Any = (layout.pack, layout.size, head, len(head), key_length, *fixed, *meaning)
         self.successor = self  # layers repeat, so the form that came next last time is tried first
 
 

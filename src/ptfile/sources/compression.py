@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 from ptfile.errors import ChecksumError, CorruptError, Error, require
@@ -18,6 +18,7 @@ MAGIC = {
     b"\xfd7zXZ\0": "xz",
     b"\x5d\0\0": "lzma",
     b"\x28\xb5\x2f\xfd": "zstd",
+    **{bytes([0x50 + n]) + b"\x2a\x4d\x18": "zstd" for n in range(16)},  # a skippable frame
     b"\x04\x22\x4d\x18": "lz4",
     **{b"\x78" + level: "zlib" for level in (b"\x01", b"\x5e", b"\x9c", b"\xda")},
 }
@@ -78,8 +79,10 @@ def _decompressor(codec: str) -> Any:
     return _Zlib({"gzip": 31, "zlib": 15, "deflate": -15}[codec])
 
 
-def decompressed(source: Source, codec: str, allowance: Allowance | None) -> Iterator[bytes]:
-    """The content in bounded pieces. Streams laid end to end, as pigz writes them, are one."""
+def decompressed(
+    source: Source, codec: str, allowance: Allowance | None
+) -> Generator[bytes, None, int]:
+    """Yields the content in bounded pieces, and returns its end. Adjoining streams are one."""
     offset, decompressor = 0, _decompressor(codec)
     while True:
         data = b""
@@ -100,7 +103,7 @@ def decompressed(source: Source, codec: str, allowance: Allowance | None) -> Ite
         if decompressor.eof:
             offset -= len(decompressor.unused_data or b"")
             if codec_of(source.peek(offset, 8)) != codec:
-                return
+                return offset
             decompressor = _decompressor(codec)
 
 

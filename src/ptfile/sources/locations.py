@@ -48,7 +48,7 @@ def without_secrets(text: str) -> str:
 def display_name(location: Any) -> str:
     if isinstance(location, str | os.PathLike):
         text = os.fsdecode(location)
-        return without_secrets(text.partition("?")[0]) if is_url(text) else text
+        return without_secrets(re.split("[?#]", text)[0]) if is_url(text) else text
     if isinstance(location, list | tuple):
         more = f" (+{len(location) - 1} more)" if len(location) > 1 else ""
         return display_name(location[0]) + more if location else "<no files>"
@@ -62,8 +62,14 @@ def child(folder: str, name: str) -> str:
     """A file in a folder, local or remote."""
     if not is_url(folder):
         return os.path.join(local_path(folder), *name.split("/"))
-    path, mark, query = folder.partition("?")
-    return f"{path.rstrip('/')}/{name}{mark}{query}"
+    path, rest = split_url(folder)
+    return f"{path.rstrip('/')}/{name}{rest}"
+
+
+def split_url(url: str) -> tuple[str, str]:
+    """Up to the end of the path, and what follows it: a query, or the rest of an fsspec chain."""
+    found = re.match(r".*?://[^?]*?(?=\?|::\w+://|$)", url, re.DOTALL)
+    return (url[: found.end()], url[found.end() :]) if found else (url, "")
 
 
 def exists(location: str, storage_options: StorageOptions = None) -> bool:

@@ -6,11 +6,12 @@ import sys
 from typing import Any
 
 from ptfile.dtypes import TORCH_DTYPES, UINT8, from_numpy, needs_ml_dtypes, numpy_dtype
-from ptfile.errors import UnsupportedError
+from ptfile.errors import UnsupportedError, warn
 from ptfile.tensors.base import PARAMETER, Form, MetaTensor, Tensor
 from ptfile.tensors.quantized import QuantizedTensor
 from ptfile.tensors.sparse import INDEX_NAMES, SparseTensor
 from ptfile.tensors.strided import ArrayTensor, PackedTensor
+from ptfile.text import listing
 
 
 def as_tensor(value: Any) -> Tensor:
@@ -22,6 +23,8 @@ def as_tensor(value: Any) -> Tensor:
     if torch is not None and isinstance(value, torch.Tensor):
         tensor = _from_torch(torch, value)
         tensor.requires_grad = value.requires_grad
+        if hung := [name for name in vars(value) if not name.startswith("_")]:
+            warn(f"the attributes of a torch tensor are not saved: {listing(hung)}")
         if isinstance(value, torch.nn.Parameter):
             tensor._form = Form(PARAMETER)
         return tensor

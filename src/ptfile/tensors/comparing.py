@@ -5,7 +5,7 @@ from __future__ import annotations
 from ptfile.tensors.base import Tensor
 from ptfile.tensors.quantized import QuantizedTensor
 from ptfile.tensors.streaming import Pass
-from ptfile.tensors.strided import PackedTensor
+from ptfile.tensors.strided import PackedTensor, StridedTensor
 
 
 def same_bytes(one: Tensor, other: Tensor) -> bool:
@@ -17,11 +17,20 @@ def same_bytes(one: Tensor, other: Tensor) -> bool:
     if one.layout != "strided" or isinstance(one, QuantizedTensor | PackedTensor):
         parts = one._parts(), other._parts()
         return len(parts[0]) == len(parts[1]) and all(map(same_bytes, *parts))
+    if _summary(one) is not None and _summary(one) == _summary(other):
+        return True
     reading = Pass([one, other], 1)
     return all(
         reading.read(one, box).tobytes() == reading.read(other, box).tobytes()
         for box in reading.boxes(one, other)
     )
+
+
+def _summary(tensor: Tensor) -> object:
+    """Equal checksums spare reading every rank's copy of a replicated model."""
+    if not isinstance(tensor, StridedTensor) or not tensor.storage.crc:
+        return None
+    return tensor.storage.crc, tensor.storage.nbytes, tensor.offset, tensor.strides, tensor._pending
 
 
 def _affine(tensor: Tensor) -> object:

@@ -23,6 +23,9 @@ class Derived(Tensor):
     def _parts(self) -> tuple[Tensor]:
         return (self.inner,)
 
+    def _identity(self) -> object:
+        return type(self), self.inner._identity(), self.dtype, self.shape
+
 
 class CastTensor(Derived):
     """`overflows` counts, for each box that was read, the values too large for the new type."""
@@ -56,6 +59,9 @@ class PermutedTensor(Derived):
             return inner._view(self.shape, strides, inner.offset)._read(box, reader)
         inner_box = tuple(box[self._axes.index(axis)] for axis in range(self.ndim))
         return inner._read(inner_box, reader).transpose(self._axes).copy()
+
+    def _identity(self) -> object:
+        return super()._identity(), self._axes
 
     def _reads_across(self) -> bool:
         return True

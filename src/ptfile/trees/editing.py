@@ -1,8 +1,8 @@
-"""Removing and renaming parts of a tree in place. A node that is shared is edited once."""
+"""Removing and renaming parts of a tree in place."""
 
 from __future__ import annotations
 
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,81 +11,90 @@ from ptfile.pickling.opaque import Opaque
 from ptfile.recursion import Recursion, unwind
 from ptfile.tensors.base import Tensor
 from ptfile.text import quoted, shorten
-from ptfile.trees.children import BRANCH, Route, children, extras, kind_of, label_of
+from ptfile.trees.children import BRANCH, Route, children, extras, is_module, kind_of, label_of
 from ptfile.trees.names import ROOT_NAME
 from ptfile.trees.patterns import Patterns
 
 _GONE = object()
 LONGEST_PATH = 4000
+MOST_PATHS = 64  # to one node; one that has more is kept whole
+_Entry = tuple[int, int]  # a node's id, and the position of a child in it
 
 
 class Pruner:
     """Takes out what `exclude` matches, what `include` does not, and the tensors in `lost`.
 
-    A list keeps its indexes, and so its tensors their names: a gap in it is left as None.
+    Every path is judged before anything is removed, since several may lead to one entry. It stays
+    if any of them is included. A list keeps its indexes: a gap in it is left as None.
     """
 
     def __init__(
         self, include: Patterns, exclude: Patterns, lost: Callable[[Tensor], bool]
     ) -> None:
         self._include, self._exclude, self._lost = include, exclude, lost
+        self._visits: Counter[int] = Counter()
+        self._above: set[int] = set()
+        self._wanted: dict[_Entry, str] = {}
+        self._excluded: set[_Entry] = set()
         self._done: dict[int, tuple[Any, Any]] = {}
         self.paths: list[str] = []
 
     def prune(self, tree: Any) -> Any:
-        if isinstance(tree, Tensor):
-            kept = unwind(self._branch({ROOT_NAME: tree}, "", not self._include))
-            return {} if kept is _GONE else kept.get(ROOT_NAME, {})
-        result = unwind(self._branch(tree, "", not self._include))
-        return {} if result is _GONE else result
+        root = {ROOT_NAME: tree} if isinstance(tree, Tensor) else tree
+        unwind(self._judge(root, "", not self._include))
+        result = unwind(self._pruned(root))
+        return result.get(ROOT_NAME, {}) if isinstance(tree, Tensor) else result
 
-    def _branch(self, node: Any, prefix: str, is_included: bool) -> Recursion:
-        if id(node) in self._done:
-            return self._done[id(node)][1]
-        self._done[id(node)] = (node, node)
-        edits, keeps_any = [], False
-        named = list(children(node))
-        # A module's other attributes can be excluded, but it needs them whatever is included.
-        others = (
-            [edge for edge in extras(node) if edge[0].holder is not None]
-            if isinstance(node, Opaque)
-            else []
-        )
-        for index, (key, child) in enumerate(named + others):
+    @property
+    def also_excluded(self) -> list[str]:
+        """Paths that no pattern excludes, but that lead to an entry which one does."""
+        return [path for entry, path in self._wanted.items() if entry in self._excluded]
+
+    def _judge(self, node: Any, prefix: str, is_included: bool) -> Recursion:
+        """Returns whether anything under the node is included."""
+        self._visits[id(node)] += 1
+        if id(node) in self._above or self._visits[id(node)] > MOST_PATHS:
+            return id(node) not in self._above
+        self._above.add(id(node))
+        keeps_any, (edges, named) = False, _edges(node)
+        for index, (key, child) in enumerate(edges):
             path = shorten(prefix + label_of(key), LONGEST_PATH)
             self.paths.append(path)
-            wanted = self._include.match(path) or is_included or index >= len(named)
+            # A module needs its other attributes and all of its layers, whatever is included.
+            wanted = self._include.match(path) or is_included or index >= named
+            is_needed = index >= named or (is_module(node) and is_module(child))
             excluded = self._exclude.match(path)
-            result = child
-            if isinstance(child, Tensor):
-                result = child if wanted and not self._lost(child) else _GONE
-            elif kind_of(child) == BRANCH and not (excluded and id(child) in self._done):
-                result = _GONE if excluded else (yield self._branch(child, path + ".", wanted))
-                if excluded:
-                    self._note_matches_under(child, path)
-            elif not wanted:
-                result = _GONE
-            if excluded:
-                result = _GONE
-            keeps_any = keeps_any or (result is not _GONE and index < len(named))
-            if result is not child:
-                edits.append((key, result))
-        result = _edited(node, edits) if keeps_any or is_included else _GONE
-        self._done[id(node)] = (node, result)
-        return result
+            if kind_of(child) == BRANCH and not isinstance(child, Tensor):
+                wanted = (yield self._judge(child, path + ".", wanted)) or wanted
+            if not excluded and (wanted or is_needed):
+                self._wanted.setdefault((id(node), index), path)
+            elif excluded and not (prefix and self._exclude.match(prefix[:-1])):
+                self._excluded.add((id(node), index))
+            keeps_any = keeps_any or (wanted and not excluded and index < named)
+        self._above.remove(id(node))
+        return keeps_any
 
-    def _note_matches_under(self, node: Any, path: str) -> None:
-        """A pattern whose only matches lie inside an excluded subtree is still no typo."""
-        pending, seen = [(node, path)], {id(node)}
-        while pending:
-            node, path = pending.pop()
-            for key, child in children(node):
-                inner = shorten(f"{path}.{label_of(key)}", LONGEST_PATH)
-                self._include.match(inner)
-                self._exclude.match(inner)
-                if kind_of(child) == BRANCH and id(child) not in seen:
-                    seen.add(id(child))
-                    pending.append((child, inner))
+    def _pruned(self, node: Any) -> Recursion:
+        if id(node) not in self._done:
+            self._done[id(node)], edits = (node, node), []
+            is_judged = self._visits[id(node)] <= MOST_PATHS
+            for index, (key, child) in enumerate(_edges(node)[0]):
+                entry = (id(node), index)
+                if entry in self._excluded or (is_judged and entry not in self._wanted):
+                    edits.append((key, _GONE))
+                elif isinstance(child, Tensor):
+                    edits += [(key, _GONE)] * self._lost(child)
+                elif kind_of(child) == BRANCH and (new := (yield self._pruned(child))) is not child:
+                    edits.append((key, new))
+            self._done[id(node)] = (node, _edited(node, edits))
+        return self._done[id(node)][1]
+
+
+def _edges(node: Any) -> tuple[list[tuple[Any, Any]], int]:
+    """The entries that can be removed, and how many of them are named children."""
+    named = list(children(node))
+    others = extras(node) if isinstance(node, Opaque) else ()
+    return named + [edge for edge in others if edge[0].holder is not None], len(named)
 
 
 def _edited(node: Any, edits: list[tuple[Any, Any]]) -> Any:

@@ -131,7 +131,7 @@ class Names:
     def __init__(self, root: Any, limits: Limits, *, all_tensors: bool = False) -> None:
         self.tensors: dict[str, Any] = {}
         self._groups: list[tuple[Sequence[str], Path, Sequence[str] | None]] = []
-        self._root, self._clashes = root, dict[str, int]()
+        self._root, self.clashes = root, dict[str, int]()
         self.survey = Survey(root, limits)
         self._room = self.survey.steps(NAME_BYTES)
         self._top = [ROOT_NAME] if kind_of(root) == LEAF or isinstance(root, Tensor) else []
@@ -155,8 +155,8 @@ class Names:
         self._room.spend(len(name) + 8 * len(path))
         spelled = name
         while name in self.tensors:
-            self._clashes[spelled] = self._clashes.get(spelled, 1) + 1
-            name = f"{spelled}#{self._clashes[spelled]}"
+            self.clashes[spelled] = self.clashes.get(spelled, 1) + 1
+            name = f"{spelled}#{self.clashes[spelled]}"
         self.tensors[name] = tensor
         self._groups.append(((name,), path, None))
 
@@ -227,10 +227,10 @@ class Names:
         return found
 
     def warn_of_clashes(self, file: str) -> None:
-        if self._clashes:
+        if self.clashes:
             warn(
                 f"{file}{': ' * bool(file)}different paths spell the same name "
-                f"({listing(list(self._clashes))}); the later ones have #2, #3, ... added"
+                f"({listing(list(self.clashes))}); the later ones have #2, #3, ... added"
             )
 
 

@@ -174,7 +174,7 @@ def as_lines(root: Node, depth: int, most_rows: int = 60, most_lines: int = 2000
     lines: list[str] = [_row_text(root)]
 
     def add(node: Node, indent: str, levels: int) -> None:
-        shown = node.rows[:most_rows]
+        shown = node.rows[: most_rows if node is root else most_rows // 3]
         for index, (label, child) in enumerate(shown):
             if len(lines) >= most_lines:
                 shown = shown[:index]

@@ -6,7 +6,13 @@ from collections.abc import Callable, Collection
 
 from ptfile.sources.base import Source
 from ptfile.sources.folders import Folder, inside, whole_file
-from ptfile.sources.locations import CHECKPOINT_SUFFIXES, StorageOptions, child, display_name
+from ptfile.sources.locations import (
+    CHECKPOINT_SUFFIXES,
+    StorageOptions,
+    child,
+    display_name,
+    split_url,
+)
 from ptfile.sources.records import Record
 from ptfile.sources.remote.failures import RemoteNotFoundError
 from ptfile.sources.remote.source import RemoteSource
@@ -54,7 +60,7 @@ def open_url(
     url: str, options: StorageOptions, own: Own, marks: Collection[str]
 ) -> Source | Folder:
     """`marks` are the files by which a folder on a web server can be recognised."""
-    path, source = url.partition("?")[0], None
+    path, source = split_url(url)[0], None
     try:
         if not path.endswith("/"):
             source = own(RemoteSource(url, options))
@@ -73,6 +79,6 @@ def open_url(
 
 
 def parent_of(url: str, options: StorageOptions, own: Own) -> tuple[Folder, str]:
-    path, mark, query = url.partition("?")
+    path, rest = split_url(url)
     parent, _, name = path.rpartition("/")
-    return RemoteFolder(parent + mark + query, options, own), name
+    return RemoteFolder(parent + "/" * parent.endswith(":/") + rest, options, own), name

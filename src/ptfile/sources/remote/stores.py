@@ -30,7 +30,8 @@ class Store:
         self.fs, self._scheme = fs, scheme
 
     def path(self, url: str) -> str:
-        return str(self.fs._strip_protocol(url.partition("::")[0]))
+        own = re.sub(r"^(\w+::)+", "", url).partition("::")[0]  # a cache has no path of its own
+        return str(self.fs._strip_protocol(own))
 
     def _url(self, path: str, like: str) -> str:
         """A path that a listing gave, as a URL with the host and chain of `like`."""
