@@ -47,7 +47,7 @@ ROWS = [
     ("load over HTTP, 300 tensors", "web.pt", "ptfile_web", {"torch.load(fsspec.open)": "torch_web"}),
     ("verify --jobs 2 over HTTP, 200 files", "many", "two_jobs", {"one job": "one_job"}),
 ]  # fmt: skip
-SLOW_SECONDS = 5  # a contender that takes longer is run twice at most
+PATIENCE = 10  # seconds; a contender that has used them gets no further round
 
 
 def set_cache(path, *, warm):
@@ -88,7 +88,7 @@ def run_row(row, folder, server, rounds):
     runs = {name: [] for name in (own, *peers.values())}
     for _ in range(rounds):
         for name, results in runs.items():
-            if len(results) < 2 or min(results)[0] < SLOW_SECONDS:
+            if sum(seconds for seconds, _ in results) < PATIENCE:
                 contender, _, other = name.partition("@")
                 set_cache(folder / (other or file), warm="cold" not in work)
                 source = f"{server.url}/{file}" if "HTTP" in work else folder / (other or file)

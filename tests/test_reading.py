@@ -15,7 +15,6 @@ from oracle import DENSE, assert_same, assert_same_tree, bits, random_tensor, sa
 from support import STATE, CountingFile, flipped, members, put, python, signature, written, zipped
 
 import ptfile
-from ptfile.sources import files
 from ptfile.tensors import windows
 
 CONTAINERS = pytest.mark.parametrize("container", ["zip", "legacy"])
@@ -209,7 +208,8 @@ def test_a_mapping_is_copy_on_write_and_outlives_the_file(container):
 
 @pytest.mark.parametrize("positional", [True, False])
 def test_threads_share_a_checkpoint_with_or_without_preadv(positional, monkeypatch):
-    monkeypatch.setattr(files, "POSITIONAL_READS", positional and files.POSITIONAL_READS)
+    if not positional:
+        monkeypatch.delattr(os, "preadv", raising=False)
     tree = {str(i): np.full(20_000, i) for i in range(40)}
     with ptfile.open(put("t.pt", written(tree))) as checkpoint, ThreadPoolExecutor(8) as pool:
         assert_same(dict(zip(tree, pool.map(np.asarray, checkpoint.values()), strict=True)), tree)
@@ -280,6 +280,15 @@ def test_a_load_reports_progress_and_restores_the_collector():
 def test_a_wrong_call_is_a_usage_error(source, options):
     with pytest.raises(ptfile.UsageError):
         ptfile.load(written() if source is None else source, **options)
+
+
+def test_a_file_object_is_read_from_its_position_and_can_be_read_again():
+    file = io.BytesIO(b"header" + written())
+    file.seek(6)
+    just_written = io.BytesIO()
+    ptfile.save(STATE, just_written)
+    for source in (file, file, just_written):
+        assert signature(ptfile.load(source)) == signature(STATE)
 
 
 def test_a_missing_file_keeps_its_error_type():

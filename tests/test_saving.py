@@ -289,6 +289,15 @@ def test_lazy_tensors_can_be_saved_over_their_own_file(format):
     assert os.name == "nt" or os.stat("m.pt").st_mode & 0o777 == 0o640
 
 
+def test_a_file_is_written_where_links_are_refused(monkeypatch):
+    def refuse(*args, **options):
+        raise PermissionError
+
+    monkeypatch.setattr(os, "link", refuse)
+    ptfile.save(STATE, "m.pt")
+    assert (files_here(), signature(ptfile.load("m.pt"))) == (["m.pt"], signature(STATE))
+
+
 def test_a_target_may_take_a_few_bytes_at_a_time_and_never_seek():
     class Trickle(io.RawIOBase):
         data = b""

@@ -42,7 +42,8 @@ def read(folder: Folder, session: Session) -> Contents:
             for key, place in described.storage_data.items():
                 offset = getattr(key, "offset", None)
                 at = None if offset is None else checked_indexes(offset, "chunk offset")
-                places.setdefault((str.__str__(key.fqn), at), place)
+                if isinstance(key.fqn, str):
+                    places.setdefault((key.fqn, at), place)
             paths |= getattr(described, "planner_data", None) or {}
     reader, tree = _Chunks(folder, session, places), dict[Any, Any]()
     with malformed("it is not the index of a distributed checkpoint", indexes[0]):
@@ -122,7 +123,7 @@ class _ChunkOpener:
 
     def __call__(self) -> Any:
         session, source = self._new_session(), self._source
-        session.facts["places_shards"] = True
+        session.facts.is_dcp_chunk = True
         # In the safetensors variant, the tensors of a file form one document at its end.
         rest = source.to_the_end()
         is_document = rest.peek(4, 5) == b"\0\0\0\0{"

@@ -100,7 +100,7 @@ def read(folder: Folder, session: Session) -> Contents:
         for alias, name in shared.items() if isinstance(shared, dict) else shared:
             if name in tree:
                 tree[alias] = tree[name]
-    session.facts["zero_stage"] = stage
+    session.facts.zero_stage = stage
     return Contents("deepspeed", tree)
 
 
@@ -111,7 +111,7 @@ def _require(folder: Folder, name: str) -> Any:
 
 
 def _buffers(model: Any) -> Weights:
-    names = set(filter(str.__len__, model["buffer_names"]))
+    names = {name for name in model["buffer_names"] if isinstance(name, str)}
     for name, tensor in model["module"].items():
         if name in names:
             widen = tensor.dtype.kind == "f" and tensor.dtype is not FLOAT32

@@ -59,7 +59,7 @@ def _read_one(location: Any, session: Session) -> Contents:
         if kind and name in ("data.pkl", ".metadata") and folders.is_root(parent):
             return folders.read(parent, session)
     contents = read_source(found, session)
-    session.facts["is_one_file"] = True
+    session.facts.is_one_file = True
     return contents
 
 
@@ -124,7 +124,6 @@ def read_source(source: Source, session: Session) -> Contents:
         return first
     del session.storages[marks[0] :], session.side_records[marks[1] :], session.damage[marks[2] :]
     session.member = member
-    session.facts["saves"] = len(starts)
     saves = {
         str(index): partial(_read_save, source, at, session) for index, at in enumerate(starts)
     }

@@ -45,7 +45,7 @@ def read(archive: TorchArchive) -> Contents:
         )
 
     resources = [name for name in archive.names() if not name.startswith(".data/")]
-    archive.session.facts["has_code"] = any(name.endswith(".py") for name in resources)
+    archive.session.facts.has_code |= any(name.endswith(".py") for name in resources)
     pickles = {
         name: partial(read_pickle, name)
         for name in resources

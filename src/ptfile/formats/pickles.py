@@ -40,7 +40,7 @@ class _PickleDialect(SessionDialect):
         record = Record(stream.source, stream.tell(), nbytes, f"array at {stream.tell()}")
         stream.skip(nbytes)
         self.session.storages.append(record)
-        self.session.facts["joblib"] = True
+        self.session.facts.is_joblib = True
         return array_in(record, dtype, shape, state["order"] == "F", state.get("subclass"))
 
 

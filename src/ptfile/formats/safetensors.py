@@ -52,7 +52,7 @@ def read(source: Source, session: Session) -> Contents:
     elif end < source.size and not sniff(source.peek(end, HEAD)):
         problem = f"{source.size - end} bytes follow its last tensor, which safetensors forbids"
         session.damaged(CorruptError(problem, file=source.name))
-    if "DCP_SHARDING_INFO" in metadata and not session.facts.get("places_shards"):
+    if "DCP_SHARDING_INFO" in metadata and not session.facts.is_dcp_chunk:
         warn(f"{source.name}: one rank of a distributed run wrote it; its tensors may be shards")
     session.storages += records
     return Contents("safetensors", tree, metadata, end)

@@ -33,6 +33,20 @@ class Contents(NamedTuple):
     end: int | None = None  # where it stops, if something else could follow
 
 
+class Facts:
+    """What the readers learn on the way about a file's writer, for `info` and `scan`."""
+
+    is_one_file = False
+    has_code = False
+    is_joblib = False
+    is_big_endian = False
+    states_byte_order = False
+    has_old_layout = False  # torch 1.4's zip
+    is_laid_out_for_torch = False
+    is_dcp_chunk = False
+    zero_stage: int | None = None
+
+
 class Session:
     """`read` is the opener, through which wrappers and shards reach every format.
 
@@ -68,7 +82,7 @@ class Session:
         self.has_faults = False
         self.census = Census()
         self.wrappers: list[str] = []
-        self.facts: dict[str, Any] = {}  # what can be told of the writer
+        self.facts = Facts()
         self.stored_bytes = 0
         problem = "its compressed data expands to far more than its size accounts for"
         self.expansion = Allowance(
@@ -247,10 +261,11 @@ class SessionDialect(TorchDialect):
 
     def read_nested(self, data: bytes) -> Any:
         member, self.session.member = self.session.member, None
-        facts = dict(self.session.facts)
+        facts, self.session.facts = self.session.facts, Facts()
         try:
             return self.session.read(MemorySource(data, self.file, embedded=True)).tree
         finally:
+            facts.has_code |= self.session.facts.has_code
             self.session.member, self.session.facts = member, facts
 
     def note_fault(self) -> None:

@@ -36,13 +36,8 @@ class TorchArchive:
         if order not in (None, "little", "big"):
             raise CorruptError(f"the byte order is {quoted(order or '')}", file=self.file)
         self.pending = SWAP * (order == "big")
-        session.facts |= {
-            "byte_order": order or "little",
-            "archive_version": self.text(".data/version") or self.text("version"),
-            "top_folder": root.rstrip("/"),
-            "alignment": self.text(".storage_alignment"),
-            "has_byte_order": order is not None,
-        }
+        self._has_version = bool(self.text(".data/version") or self.text("version"))
+        session.facts.is_big_endian, session.facts.states_byte_order = order == "big", bool(order)
 
     def _fold_case(self, archive: Archive) -> None:
         skip, names = len(self.root), "\n".join(archive.records)
@@ -110,11 +105,11 @@ class TorchArchive:
         if not isinstance(self._folder, Archive):
             return
         first, last = next(iter(self._folder.records)), next(reversed(self._folder.records))
-        self.session.facts["is_laid_out_for_torch"] = (
+        self.session.facts.is_laid_out_for_torch = (
             self.root.count("/") == 1
             and first.startswith(self.root)
             and last.startswith(self.root)
-            and self.session.facts["archive_version"] is not None
+            and self._has_version
         )
         others = [record for record in self._folder.records.values() if record not in storages]
         self.session.side_records += others
@@ -193,10 +188,10 @@ def read(folder: Folder, root: str, session: Session) -> Contents:
 
 def _read_saved(archive: TorchArchive) -> Any:
     # Only the opt-in zip of torch 1.4 has no data/ but tensors/.
-    has_old_layout = not archive.record("data/0") and not archive.session.facts["has_byte_order"]
-    has_old_layout = has_old_layout and any(n.startswith("tensors/") for n in archive.names())
-    archive.session.facts["old_layout"] = has_old_layout
-    dialect = ArchiveDialect(archive, "tensors/" if has_old_layout else "data/")
+    facts = archive.session.facts
+    may_be_old = not archive.record("data/0") and not facts.states_byte_order
+    facts.has_old_layout = may_be_old and any(n.startswith("tensors/") for n in archive.names())
+    dialect = ArchiveDialect(archive, "tensors/" if facts.has_old_layout else "data/")
     return archive.session.unpickle_record(archive.require("data.pkl"), dialect)
 
 

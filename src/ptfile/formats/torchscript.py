@@ -89,7 +89,7 @@ def _unescape(text: str) -> str:
 
 
 def read(archive: TorchArchive) -> Contents:
-    archive.session.facts["has_code"] = True
+    archive.session.facts.has_code = True
     module = ScriptDialect(archive, "data/").read("data.pkl")
     constants = ScriptDialect(archive, "constants/").read("constants.pkl")
     if isinstance(constants, tuple) and constants:
@@ -115,7 +115,7 @@ _OLD_TYPES = {
 
 def read_described(archive: TorchArchive) -> Contents:
     """Before 1.3, `model.json` described the modules and tensors."""
-    archive.session.facts["has_code"] = True
+    archive.session.facts.has_code = True
     record = archive.require("model.json")
     description = parse_json(archive.session.content(record), record)
     pickled, dialect = archive.record("attributes.pkl"), ArchiveDialect(archive, "tensors/")

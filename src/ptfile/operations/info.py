@@ -137,10 +137,10 @@ def _writer(checkpoint: Checkpoint) -> list[str]:
     census, facts, root = checkpoint._session.census, checkpoint._session.facts, checkpoint._root
     told = []
     if checkpoint.format == "zip":
-        if facts["old_layout"]:
+        if facts.has_old_layout:
             told.append("torch 1.4")
         else:
-            told.append("torch 2.1 or later" if facts["has_byte_order"] else "torch 1.5 to 2.0")
+            told.append("torch 2.1 or later" if facts.states_byte_order else "torch 1.5 to 2.0")
     elif checkpoint.format == "legacy":
         told.append("torch before 1.6, or a later one asked for the old container")
     elif checkpoint.format == "tar":
@@ -148,9 +148,9 @@ def _writer(checkpoint: Checkpoint) -> list[str]:
     if census.globals or census.opcodes:
         is_python_2 = not census.opcodes.isdisjoint((opcodes.SHORT_BINSTRING, opcodes.STRING))
         told += ["Python 2"] * is_python_2 + [f"pickle protocol {census.protocol or '0 or 1'}"]
-    told += ["big-endian"] * (facts.get("byte_order") == "big") + ["joblib"] * ("joblib" in facts)
-    if "zero_stage" in facts:
-        told.append(f"DeepSpeed ZeRO stage {facts['zero_stage']}")
+    told += ["big-endian"] * facts.is_big_endian + ["joblib"] * facts.is_joblib
+    if facts.zero_stage:
+        told.append(f"DeepSpeed ZeRO stage {facts.zero_stage}")
     for key, library in _LIBRARY_KEYS.items():
         if isinstance(root, dict) and key in root:
             version = root[key] if "version" in key and isinstance(root[key], str) else ""

@@ -82,7 +82,7 @@ def scan(
         display_name(source),
         format,
         **{group: tuple(names) for group, names in groups.items()},
-        has_code=bool(session.facts.get("has_code")),
+        has_code=session.facts.has_code,
         problems=tuple(dict.fromkeys(map(problem_of, session.damage))),
         weights_only=not reasons,
         reasons=tuple(reasons),

@@ -91,7 +91,7 @@ def refusals(format: str | None, session: Session, file: str) -> list[str]:
     reasons = [str(error) for error in session.damage]
     if format is None:
         return reasons
-    if session.wrappers or not facts.get("is_one_file"):
+    if session.wrappers or not facts.is_one_file:
         reasons.append("torch.load opens neither folders, wrapped files nor files in parts")
     elif format == "safetensors":
         if not file.endswith(".safetensors"):
@@ -99,7 +99,7 @@ def refusals(format: str | None, session: Session, file: str) -> list[str]:
         return reasons
     elif format not in ("zip", "legacy"):
         reasons.append(f"weights_only=True does not accept the {format} container")
-    elif format == "zip" and (facts["old_layout"] or not facts["is_laid_out_for_torch"]):
+    elif format == "zip" and (facts.has_old_layout or not facts.is_laid_out_for_torch):
         reasons.append("torch needs every record under one top folder, with data/ and a version")
     elif format == "legacy" and "torch.storage.UntypedStorage" in census.globals:
         reasons.append("torch cannot read an untyped storage from the legacy container")

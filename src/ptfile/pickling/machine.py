@@ -85,7 +85,7 @@ class Machine:
     def __init__(self, stream: Stream, dialect: Dialect, work: Allowance, census: Census) -> None:
         self.stream, self.dialect, self.work, self.census = stream, dialect, work, census
         self.guards = Guards(work)
-        self._may_shortcut = True
+        self._may_shortcut, self._has_warned = True, False
         self._reset()
 
     def _reset(self) -> None:
@@ -313,7 +313,8 @@ class Machine:
                     is_safe = isinstance(name, str) and not origins.is_dunder(name)
                     if is_safe and not hasattr(type(target), name):
                         vars(target)[name] = value
-                    elif isinstance(name, str):
+                    elif isinstance(name, str) and not self._has_warned:
+                        self._has_warned = True
                         what = f"the attribute {quoted(name)} of a {type(target).__name__}"
                         warn(f"{self.stream.source.name}: left out {what}, which would change it")
         elif state is None:

@@ -76,7 +76,7 @@ class Source:
         return None
 
     def expect_many_reads(self) -> None:
-        """A hint that most of the source is about to be read, in small pieces."""
+        """A hint that most of the source is about to be read, piece by piece."""
 
     def close(self) -> None:
         self.closed = True
@@ -110,8 +110,15 @@ class StreamSource(Source):
     def __init__(self, stream: BinaryIO, name: str) -> None:
         self._stream, self._start, self._lock = stream, stream.tell(), threading.Lock()
         stream.seek(0, io.SEEK_END)
-        self.name, self.size = name, max(stream.tell() - self._start, 0)
-        stream.seek(self._start)
+        if self._start >= (end := stream.tell()):  # it was just written, and not rewound
+            self._start = 0
+        self.name, self.size = name, end - self._start
+
+    def close(self) -> None:
+        with self._lock:
+            if not self.closed and not getattr(self._stream, "closed", False):
+                self._stream.seek(self._start)  # so that it can be opened again
+            super().close()
 
     def _fill(self, offset: int, view: memoryview) -> None:
         with self._lock:

@@ -9,6 +9,7 @@ import io
 import os
 import threading
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import repeat
 from typing import Any
 
@@ -17,7 +18,10 @@ from ptfile.sources.base import MemorySource, Source
 
 MOST_OPEN_FILES = 48  # of one checkpoint; macOS gives a process 256
 SPOOL_IN_MEMORY = 1 << 20
-POSITIONAL_READS = hasattr(os, "preadv")
+
+
+def _reads_by_position() -> bool:
+    return hasattr(os, "preadv") and hasattr(os, "pread")  # Windows has neither
 
 
 class DescriptorPool:
@@ -79,7 +83,7 @@ class FileSource(Source):
         file = self._acquire()
         try:
             while len(view):
-                if POSITIONAL_READS:
+                if _reads_by_position():
                     count = os.preadv(file.fileno(), [view[: 1 << 30]], offset)
                 else:
                     with self._lock:
@@ -92,7 +96,7 @@ class FileSource(Source):
             self._done()
 
     def _get(self, offset: int, length: int) -> bytes:
-        if POSITIONAL_READS and length < 1 << 30:
+        if _reads_by_position() and length < 1 << 30:
             file = self._acquire()
             try:
                 data = os.pread(file.fileno(), length, offset)
@@ -103,7 +107,7 @@ class FileSource(Source):
         return super()._get(offset, length)
 
     def read_many(self, offsets: range, length: int) -> bytes:
-        if POSITIONAL_READS:
+        if _reads_by_position():
             file = self._acquire()
             try:
                 data = b"".join(map(os.pread, repeat(file.fileno()), repeat(length), offsets))
@@ -112,6 +116,11 @@ class FileSource(Source):
             if len(data) == len(offsets) * length:
                 return data
         return super().read_many(offsets, length)
+
+    def expect_many_reads(self) -> None:
+        with self._lock, suppress(OSError):
+            if self._file is not None and hasattr(os, "posix_fadvise"):  # widens the read-ahead
+                os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
 
     def map(self) -> Any:
         import mmap

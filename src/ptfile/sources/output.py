@@ -127,7 +127,7 @@ def _open_unnamed(folder: str) -> io.FileIO | None:
     if not hasattr(os, "O_TMPFILE") or not os.path.isdir("/proc/self/fd"):
         return None
     try:
-        return io.FileIO(os.open(folder, os.O_TMPFILE | os.O_WRONLY | os.O_CLOEXEC, 0o666), "w")
+        return io.FileIO(os.open(folder, os.O_TMPFILE | os.O_RDWR | os.O_CLOEXEC, 0o666), "w")
     except OSError:
         return None
 
@@ -137,6 +137,14 @@ def _link(descriptor: int, path: str) -> None:
     folder = os.open("/proc/self/fd", os.O_RDONLY)
     try:
         os.link(str(descriptor), path, src_dir_fd=folder, follow_symlinks=True)
+    except OSError:  # some sandboxes allow unnamed files, but not naming them
+        import shutil
+
+        with open(descriptor, "rb", closefd=False) as unnamed, open(path, "xb") as named:
+            unnamed.seek(0)
+            shutil.copyfileobj(unnamed, named)
+            named.flush()
+            os.fsync(named.fileno())
     finally:
         os.close(folder)
 

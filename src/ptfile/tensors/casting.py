@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from functools import cache
+from typing import Any
+
 import numpy as np
 
 from ptfile.dtypes import DType, numpy_dtype
 from ptfile.tensors.base import Array
-from ptfile.tensors.windows import new_array
+from ptfile.tensors.windows import bits_of, new_array
 
 STEP = 1 << 16  # elements at a time, so that the intermediate arrays stay in the cache
 
@@ -27,6 +30,8 @@ def cast(array: Array, dtype: DType) -> tuple[Array, int]:
     """The array as `dtype`, and how many finite values were too large for it."""
     if array.dtype == numpy_dtype(dtype):
         return array, 0
+    if array.itemsize == 2 and array.size > STEP:
+        return _by_table(array, dtype)
     out, overflows = new_array(array.shape, dtype), 0
     source, target = array.reshape(-1), out.reshape(-1)
     threshold = _OVERFLOWS_FROM.get(dtype.name)
@@ -43,6 +48,32 @@ def cast(array: Array, dtype: DType) -> tuple[Array, int]:
                 overflows += int(np.count_nonzero(too_large & np.isfinite(part)))
             _store(single, target[start : start + STEP], dtype)
     return out, overflows
+
+
+def _by_table(array: Array, dtype: DType) -> tuple[Array, int]:
+    """Looking a 16-bit value up is several times as fast as NumPy's conversion of it."""
+    table, too_large = _table(array.dtype, dtype)
+    out, overflows = new_array(array.shape, dtype), 0
+    source, target = bits_of(array).reshape(-1), bits_of(out).reshape(-1)
+    for start in range(0, source.size, STEP):
+        part = source[start : start + STEP]
+        table.take(part, out=target[start : start + STEP], mode="wrap")
+        magnitudes = part & np.uint16(0x7FFF)
+        if too_large and magnitudes.max() >= too_large.start:
+            overflows += int(
+                np.count_nonzero((magnitudes >= too_large.start) & (magnitudes < too_large.stop))
+            )
+    return out, overflows
+
+
+@cache
+def _table(source: np.dtype[Any], dtype: DType) -> tuple[Array, range]:
+    """The result for each bit pattern, and the patterns of the positive values that overflow."""
+    values = np.arange(1 << 16).astype(np.uint16).view(source)
+    table, overflows = cast(values, dtype)
+    with np.errstate(all="ignore"):
+        finite = int(np.count_nonzero(np.isfinite(values[: 1 << 15].astype(np.float32))))
+    return bits_of(table), range(finite - overflows // 2, finite)
 
 
 def _store(single: Array, target: Array, dtype: DType) -> None:

@@ -84,6 +84,7 @@ class Loader:
     def _read_large(self, record: Record, users: list[StridedTensor]) -> Iterator[Job]:
         if not (record.source.remote and record.is_stored):
             record.locate()  # nothing is allocated for a record that is not really there
+            record.source.expect_many_reads()
         start, stop = 0, record.nbytes
         if self._fills(record, users):
             target = self.arrays[id(users[0])] = new_array(users[0].shape, users[0].dtype)
