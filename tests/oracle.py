@@ -2,6 +2,7 @@
 
 import io
 
+import ml_dtypes
 import numpy as np
 import torch
 from hypothesis import strategies as st
@@ -10,6 +11,8 @@ from torch import nn
 from ptfile.dtypes import TORCH_DTYPES
 
 DENSE = [name for name, dtype in TORCH_DTYPES.items() if dtype.kind in "biufc"]
+if not hasattr(ml_dtypes, "complex32"):  # its oldest release that ptfile supports
+    DENSE.remove("complex32")
 CLASSIC = [name for name in DENSE if TORCH_DTYPES[name]._storage]
 
 

@@ -1,5 +1,6 @@
 """What the tests share that needs no torch: small good files, ways to damage them, the command."""
 
+import inspect
 import io
 import os
 import pickle
@@ -104,7 +105,9 @@ class CountingFile(io.BytesIO):
 
 def run(*words, status=0, input=None):
     """Run the command in this process, and return its stdout and stderr."""
-    result = CliRunner().invoke(cli, list(map(str, words)), input=input, catch_exceptions=False)
+    is_old_click = "mix_stderr" in inspect.signature(CliRunner).parameters
+    runner = CliRunner(mix_stderr=False) if is_old_click else CliRunner()
+    result = runner.invoke(cli, list(map(str, words)), input=input, catch_exceptions=False)
     assert result.exit_code == status, result.output
     return result.stdout, result.stderr
 

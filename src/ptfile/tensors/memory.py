@@ -132,11 +132,9 @@ def is_view_of_memory(tensor: StridedTensor) -> bool:
 def _as_array(tensor: StridedTensor, buffer: Array) -> Array:
     if not is_view_of_memory(tensor) or not tensor.size:
         return tensor.numpy()
-    size = tensor.dtype.itemsize
+    size, dtype = tensor.dtype.itemsize, numpy_dtype(tensor.dtype)
     strides = [stride * size for stride in tensor.strides]
     try:
-        return np.ndarray(
-            tensor.shape, numpy_dtype(tensor.dtype), buffer, tensor.offset * size, strides
-        )
+        return np.ndarray(tensor.shape, dtype, buffer, tensor.offset * size, strides)
     except ValueError as error:
         raise tensor._blame(UnsupportedError(f"NumPy cannot make this array: {error}")) from None

@@ -28,8 +28,9 @@ _SWAP_ON_THIS_HOST = SWAP if sys.byteorder == "big" else 0
 
 
 def new_array(shape: Shape, dtype: DType, *, zeros: bool = False) -> Array:
+    array_dtype = numpy_dtype(dtype)
     try:
-        return (np.zeros if zeros else np.empty)(shape, numpy_dtype(dtype))
+        return (np.zeros if zeros else np.empty)(shape, array_dtype)
     except ValueError as error:  # NumPy 1 allows 32 axes
         raise UnsupportedError(f"NumPy cannot make an array of this shape: {error}") from None
 
