@@ -84,6 +84,11 @@ def warn(message: str) -> None:
     warnings.warn(printable(message), FileWarning, stacklevel=level)
 
 
+def check_choice(option: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise UsageError(f"{option} must be one of {', '.join(choices)}, not {value!r}")
+
+
 def require(module: str, purpose: str, package: str = "") -> Any:
     """Import an optional package, or say how to install it."""
     try:

@@ -27,12 +27,7 @@ Examples:
 @options.filters
 @click.option("--atol", type=float, default=0.0, help="Absolute tolerance.")
 @click.option("--rtol", type=float, default=0.0, help="Tolerance relative to B.")
-@click.option(
-    "--sort",
-    type=click.Choice(SORT_FIELDS),
-    metavar="FIELD",
-    help=f"One of {', '.join(SORT_FIELDS)}.",
-)
+@options.sort(SORT_FIELDS)
 @options.all_tensors
 @options.common
 @options.threads

@@ -24,6 +24,11 @@ def together(*decorators: Decorator) -> Decorator:
     return apply
 
 
+def sort(fields: tuple[str, ...]) -> Decorator:
+    help = f"One of {', '.join(fields)}."
+    return click.option("--sort", type=click.Choice(fields), metavar="FIELD", help=help)
+
+
 def assignments(texts: tuple[str, ...], option: str) -> dict[str, str]:
     for text in texts:
         if "=" not in text:  # not echoed: it may be a secret

@@ -28,12 +28,7 @@ _MEASURES, _COUNTS, _BARS = (
 @click.argument("file", type=options.PATH)
 @options.key
 @options.filters
-@click.option(
-    "--sort",
-    type=click.Choice(SORT_FIELDS),
-    metavar="FIELD",
-    help=f"One of {', '.join(SORT_FIELDS)}.",
-)
+@options.sort(SORT_FIELDS)
 @options.all_tensors
 @options.common
 @options.threads

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ptfile.errors import Error, UsageError
+from ptfile.errors import Error, UsageError, check_choice
 from ptfile.formats.writing import Segment, cannot_hold, tensors_in
 from ptfile.limits import Limits
 from ptfile.tensors.adapters import as_tensor
@@ -21,8 +21,7 @@ def choose_format(format: str | None, target_name: str) -> str:
     if format is None:
         suffix = target_name.rpartition(".")[2].lower()
         return suffix if suffix in FLAT_FORMATS else "zip"
-    if format not in FORMATS:
-        raise UsageError(f"format must be one of {', '.join(FORMATS)}, not {format!r}")
+    check_choice("format", format, FORMATS)
     return format
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from ptfile import checkpoint as checkpoints
 from ptfile.checkpoint import Checkpoint
-from ptfile.errors import UsageError, warn
+from ptfile.errors import UsageError, check_choice, warn
 from ptfile.limits import Limits
 from ptfile.operations.reports import Report, sorted_by, strict
 from ptfile.operations.show import DEEPEST_JSON
@@ -99,8 +99,8 @@ def diff(
 
     `key` takes the same subtree of both; `key_a` and `key_b` take one of each.
     """
-    if sort not in (None, *SORT_FIELDS):
-        raise UsageError(f"sort must be one of {', '.join(SORT_FIELDS)}, not {sort!r}")
+    if sort is not None:
+        check_choice("sort", sort, SORT_FIELDS)
     if not (atol >= 0 and rtol >= 0):
         raise UsageError("atol and rtol must not be negative")
     options: Any = {"member": member, "limits": limits, "storage_options": storage_options}

@@ -9,7 +9,7 @@ from typing import Any
 
 from ptfile.checkpoint import Checkpoint
 from ptfile.collector import CollectorPaused
-from ptfile.errors import Error, UsageError, require, warn
+from ptfile.errors import Error, check_choice, require, warn
 from ptfile.formats import opener
 from ptfile.limits import Limits
 from ptfile.sources import jobs
@@ -50,8 +50,7 @@ def load(
     Tensors that share a storage share memory. `mmap=True` maps the file copy-on-write, and skips
     the tensors' checksums unless `verify=True`. `framework` may be "torch" or "jax".
     """
-    if framework not in FRAMEWORKS:
-        raise UsageError(f"framework must be one of {', '.join(FRAMEWORKS)}, not {framework!r}")
+    check_choice("framework", framework, FRAMEWORKS)
     jobs.thread_count(threads)
     if framework != "numpy":
         require(framework, f'framework="{framework}"')

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ptfile import checkpoint as checkpoints
-from ptfile.errors import Error, UsageError
+from ptfile.errors import Error, check_choice
 from ptfile.limits import Limits
 from ptfile.operations.reports import Report, sorted_by
 from ptfile.sources.jobs import Job, Progress
@@ -78,8 +78,8 @@ def stats(
     progress: Progress | None = None,
 ) -> StatsReport:
     """Measure every tensor. `sort` names a field; the largest come first, or for min the least."""
-    if sort not in (None, *SORT_FIELDS):
-        raise UsageError(f"sort must be one of {', '.join(SORT_FIELDS)}, not {sort!r}")
+    if sort is not None:
+        check_choice("sort", sort, SORT_FIELDS)
     options: Any = {"member": member, "limits": limits, "storage_options": storage_options}
     with checkpoints.open(source, key=key, all_tensors=all_tensors, **options) as checkpoint:
         chosen = checkpoint._filtered(include, exclude)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from ptfile.errors import Error
+from ptfile.errors import Error, UsageError
 from ptfile.sources.locations import display_name, without_secrets
 from ptfile.text import shorten
 
@@ -30,6 +30,11 @@ class Transient(Exception):
     def __init__(self, what: str, wait: float = 0.0) -> None:
         super().__init__(what)
         self.wait = wait
+
+
+def read_only(url: str) -> UsageError:
+    problem = "a web server cannot be written to; use an object store"
+    return UsageError(problem, file=display_name(url))
 
 
 def for_status(status: int, retry_after: str = "") -> Exception:

@@ -7,10 +7,9 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from ptfile.errors import UsageError
-from ptfile.sources.locations import StorageOptions, display_name
+from ptfile.sources.locations import StorageOptions
 from ptfile.sources.output import Output
-from ptfile.sources.remote.failures import retrying
+from ptfile.sources.remote.failures import read_only, retrying
 from ptfile.sources.remote.stores import store_for
 
 LEAST_PART, MOST_PARTS = 8 << 20, 9000  # S3 takes 10,000 parts
@@ -21,8 +20,7 @@ class Upload(Output):
 
     def __init__(self, url: str, options: StorageOptions) -> None:
         if url.startswith(("http://", "https://")):
-            problem = "a web server cannot be written to; use an object store"
-            raise UsageError(problem, file=display_name(url))
+            raise read_only(url)
         self._url, self._store = url, store_for(url, options)
         self._path = self._aside = self._store.path(url)
         if not self._store.commits_late:

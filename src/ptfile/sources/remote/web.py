@@ -10,10 +10,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import quote
 
-from ptfile.errors import UsageError, require, warn
+from ptfile.errors import require, warn
 from ptfile.sources.files import spool
 from ptfile.sources.locations import display_name
-from ptfile.sources.remote.failures import RemoteError, Transient, for_status, retrying
+from ptfile.sources.remote.failures import RemoteError, Transient, for_status, read_only, retrying
 from ptfile.sources.remote.stores import Reply, Store, ranged_reply
 
 CONNECT_SECONDS, SILENT_SECONDS = 20, 60
@@ -93,9 +93,7 @@ class WebStore(Store):
             raise Transient("a short reply")
 
     def exists(self, url: str) -> bool:
-        raise UsageError(
-            "a web server cannot be written to; use an object store", file=display_name(url)
-        )
+        raise read_only(url)
 
     def files(self, url: str) -> None:
         return None
