@@ -17,7 +17,8 @@ from ptfile.operations import receipts
 
 CONFIG = {"model_type": "toy", "torch_dtype": "float32", "layers": 2}
 WEIGHTS = {"a.weight": torch.arange(6.0).reshape(2, 3) / 7, "b.weight": torch.ones(40)}
-SIDE = {"tokenizer.json": b"\xef\xbb\xbf{}\r\n", "LICENSE": b"", "extra/notes.txt": b"hello"}
+TEMPLATE = "additional_chat_templates/tools.jinja"
+SIDE = {"tokenizer.json": b"\xef\xbb\xbf{}\r\n", "LICENSE": b"", TEMPLATE: b"hello"}
 DIFFUSION = "diffusion_pytorch_model.safetensors"
 
 
@@ -124,7 +125,7 @@ def test_every_kind_of_source_gives_the_same_folder(kind, make):
             with pytest.warns(ptfile.FileWarning, match="cannot be listed"):
                 url = f"http://127.0.0.1:{server.server_port}/m/"
                 ptfile.convert(url, "out/", dtype="bfloat16")
-        expected.pop("extra/notes.txt", None)
+        expected.pop(TEMPLATE, None)
     elif kind == "links":
         os.makedirs("hub/blobs")
         shutil.copytree("m", "hub/snapshots/main", copy_function=link_to_blob)
@@ -141,7 +142,7 @@ def test_every_kind_of_source_gives_the_same_folder(kind, make):
 def test_one_file_brings_only_what_surely_belongs_to_it():
     lay(model(), {"taxes.pdf": b"x", "other.pt": WEIGHTS})
     ptfile.convert("m/model.safetensors", "a/")
-    assert set(held("a")) == {"model.safetensors", "config.json", "tokenizer.json", "LICENSE"}
+    assert set(held("a")) == {"model.safetensors", "config.json", *SIDE}
     with pytest.warns(ptfile.FileWarning, match="beside it is not copied"):
         ptfile.convert("m/other.pt", "b/")
     assert set(held("b")) == {"model.safetensors"}

@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import re
 import shutil
 import zipfile
 from fractions import Fraction
@@ -11,9 +12,20 @@ from pathlib import Path
 import fsspec
 import pytest
 from support import quiet, run
-from test_model_folders import CONFIG, SIDE, WEIGHTS, config_of, held, lay, model, pipeline
+from test_model_folders import (
+    CONFIG,
+    SIDE,
+    TEMPLATE,
+    WEIGHTS,
+    config_of,
+    held,
+    lay,
+    model,
+    pipeline,
+)
 
 import ptfile
+from ptfile.operations.models.loader_files import is_tokenizer_file
 
 POSIX = pytest.mark.skipif(os.name == "nt", reason="needs links and names that Windows lacks")
 USUAL = {"config.json", "model.safetensors", *SIDE}
@@ -24,22 +36,81 @@ def fates(report):
     return {change.name: change.detail for change in report.changes if change.kind == "file"}
 
 
-def test_private_and_bulky_files_are_left_out_and_unknown_ones_copied():
-    private = ["hf_token.txt", "Credentials.json", "id_rsa", "certs/server.pem", "prod.env"]
-    data = ["train.jsonl", "data/a.parquet", "data/b.arrow", "train.bin"]
-    ordinary = ["notes.txt", "modeling_x.py", "x.model", "spm.bin", "assets/x.bin", "assets/a.txt"]
-    ordinary += ["tokens.txt", "added_tokens.json", "tokenizer.jsonl", "train_results.json"]
-    others = ["venv/lib/x.py", "openvino/openvino_model.bin", "openvino/openvino_model.xml"]
-    report = ptfile.convert(
-        lay(model(), dict.fromkeys(private + data + ordinary + others, b"x")), "out/"
+PRIVATE = ["run.sh", "train.py", "Untitled.ipynb", "slurm-1.out", "args.json", "openai_key.txt"]
+PRIVATE += ["hf_token.txt", ".env", "train_config.json", "tokens.txt", "tokenizer_training.log"]
+
+
+@pytest.mark.parametrize("source", ["m", "m/model.safetensors", "a.zip"])
+def test_only_what_a_loader_reads_is_copied_and_the_rest_is_listed(source):
+    read = ["generation_config.json", "README.md", "LICENSE-MODEL", "Notice.txt", "qwen.tiktoken"]
+    read += ["additional_chat_templates/tools.jinja", "qformer_tokenizer/vocab.txt", "merges.txt"]
+    below = ["data/a.csv", "wandb/run-1/files/config.json", "venv/lib/README.md"]
+    lay(model(), dict.fromkeys(PRIVATE + read + below, b"x"))
+    shutil.make_archive("a", "zip", ".", "m")
+    report = ptfile.convert(source, "out/")
+    assert set(held("out")) == USUAL | set(read)
+    assert {
+        name: fate for name, fate in fates(report).items() if fate != "copied"
+    } == dict.fromkeys([*PRIVATE, "data/", "wandb/", "venv/"], "left out: no loader reads it")
+
+
+def test_each_file_of_transformers_tokenizers_is_a_side_file():
+    import transformers
+
+    code = "".join(p.read_text() for p in Path(transformers.__path__[0]).rglob("tokenization_*.py"))
+    tables = re.findall(r"VOCAB_FILES_NAMES = \{(.*?)\}", code, re.DOTALL)
+    names = set(re.findall(r': "([^"]+)"', "".join(tables)))
+    assert "spiece.model" in names and all(map(is_tokenizer_file, names))
+
+
+@pytest.mark.parametrize(
+    ("globs", "added"),
+    [
+        ("*.sh", {"run.sh"}),
+        ("**/*.sh", {"run.sh", "tools/a.sh", "tools/deep/b.sh"}),
+        (["tools", ".env"], {"tools/a.sh", "tools/deep/b.sh", ".env"}),
+        ("*", {"run.sh", "tools/a.sh", "tools/deep/b.sh", "labels.pkl"}),
+    ],
+)
+def test_copy_adds_files_as_a_shell_would_match_them(globs, added):
+    others = ["run.sh", "tools/a.sh", "tools/deep/b.sh", "tools/.key.sh", ".env"]
+    lay(model(), dict.fromkeys(others, b"x") | {"labels.pkl": pickle.dumps([])})
+    ptfile.convert("m", "out/", copy=globs, max_shard_size=100)
+    assert {name for name in held("out") if not name.startswith("model")} == (
+        USUAL - {"model.safetensors"} | added
     )
-    assert set(held("out")) == USUAL | set(ordinary)
-    assert {name: fate for name, fate in fates(report).items() if fate != "copied"} == {
-        **dict.fromkeys(private, "left out: private"),
-        **dict.fromkeys(data, "left out: a data set"),
-        "venv/": "left out: installed packages",
-        "openvino/": "left out: other weights",
+    assert "model.safetensors" not in held("out")
+
+
+def test_a_copy_that_can_copy_nothing_is_an_error():
+    assert "matches nothing" in run("convert", model(), "out/", "--copy", "*.sh", status=2)[1]
+    assert "with a slash" in run("convert", "m", "out.pt", "--copy", "LICENSE", status=2)[1]
+    assert os.listdir() == ["m"]
+
+
+def test_the_code_of_a_custom_model_is_copied_with_what_it_imports():
+    auto_map = {"AutoModel": "me/toy--modeling.Toy", "AutoConfig": "../train.Config"}
+    code = {
+        "modeling.py": b"import train\nfrom .layers.core import A\nfrom . import (\n  ops as o,\n)",
+        "layers/core.py": b"if True:\n    from ..shared import b  # , train\nfrom ...up import c",
+        "ops.py": b"from .modeling import Toy",
+        "shared.py": b"",
+        "words.py": b'VOCAB_FILES_NAMES = {"vocab_file": "world.txt"}',
+        "world.txt": b"a",
     }
+    tokenizer = {"tokenizer_config.json": {"auto_map": {"AutoTokenizer": ["words.Words", None]}}}
+    lay(model(config=CONFIG | {"auto_map": auto_map}), code | tokenizer | {"train.py": b"secret"})
+    lay(".", {"up.py": b"secret", "train.py": b"secret"})
+    ptfile.convert("m", "out/")
+    assert set(held("out")) == {*USUAL, *code, *tokenizer}
+
+
+def test_the_code_that_a_pipeline_names_is_copied():
+    index = json.loads(Path(pipeline(), "model_index.json").read_text())
+    index |= {"_class_name": ["my_pipeline", "P"], "unet": ["my_unet", "U"]}
+    code = dict.fromkeys(["my_pipeline.py", "unet/my_unet.py", "unet/train.py", "train.py"], b"")
+    ptfile.convert(lay("p", code | {"model_index.json": index}), "out/")
+    assert {name for name in held("out") if ".py" in name} == {"my_pipeline.py", "unet/my_unet.py"}
 
 
 @pytest.mark.parametrize("source", ["m", "a.zip", "m/model.safetensors"])
@@ -55,9 +126,9 @@ def test_no_name_gets_a_pickle_or_weights_copied(source):
         shutil.make_archive("a", "zip", ".", "m")
     member = ["--member", "m/model.safetensors"] if source == "a.zip" else []
     _, told = run("convert", source, "out/", *member)
-    assert set(held("out")) == (USUAL if source == "m" else USUAL - {"extra/notes.txt"})
+    assert set(held("out")) == USUAL
     warning = next(line for line in told.splitlines() if "as a pickle" in line)
-    assert all(name in warning for name in (pickles if source == "m" else ["vocab.txt"]))
+    assert all(name in warning for name in ("vocab.txt", "merges.txt"))
     assert source != "m" or "not read ('tokenizer.model', 'vocab_head.safetensors')" in told
 
 
@@ -65,9 +136,9 @@ def test_no_name_gets_a_pickle_or_weights_copied(source):
 def test_links_are_followed_only_within_the_folder_and_its_parts():
     pipeline(), lay("home", {"note": b"private", "data/rows": b"private"}), lay("p", {".env": b"x"})
     os.rename("p/vae", "vae"), os.rename("p/text_encoder/model.safetensors", "home/w")
-    refused = {"NOTICE": "../home/note", "data": "../home/data", "unet/extra": "../../home"}
-    refused |= {"notes.txt": ".env", "unet/loop": ".."}
-    followed = {"vae": "../vae", "a.json": "unet/config.json", "unet/sub": "../scheduler"}
+    refused = {"NOTICE": "../home/note", "README.md": ".env", "unet/LICENSE": "../../home/note"}
+    followed = {"vae": "../vae", "generation_config.json": "unet/config.json"}
+    followed |= {"data": "../home/data", "unet/loop": ".."}
     for link, end in (
         refused | followed | {"text_encoder/model.safetensors": "../../home/w"}
     ).items():
@@ -76,7 +147,7 @@ def test_links_are_followed_only_within_the_folder_and_its_parts():
         report = ptfile.convert("p", "out/")
     assert {name for name, fate in fates(report).items() if "link" in fate} == set(refused)
     assert all(any(name in str(w.message) for w in caught) for name in refused)
-    assert {"vae/config.json", "a.json", "unet/sub/scheduler_config.json"} < set(held("out"))
+    assert {"vae/config.json", "generation_config.json"} < set(held("out"))
     assert b"private" not in held("out").values()
     os.symlink("../home/note", f"{model()}/NOTICE")
     with pytest.warns(ptfile.FileWarning, match="leads out of the folder: 'NOTICE'"):
@@ -114,9 +185,9 @@ def test_a_target_that_holds_an_adapter_is_told():
 def test_the_terminal_has_a_line_for_each_fate(options):
     lay(model(), {"optimizer.pt": WEIGHTS, "hf_token.txt": b"x"}), lay("out", {"LICENSE": b"mine"})
     assert {
-        "copied: 'config.json', 'extra/notes.txt', 'tokenizer.json'",
+        f"copied: '{TEMPLATE}', 'config.json', 'tokenizer.json'",
         "kept (the target has its own): 'LICENSE'",
-        "left out (private): 'hf_token.txt'",
+        "left out (no loader reads it): 'hf_token.txt'",
         "left out (training state): 'optimizer.pt'",
     } < set(run("convert", "m", "out/", *options)[1].splitlines())
 
@@ -143,19 +214,19 @@ def test_only_a_models_config_is_taken_from_above_its_weights():
 @POSIX
 @pytest.mark.parametrize("name", ["1:1 notes.txt", "\\x", "modules.json", "model_index.json"])
 def test_an_odd_side_file_is_copied_and_listed_after_the_weights(name):
-    report = ptfile.convert(lay(model(), {name: b'["a"]'}), "out", max_shard_size=100)
+    report = ptfile.convert(lay(model(), {name: b'["a"]'}), "out", max_shard_size=100, copy=name)
     assert held("out")[name] == b'["a"]' and report.shards == 2
     assert all("model-0000" in path for path in report.outputs[:2])
 
 
 @pytest.mark.parametrize(
-    "name", ["a/" * 1200 + "x.txt", "x" * 300, "extra", "../../x.txt"], ids=len
+    "name", ["a/" * 1200 + "x.txt", "x" * 300, "additional_chat_templates", "../../x.txt"], ids=len
 )
 def test_a_member_that_can_be_no_file_of_the_target_is_left_out(name):
     with zipfile.ZipFile(shutil.make_archive("a", "zip", model()), "a") as archive:
         archive.writestr(name, b"x")
     with quiet():
-        report = ptfile.convert("a.zip", "out/")
+        report = ptfile.convert("a.zip", "out/", copy=name)
     assert set(held("out")) == USUAL
     assert sum(fate.startswith("left out") for fate in fates(report).values()) == 1
 
@@ -163,7 +234,9 @@ def test_a_member_that_can_be_no_file_of_the_target_is_left_out(name):
 @POSIX
 def test_a_name_that_a_url_cannot_hold_is_told(tmp_path):
     with pytest.warns(ptfile.FileWarning, match=r"'what\?.txt' is left out"):
-        ptfile.convert(lay(model(), {"what?.txt": b"x"}), f"memory://{tmp_path.name}/")
+        ptfile.convert(
+            lay(model(), {"what?.txt": b"x"}), f"memory://{tmp_path.name}/", copy="*.txt"
+        )
     found = fsspec.filesystem("memory").find(tmp_path.name)
     assert {path.split("/", 2)[2] for path in found} == USUAL
 
@@ -172,12 +245,12 @@ def test_out_dir_renews_and_removes_its_own_copies_file_by_file():
     model(), run(*OUT_DIR)
     lay("out/m", {"README.md": b"card", "LICENSE": b"mine"})
     lay("m", {"config.json": CONFIG | {"layers": 4}, "tokenizer.json": {"new": 1}})
-    shutil.rmtree("m/extra")
+    shutil.rmtree("m/additional_chat_templates")
     assert "its own 'LICENSE'" in run(*OUT_DIR)[1]
     found = held("out/m")
     assert config_of("out/m")["layers"] == 4 and json.loads(found["tokenizer.json"]) == {"new": 1}
     assert (found["README.md"], found["LICENSE"]) == (b"card", b"mine")
-    assert not os.path.exists("out/m/extra")
+    assert not os.path.exists("out/m/additional_chat_templates")
     told = run(*OUT_DIR)[1]
     assert "skipped" in told and "its own 'LICENSE'" in told
 

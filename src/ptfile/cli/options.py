@@ -133,6 +133,9 @@ writing = together(
         "--config", metavar="KEY=VALUE", multiple=True, help="Edit a model folder's config.json."
     ),
     click.option(
+        "--copy", metavar="GLOB", multiple=True, help="Also copy these files into a model folder."
+    ),
+    click.option(
         "--format",
         type=click.Choice(list(WRITABLE)),
         metavar="NAME",

@@ -22,7 +22,7 @@ from ptfile.operations.lora.folding import Folding
 from ptfile.operations.maps.applying import Remapping
 from ptfile.operations.models.model_config import config_edits
 from ptfile.operations.reports import Change
-from ptfile.operations.request import Tied, checked_request
+from ptfile.operations.request import Tied, checked_request, copy_globs
 from ptfile.operations.rules import Rules
 from ptfile.sources.jobs import Progress, thread_count
 from ptfile.sources.locations import Location, StorageOptions
@@ -55,6 +55,7 @@ def convert(
     objects: Literal["plain", "keep"] = "plain",
     metadata: Mapping[str, str] | None = None,
     config: Rules = None,
+    copy: Globs = None,
     format: WritableFormat | None = None,
     dry_run: bool = False,
     force: bool = False,
@@ -97,6 +98,7 @@ def convert(
         objects: Turn objects into "plain" data, or "keep" them as they were read.
         metadata: Strings for the header of a safetensors file.
         config: Rules, each "KEY=VALUE" or a pair, for the config.json of a model folder.
+        copy: Globs for further files of the source's folder, besides those that loaders read.
         format: By default after the target's suffix, or safetensors in a folder. With kept
             objects and the source's suffix, the source's container.
         dry_run: Report what would be written, and write nothing.
@@ -153,6 +155,7 @@ def convert(
             renaming=Renaming(strip_prefix, rename, reindex),
             reshaping=Reshaping(transpose, densify),
             config=config_edits(config, request),
+            copy=copy_globs(copy, request),
             dry_run=dry_run,
             force=force,
             limits=limits,

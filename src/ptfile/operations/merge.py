@@ -24,7 +24,7 @@ from ptfile.operations.converting.summing import summed, unshared
 from ptfile.operations.edits import Draft, Scene
 from ptfile.operations.inputs import Input, name_of
 from ptfile.operations.models.model_config import config_edits
-from ptfile.operations.request import Tied, checked_request
+from ptfile.operations.request import Tied, checked_request, copy_globs
 from ptfile.operations.rules import Rules
 from ptfile.sources.jobs import Progress, thread_count
 from ptfile.sources.locations import Location, StorageOptions
@@ -60,6 +60,7 @@ def merge(
     objects: Literal["plain", "keep"] = "plain",
     metadata: Mapping[str, str] | None = None,
     config: Rules = None,
+    copy: Globs = None,
     format: WritableFormat | None = None,
     dry_run: bool = False,
     force: bool = False,
@@ -93,6 +94,7 @@ def merge(
         objects: Turn objects into "plain" data, or "keep" them as they were read.
         metadata: Strings for the header of a safetensors file.
         config: Rules, each "KEY=VALUE" or a pair, for the config.json of a model folder.
+        copy: Globs for further files of the source's folder, besides those that loaders read.
         format: By default after the target's suffix, or safetensors in a folder.
         dry_run: Report what would be written, and write nothing.
         force: Replace a target that exists.
@@ -156,6 +158,7 @@ def merge(
             renaming=Renaming(strip_prefix, rename, reindex=False),
             reshaping=Reshaping(None, densify=False),
             config=config_edits(config, request),
+            copy=copy_globs(copy, request),
             dry_run=dry_run,
             force=force,
             limits=limits,

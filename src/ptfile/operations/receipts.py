@@ -38,6 +38,7 @@ from ptfile.sources.places import Stamp
 
 # Every other option counts, so that a new one cannot be forgotten.
 _WITHOUT_EFFECT = ("dry_run", "force", "limits", "progress", "storage_options", "threads")
+_COUNTED_IF_GIVEN = ("copy",)  # version 1 of the digest has no place for these
 _RECEIPT = r"(.*/|)\.([^/]*)\.ptfile\.json"
 _NAMING_FILES = ("lora", "map")
 _LONGEST_NAME, _LARGEST_RECEIPT = 200, 16 << 20
@@ -69,7 +70,11 @@ def recipe_digest(source: Sequence[str], options: Mapping[str, Any]) -> str:
     if not all(stamp.written for _, stamp in files):
         return ""
     queries = [split_url(location)[1] for location in source if is_url(location)]
-    chosen = {name: value for name, value in options.items() if name not in _WITHOUT_EFFECT}
+    chosen = {
+        name: value
+        for name, value in options.items()
+        if name not in _WITHOUT_EFFECT and (value or name not in _COUNTED_IF_GIVEN)
+    }
     return _digest([files, queries, sorted(chosen.items())])
 
 
@@ -81,25 +86,26 @@ def _files_read(location: str, options: Mapping[str, Any]) -> list[tuple[str, St
             found = holdings.resolve(location)
             # A compressed file stands alone, and opening it would unpack all of it.
             if not (isinstance(found, Source) and codec_of(found.peek(0, HEAD))):
-                _open_all(location, opener, is_folder=options["max_shard_size"] is not None)
+                is_folder = options["max_shard_size"] is not None
+                _open_all(location, opener, options.get("copy", ()), is_folder=is_folder)
         except Error as error:  # a part of a split file; any real fault is the conversion's to tell
             if isinstance(error, OSError):
                 raise
         return _stamps(holdings.sources)
 
 
-def _open_all(location: str, opener: Opener, *, is_folder: bool) -> None:
+def _open_all(location: str, opener: Opener, copy: Sequence[str], *, is_folder: bool) -> None:
     """For a target that is a folder, also the side files and every part."""
     with warnings.catch_warnings(action="ignore", category=FileWarning):  # converting tells them
         if is_folder and opener.member is None and (parts := parts_of(location, opener)):
             for part in parts.weights:
                 parts.open(part, opener, location, None, all_tensors=False)
-            parts.side_files(opener)
+            parts.side_files(opener, copy)
             return
         checkpoint = Checkpoint(opener.open(location), opener, display_name(location), None, False)
         if is_folder:
             checkpoint._source = location
-            side_files_of(checkpoint)
+            side_files_of(checkpoint, copy)
 
 
 def _files_named(

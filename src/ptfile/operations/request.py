@@ -15,7 +15,7 @@ from ptfile.formats.layout import USUAL, Layout, checked_layout
 from ptfile.operations.suffixes import format_for
 from ptfile.sources.locations import Location, display_name, is_url, local_path
 from ptfile.text import quoted
-from ptfile.trees.patterns import Globs, as_list
+from ptfile.trees.patterns import Globs, Patterns, as_list
 from ptfile.wording import option
 
 Tied: TypeAlias = Literal["copy", "drop"]
@@ -88,6 +88,14 @@ def checked_request(
     choices = (objects, tied, floating_dtype(dtype), _checked_metadata(metadata))
     spared = tuple(as_list(keep_dtype))
     return Request(target, row, holds, *choices, folder, shard_bytes, spared, is_implied, layout)
+
+
+def copy_globs(globs: Globs, request: Request) -> list[str]:
+    listed = list(Patterns("copy", globs))
+    if listed and request.folder is None:
+        problem = "adds files to a model folder; end the target with a slash"
+        raise UsageError(f"{option('copy')} {problem}")
+    return listed
 
 
 def _ends_in_slash(target: Location) -> bool:

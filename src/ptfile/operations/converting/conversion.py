@@ -78,7 +78,7 @@ def run(source: ModelSource, job: Conversion) -> ConvertReport:
 def _as_one(source: ModelSource, job: Conversion, target: Opener) -> tuple[Model, Copies]:
     checkpoint, home = source.open("")
     is_folder = job.request.folder is not None
-    found, weights = side_files_of(home) if is_folder else (SideFiles({}, {}), "")
+    found, weights = side_files_of(home, job.copy) if is_folder else (SideFiles({}, {}), "")
     publication = Publication(job.request, found, home._opener, target, has_parts=False)
     is_edited = is_folder or job.edits or job.filters
     config = source_config(home) if is_edited else {}  # over a network it costs a request
@@ -95,7 +95,7 @@ def _part_by_part(
 ) -> tuple[Model, Copies]:
     file, narrowing = source.file, Narrowing()
     _refuse_what_needs_a_root(parts, job, file)
-    found = parts.side_files(source.opener)
+    found = parts.side_files(source.opener, job.copy)
     model = Model(file, [], [], found.other_weights())
     if not source.is_open:
         side_files.warn_of_unread(model.passed_over, file)

@@ -32,6 +32,7 @@ class Conversion(NamedTuple):
     renaming: Renaming
     reshaping: Reshaping
     config: Mapping[str, Any]
+    copy: Sequence[str]
     dry_run: bool
     force: bool
     limits: Limits | None

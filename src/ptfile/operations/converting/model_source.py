@@ -10,7 +10,7 @@ from ptfile.formats.opener import Opener
 from ptfile.operations.converting.job import Conversion
 from ptfile.operations.inputs import Input, name_of, opened
 from ptfile.operations.models.parts import Parts, parts_of
-from ptfile.operations.models.side_kinds import is_training_state
+from ptfile.operations.models.side_files import is_training_state
 
 
 class ModelSource:

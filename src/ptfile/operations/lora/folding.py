@@ -17,7 +17,7 @@ from ptfile.operations.lora.mismatch import Mismatches
 from ptfile.operations.lora.names import is_about_vocabulary, is_embedding, is_head, is_in_layer
 from ptfile.operations.lora.orientation import Orientations
 from ptfile.operations.lora.untying import untying
-from ptfile.operations.models.side_kinds import is_training_state
+from ptfile.operations.models.side_files import is_training_state
 from ptfile.operations.reports import Change
 from ptfile.sources.locations import Location, StorageOptions, display_name
 from ptfile.tensors.arithmetic import Renormed, Rounded

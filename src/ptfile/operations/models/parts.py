@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ptfile.checkpoint import Checkpoint
@@ -47,9 +48,10 @@ class Parts(NamedTuple):
         checkpoint._warn_of_surprises()
         return checkpoint
 
-    def side_files(self, opener: Opener) -> SideFiles:
+    def side_files(self, opener: Opener, copy: Sequence[str]) -> SideFiles:
         folder, entries = self.folder, [within(part, name) for part, name in self.weights.items()]
-        found = side_files.without_own_weights(side_files.of_folder(folder, self.listed), entries)
+        found = side_files.find_side_files(folder, self.listed, opener, copy)
+        found = side_files.without_own_weights(found, entries)
         for part in self.listed:
             if part in self.weights or not part:
                 continue

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -16,7 +16,6 @@ from ptfile.operations.models.model_config import (
     MODEL_DTYPES,
     Edited,
     dtype_in,
-    source_config,
 )
 from ptfile.operations.models.model_folders import (
     ADAPTER_CONFIG,
@@ -174,11 +173,11 @@ def _updated(config: Mapping[str, Any], dtype: str, entry: str, keys: Mapping[st
     return model_config.edited(config, {**wanted, **keys})
 
 
-def side_files_of(checkpoint: Checkpoint) -> tuple[SideFiles, str]:
+def side_files_of(checkpoint: Checkpoint, copy: Sequence[str]) -> tuple[SideFiles, str]:
     """With the name of the file by which its weights were found, if that is known."""
     model = folder_of(checkpoint)
     read = {record.source.name for record in checkpoint._contents.storages}
-    found = side_files.beside(model, has_code="auto_map" in source_config(checkpoint), read=read)
+    found = side_files.find_beside(model, checkpoint._opener, copy, read)
     if model is None:
         return found, ""
     weights = model.weights or usual_weights(model.folder)
