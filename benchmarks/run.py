@@ -19,8 +19,8 @@ from pathlib import Path
 import ptfile
 
 HERE = Path(__file__).parent
-sys.path.append(str(HERE.parent / "tests"))
-from webserver import WebServer  # noqa: E402
+sys.path.append(str(HERE.parent))
+from tests.webserver import WebServer  # noqa: E402
 
 WEB_DELAY = 0.05
 REFERENCE = "/numpy"  # after a contender's name: without the compiled kernels

@@ -30,19 +30,19 @@ if TYPE_CHECKING:
     from ptfile.operations.diff import DiffReport, TensorDifference, ValueDifference, diff
     from ptfile.operations.fixtures import FixturesReport, fixtures
     from ptfile.operations.hash import hash
-    from ptfile.operations.hash_reports import CheckReport, HashReport, TensorDigest
+    from ptfile.operations.hash.report import CheckReport, HashReport, TensorDigest
     from ptfile.operations.info import InfoReport, Totals, info
     from ptfile.operations.load import load
     from ptfile.operations.match import MatchReport, Origin, Rule, match
     from ptfile.operations.merge import MergeReport, merge
-    from ptfile.operations.reports import Change, Problem, Report
     from ptfile.operations.save import save
     from ptfile.operations.scan import ScanReport, scan
-    from ptfile.operations.scan_places import Place
+    from ptfile.operations.scan.places import Place
     from ptfile.operations.show import ShowReport, show
     from ptfile.operations.stats import StatsReport, TensorStats, stats
     from ptfile.operations.verify import VerifyReport, verify
     from ptfile.pickling.opaque import Opaque
+    from ptfile.reports import Change, Problem, Report
     from ptfile.tensors.base import Tensor
     from ptfile.trees.names import flatten
     from ptfile.trees.plain import plain
@@ -121,15 +121,15 @@ _HOMES = {
     "operations.diff": "DiffReport TensorDifference ValueDifference diff",
     "operations.fixtures": "FixturesReport fixtures",
     "operations.hash": "hash",
-    "operations.hash_reports": "CheckReport HashReport TensorDigest",
+    "operations.hash.report": "CheckReport HashReport TensorDigest",
     "operations.info": "InfoReport Totals info",
     "operations.load": "load",
     "operations.match": "MatchReport Origin Rule match",
     "operations.merge": "MergeReport merge",
-    "operations.reports": "Change Problem Report",
+    "reports": "Change Problem Report",
     "operations.save": "save",
     "operations.scan": "ScanReport scan",
-    "operations.scan_places": "Place",
+    "operations.scan.places": "Place",
     "operations.show": "ShowReport show",
     "operations.stats": "StatsReport TensorStats stats",
     "operations.verify": "VerifyReport verify",

@@ -11,8 +11,8 @@ from typing import Any, Self
 from ptfile import collector
 from ptfile.errors import CorruptError, Error, UnknownNameError, UsageError, warn
 from ptfile.formats.contract import Contents
-from ptfile.formats.likeness import by_name, holds_tensors
 from ptfile.formats.opener import Opener
+from ptfile.formats.sniffing import by_name, holds_tensors
 from ptfile.limits import Limits
 from ptfile.pickling import opcodes
 from ptfile.sources.folders import Folder, whole_file
@@ -103,7 +103,7 @@ def read(
         checkpoint._source = _absolute(source)
         checkpoint._warn_of_surprises(is_expected)
     except BaseException:
-        opener.holdings.close()
+        opener.open_files.close()
         raise
     return checkpoint
 
@@ -199,7 +199,7 @@ class Checkpoint(Mapping[str, Tensor]):
                 f"{self._file}: this is a DeepSpeed ZeRO stage 3 model file, whose weights are "
                 "empty placeholders; open its folder to get the real ones"
             )
-        census = self._opener.holdings.census
+        census = self._opener.open_files.census
         if "_codecs.encode" in census.globals or not census.opcodes.isdisjoint(_BYTES_OPCODES):
             values = bytes_values(self.tree)
             places = (path for path, data in values if holds_tensors(bytes(data[:SIGNS_WITHIN])))
@@ -227,7 +227,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def _is_one_file(self) -> bool:
         if is_url(path := self._path() or ""):
-            return any(held.name == self._file for held in self._opener.holdings.sources)
+            return any(held.name == self._file for held in self._opener.open_files.sources)
         return not os.path.isdir(path)
 
     def _folder(self) -> Folder | None:
@@ -235,7 +235,7 @@ class Checkpoint(Mapping[str, Tensor]):
         if (path := self._path()) is None:
             return self._within
         file = path if self._is_one_file() else child(path, "any")
-        around = self._opener.holdings.folder_around(file)
+        around = self._opener.open_files.folder_around(file)
         return around[0] if around else None
 
     def _unnamed(self) -> list[tuple[str, Tensor]]:
@@ -276,7 +276,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def close(self) -> None:
         """Give back the file. Names and shapes stay; reading a tensor is then an error."""
-        self._opener.holdings.close()
+        self._opener.open_files.close()
 
     def __enter__(self) -> Self:
         return self
@@ -310,7 +310,7 @@ class Checkpoint(Mapping[str, Tensor]):
             "all_tensors": self._all_tensors,
             "verify": self._opener.checks_crcs,
             "limits": self._opener.limits,
-            "storage_options": self._opener.holdings.storage_options,
+            "storage_options": self._opener.open_files.storage_options,
         }
         return _reopen, (self._source, options, _fingerprints(self))
 
@@ -326,7 +326,9 @@ def _absolute(source: object) -> object:
 
 
 def _fingerprints(checkpoint: Checkpoint) -> list[object]:
-    return [source.fingerprint for source in checkpoint._opener.holdings.sources if source.reopens]
+    return [
+        source.fingerprint for source in checkpoint._opener.open_files.sources if source.reopens
+    ]
 
 
 def _reopen(source: AnySource, options: dict[str, Any], fingerprints: list[object]) -> Checkpoint:

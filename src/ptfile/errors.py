@@ -20,9 +20,12 @@ class Error(Exception):
     The layer that meets a fault states the problem; the layers above add where it lies.
     """
 
-    def __init__(self, problem: str, *, file: str = "", record: str = "", tensor: str = "") -> None:
+    def __init__(
+        self, problem: str, *, advice: str = "", file: str = "", record: str = "", tensor: str = ""
+    ) -> None:
         super().__init__(problem)
-        self._problem, self._file, self._record, self._tensor = problem, file, record, tensor
+        self._problem, self._advice = problem, advice
+        self._file, self._record, self._tensor = file, record, tensor
 
     def _at(self, *, file: str = "", record: str = "", tensor: str = "") -> Self:
         self._file = self._file or file
@@ -32,7 +35,8 @@ class Error(Exception):
 
     def _again(self) -> Self:
         """A fresh copy, for a fault that is noted once and raised at every read."""
-        return type(self)(self._problem, file=self._file, record=self._record, tensor=self._tensor)
+        twin = type(self)(self._problem, advice=self._advice)
+        return twin._at(file=self._file, record=self._record, tensor=self._tensor)
 
     def __str__(self) -> str:
         subject = f"record {quoted(self._record)}" if self._record else ""
@@ -40,7 +44,8 @@ class Error(Exception):
             subject = ""
         if self._tensor:
             subject = f"tensor {quoted(self._tensor)}" + (f" ({subject})" if subject else "")
-        parts = (self._file, subject, shorten(self._problem, 4000))
+        text = f"{self._problem}; {self._advice}" if self._advice else self._problem
+        parts = (self._file, subject, shorten(text, 4000))
         return printable(": ".join(part for part in parts if part))
 
 

@@ -14,12 +14,11 @@ import click
 from ptfile.cli import options, terminal
 from ptfile.cli.runs import Run
 from ptfile.errors import UsageError
-from ptfile.operations import sums
 from ptfile.operations.batch import Failure, batch
-from ptfile.operations.hash import entries_for, hashed
-from ptfile.operations.hash_reports import HashReport
-from ptfile.operations.reports import Problem, Report
-from ptfile.operations.search import is_model_with_tensors
+from ptfile.operations.batch.search import is_model_with_tensors
+from ptfile.operations.hash import checksum_list, entries_for, hashed
+from ptfile.operations.hash.report import HashReport
+from ptfile.reports import Problem, Report
 from ptfile.sources.locations import display_name
 from ptfile.sources.places import matches
 from ptfile.text import listing
@@ -55,7 +54,7 @@ def command(files: tuple[str, ...], check: str | None, **rest: Any) -> int:
     if check == "-" and "-" in files:
         raise UsageError("standard input cannot be both the list and a checkpoint")
     join, run = rest["join"], Run(rest)
-    entries = [] if check is None else sums.read(check, rest["storage_options"])
+    entries = [] if check is None else checksum_list.read(check, rest["storage_options"])
     sources = run.sources(files, is_model_with_tensors)
     if check is None:
         return _print_digests(run, sources)
@@ -77,7 +76,7 @@ def command(files: tuple[str, ...], check: str | None, **rest: Any) -> int:
 def _spelling() -> Callable[..., tuple[str, str]]:
     """A list is read as UTF-8, so any other stream gets escapes."""
     is_utf8 = codecs.lookup(sys.stdout.encoding or "utf-8").name == "utf-8"
-    return partial(sums.spelled, in_ascii=not is_utf8)
+    return partial(checksum_list.spelled, in_ascii=not is_utf8)
 
 
 def _print_digests(run: Run, sources: list[Any]) -> int:
@@ -104,7 +103,7 @@ def _print_digests(run: Run, sources: list[Any]) -> int:
 class _Task:
     name: str
     source: Any
-    entry: sums.Entry
+    entry: checksum_list.ListedFile
     is_glob: bool = False
 
 
@@ -130,7 +129,7 @@ def _verdict(task: _Task, **rest: Any) -> Report:
     return replace(report, file=task.name)
 
 
-def _show_verdict(report: HashReport | _Unread, entry: sums.Entry) -> None:
+def _show_verdict(report: HashReport | _Unread, entry: checksum_list.ListedFile) -> None:
     verdicts: dict[str | None, str] = {}
     if isinstance(report, _Unread):
         terminal.error(report.problems[0].message)

@@ -14,10 +14,10 @@ from ptfile.cli import hints, options, terminal
 from ptfile.cli.arguments import source_of
 from ptfile.errors import UsageError
 from ptfile.operations.match import MatchReport, Origin, match
-from ptfile.operations.matching.naming import skeleton
-from ptfile.operations.matching.rules import percent
-from ptfile.operations.suffixes import suffix_of
+from ptfile.operations.match.naming import skeleton
+from ptfile.operations.match.rules import percent
 from ptfile.text import counted, listing
+from ptfile.writing.suffixes import suffix_of
 
 EXAMPLES = """\b
 Examples:

@@ -73,7 +73,7 @@ def _limits(
     for name, value in assignments(texts, "--limit").items():
         if name.replace("-", "_") not in Limits._fields:
             raise UsageError(f"no limit {quoted(name)}; there are {', '.join(Limits._fields)}")
-        from ptfile.operations.request import parse_size
+        from ptfile.writing.target import parse_size
 
         values[name.replace("-", "_")] = parse_size(value, "limits")
     return Limits(**values) if values else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
-from ptfile.operations.reports import Problem
+from ptfile.reports import Problem
 from ptfile.text import counted, listing
 
 MOST_ALIKE = 5

@@ -14,8 +14,8 @@ from typing import Any
 from ptfile.cli import terminal
 from ptfile.errors import Error, UsageError, is_beyond_us, warn
 from ptfile.operations.batch import Failure, batch
-from ptfile.operations.reports import Problem
-from ptfile.operations.search import Wanted, is_model, search
+from ptfile.operations.batch.search import Wanted, is_model, search
+from ptfile.reports import Problem
 from ptfile.sources.locations import display_name
 from ptfile.sources.places import matches
 from ptfile.text import counted, listing

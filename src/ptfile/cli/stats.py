@@ -13,7 +13,6 @@ from ptfile.cli import options, terminal
 from ptfile.cli.runs import Run
 from ptfile.errors import UsageError
 from ptfile.operations.batch import Failure
-from ptfile.operations.reports import strict
 from ptfile.operations.stats import (
     POLICIES,
     SORT_FIELDS,
@@ -22,6 +21,7 @@ from ptfile.operations.stats import (
     stats,
     stats_in_run,
 )
+from ptfile.reports import strict
 from ptfile.sources.locations import display_name
 from ptfile.text import counted, listing, natural_order, quoted
 

@@ -17,7 +17,7 @@ from functools import partial
 from multiprocessing import resource_tracker
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ptfile.operations import relay
+from ptfile.operations.batch import worker_warnings
 from ptfile.sources import interrupts
 
 if TYPE_CHECKING:
@@ -101,7 +101,7 @@ class _Worker:
             if kind == TAKEN:
                 self.took_task = True
             elif kind == WARNED:
-                relay.reissue(value)
+                worker_warnings.reissue(value)
             else:
                 return kind, value
 
@@ -135,7 +135,7 @@ def _serve(pipe: Pipe, lifeline: Pipe) -> None:
             task = pipe.recv()
             send(TAKEN)
             try:
-                with relay.diverted(partial(send, WARNED)):
+                with worker_warnings.diverted(partial(send, WARNED)):
                     send(RETURNED, task())
             except Exception as error:
                 send(RAISED, error)

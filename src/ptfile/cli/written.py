@@ -11,7 +11,7 @@ from ptfile.cli import terminal
 from ptfile.errors import UsageError
 from ptfile.operations.convert import ConvertReport
 from ptfile.operations.merge import MergeReport
-from ptfile.operations.reports import Change
+from ptfile.reports import Change
 from ptfile.text import byte_size, counted, listing, quoted
 
 MOST_LOSSES, MOST_FILES = 5, 30

@@ -1,4 +1,4 @@
-"""The contract between ptfile and a format: a `Format` row, an `Opening` in, `Contents` out.
+"""The contract between ptfile and a format: a `Format` row, an `ReaderContext` in, `Contents` out.
 
 A format's module has
 
@@ -8,7 +8,7 @@ A format's module has
     claims(folder, names, opening) -> Claims       if the row has `markers` or `defaults`
     join(files, opening, name) -> Contents | None  if the row has `joins`
 
-It imports neither the table nor the opener. Whatever lies inside it is read through the `Opening`.
+It imports neither the table nor the opener. Whatever lies inside it is read through the `ReaderContext`.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from ptfile.sources.records import Record, lose_overlapping
 HEAD = 512  # the bytes that `magic` is given
 
 
-class Holds(NamedTuple):
+class FormatCapabilities(NamedTuple):
     """What a format that can be written has room for."""
 
     file_name: str  # in a model folder; shards and their index are named after it
@@ -46,7 +46,7 @@ class Format(NamedTuple):
     suffixes: tuple[str, ...] = ()  # for searching folders and for targets; never for detection
     magic: Callable[[bytes], bool] | None = None  # a sure test of the head
     markers: tuple[str, ...] = ()  # globs on the names of the files that `claims` is shown
-    holds: Holds | None = None  # None: read only
+    holds: FormatCapabilities | None = None  # None: read only
     recognises: bool = False  # `recognise` is asked about a whole file that no magic settles
     defaults: tuple[str, ...] = ()  # files by which a directory is this format, without a listing
     # A wrapper holds other files. A file of values may have nothing to do with a model.
@@ -123,7 +123,7 @@ class Contents(NamedTuple):
         )
 
 
-class Opening(Protocol):
+class ReaderContext(Protocol):
     """All that a reader may ask for."""
 
     limits: Limits
@@ -134,7 +134,7 @@ class Opening(Protocol):
     is_thorough: bool  # files that add nothing to the tree are to be read too
     seeks_code: bool  # no tensor will be read, and `Contents.code` is wanted
 
-    def apart(self) -> Opening:
+    def apart(self) -> ReaderContext:
         """For a read whose damage may turn out not to count."""
 
     def damaged(self, error: Error) -> None:
@@ -187,7 +187,9 @@ def lose_unchecked(records: Iterable[Record], error: Error) -> None:
             record.lose(error)
 
 
-def lose_misplaced(records: Sequence[Record], source: Source, end: int, opening: Opening) -> None:
+def lose_misplaced(
+    records: Sequence[Record], source: Source, end: int, opening: ReaderContext
+) -> None:
     """Those that overlap, or are cut off. `end` is where the last of the data should stop."""
     lose_overlapping((record, record.nbytes) for record in records)
     if end > source.size:

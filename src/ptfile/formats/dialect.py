@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ptfile.errors import CorruptError, TruncatedError
-from ptfile.formats.contract import Contents, Opening
+from ptfile.formats.contract import Contents, ReaderContext
 from ptfile.pickling.stream import Stream
 from ptfile.rebuild.dialect import TorchDialect
 from ptfile.sources.base import MemorySource, Source
@@ -32,7 +32,7 @@ class Findings:
 class FileDialect(TorchDialect):
     """The base of each container's dialect, which adds how a storage is found."""
 
-    def __init__(self, opening: Opening, file: str) -> None:
+    def __init__(self, opening: ReaderContext, file: str) -> None:
         self.opening, self.file, self.limits = opening, file, opening.limits
         self.findings = Findings()
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ptfile.errors import CorruptError, Error
-from ptfile.formats.contract import Opening
+from ptfile.formats.contract import ReaderContext
 from ptfile.pickling.machine import MALFORMED
 from ptfile.sources.records import Record
 from ptfile.text import quoted, shorten
@@ -15,7 +15,7 @@ from ptfile.text import quoted, shorten
 CONTAINER_COST, ENTRY_COST = 40, 20
 
 
-def parse_json(record: Record, opening: Opening) -> Any:
+def parse_json(record: Record, opening: ReaderContext) -> Any:
     """JSON in any Unicode encoding, with or without a byte order mark."""
     import json
 

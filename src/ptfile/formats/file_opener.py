@@ -19,8 +19,8 @@ from ptfile.errors import (
 )
 from ptfile.formats import table
 from ptfile.formats.contract import HEAD, Contents, Format, lose_unchecked
-from ptfile.formats.holdings import Holdings
-from ptfile.formats.surroundings import Surroundings
+from ptfile.formats.open_files import OpenFiles
+from ptfile.formats.sibling_files import SiblingFiles
 from ptfile.limits import Allowance, Limits, exceeded
 from ptfile.pickling.machine import Dialect, Machine
 from ptfile.pickling.stream import Stream
@@ -58,14 +58,14 @@ class FileOpener(ABC):
         thorough: bool = False,
         seeks_code: bool = False,
     ) -> None:
-        self.holdings = held = Holdings(limits, storage_options)
+        self.open_files = held = OpenFiles(limits, storage_options)
         self.limits, self.work, self.expansion = held.limits, held.work, held.expansion
         self.member = None if member is None else str(member)
         self.checks_crcs, self._tolerant, self.is_thorough = verify, tolerant, thorough
         self.seeks_code = seeks_code
         self.damage: list[Error] = []
         self._depth, self._only_lists = 0, False
-        self._around = Surroundings()
+        self._around = SiblingFiles()
 
     def _but(self, **changes: object) -> Self:
         twin = object.__new__(type(self))
@@ -99,7 +99,7 @@ class FileOpener(ABC):
 
     def unpickle(self, stream: Stream, dialect: Dialect) -> Any:
         self.work.spend(PICKLE_COST)
-        start, census = stream.tell(), self.holdings.census
+        start, census = stream.tell(), self.open_files.census
         try:
             return Machine(stream, dialect, self.work, census).load()
         except Error as error:
@@ -123,7 +123,7 @@ class FileOpener(ABC):
         return self._around.file(name, self._checked_content)
 
     def read(self, record: Record, *, lazily: bool = False) -> Contents:
-        return self._but(member=None, _around=Surroundings())._read_record(record, lazily)
+        return self._but(member=None, _around=SiblingFiles())._read_record(record, lazily)
 
     def read_later(self, source: Source) -> Callable[[], Contents]:
         return partial(
@@ -138,20 +138,20 @@ class FileOpener(ABC):
 
     def unwrap(self, inner: Source | Archive) -> Contents:
         if isinstance(inner, Source):
-            return self._but(_around=Surroundings())._read_inner(inner)
+            return self._but(_around=SiblingFiles())._read_inner(inner)
         if self._only_lists:
             return Contents("archive", inner)
         try:
             contents = self._read_folder(inner)
         except Error:
-            self.holdings.abandoned += (*inner.records.values(), *inner.shadowed)
+            self.open_files.abandoned += (*inner.records.values(), *inner.shadowed)
             raise
         return contents._replace(side_records=[*inner.shadowed, *contents.side_records])
 
     def spool(self, pieces: Iterable[bytes], name: str) -> Source:
         with collector.Resumed():
             source = files.spool(pieces, name)
-        self.holdings.sources.append(source)
+        self.open_files.sources.append(source)
         return source
 
     def choose(self, members: Mapping[str, Callable[[], Contents]], file: str) -> Contents:
@@ -168,7 +168,7 @@ class FileOpener(ABC):
     def _read_source(self, source: Source) -> Contents:
         """One checkpoint, or the chosen one of several that were saved one after another."""
         if self.seeks_code:
-            self.holdings.tried.append(source)
+            self.open_files.tried.append(source)
         trial = self.apart()
         try:
             first = trial._read_first(source)

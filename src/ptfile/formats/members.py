@@ -9,8 +9,8 @@ from itertools import islice
 from typing import NamedTuple
 
 from ptfile.errors import CorruptError, Error, NotACheckpointError, UnsupportedError
-from ptfile.formats import likeness, table
-from ptfile.formats.contract import Claim, Format, Opening
+from ptfile.formats import sniffing, table
+from ptfile.formats.contract import Claim, Format, ReaderContext
 from ptfile.sources.folders import Folder
 from ptfile.sources.records import Record
 from ptfile.text import listing
@@ -60,7 +60,7 @@ class LooseFiles(NamedTuple):
     doubtful: list[str]  # those that are only named so; they are among `others`
 
 
-def default_member(folder: Folder, opening: Opening) -> Member | None:
+def default_member(folder: Folder, opening: ReaderContext) -> Member | None:
     """What a directory stands for by convention, found without listing it."""
     for format in table.FORMATS:
         for name in filter(folder.has, format.defaults):
@@ -69,7 +69,7 @@ def default_member(folder: Folder, opening: Opening) -> Member | None:
     return None
 
 
-def zero_step(folder: Folder, opening: Opening) -> Member | None:
+def zero_step(folder: Folder, opening: ReaderContext) -> Member | None:
     """The ZeRO step that `latest` names, or else the only one."""
     format = table.BY_NAME["deepspeed"]
     reader = table.module_of(format)
@@ -81,7 +81,7 @@ def zero_step(folder: Folder, opening: Opening) -> Member | None:
     return Member(steps.pop(), format) if len(steps) == 1 else None
 
 
-def sort_out(folder: Folder, opening: Opening) -> tuple[list[Member], list[str]]:
+def sort_out(folder: Folder, opening: ReaderContext) -> tuple[list[Member], list[str]]:
     """The checkpoints that are made of many files, and the files that are part of none."""
     members: list[Member] = []
     claimed: set[str] = set()
@@ -109,7 +109,7 @@ def parents_of(name: str) -> list[str]:
     return ["", *(name[: slash.end()] for slash in islice(re.finditer("/", name), DEEPEST))]
 
 
-def _claims(folder: Folder, opening: Opening) -> Iterator[tuple[Claim, Format]]:
+def _claims(folder: Folder, opening: ReaderContext) -> Iterator[tuple[Claim, Format]]:
     # Storages, which are nearly all of the names, end in a digit, which hardly a marker does.
     candidates = [
         name
@@ -154,17 +154,17 @@ def litter(folder: Folder) -> list[Record]:
     ]
 
 
-def sort_loose(folder: Folder, names: list[str], opening: Opening) -> LooseFiles:
+def sort_loose(folder: Folder, names: list[str], opening: ReaderContext) -> LooseFiles:
     """Which of these single files are checkpoints."""
     loose = LooseFiles([], [], [], [], [])
     for name in names:
         if not (record := folder.record(name)):
             continue
         opening.work.spend(LOOK_COST)
-        named = likeness.by_name(name)
+        named = sniffing.by_name(name)
         try:
-            format = likeness.format_inside(record)
-            if likeness.foreign_inside(record, format, name, opening):
+            format = sniffing.format_inside(record)
+            if sniffing.foreign_inside(record, format, name, opening):
                 loose.foreign.append(name)
                 continue
         except UnsupportedError:  # it is encrypted; reading it will say so
@@ -176,7 +176,7 @@ def sort_loose(folder: Folder, names: list[str], opening: Opening) -> LooseFiles
         except CorruptError as error:
             opening.damaged(error)
             continue
-        if format is None and likeness.foreign_by_name(name):
+        if format is None and sniffing.foreign_by_name(name):
             loose.doubtful.append(name)
             loose.others.append(record)
             continue
@@ -184,7 +184,7 @@ def sort_loose(folder: Folder, names: list[str], opening: Opening) -> LooseFiles
             is_likely = name.endswith(_MODEL_SUFFIXES) or name in table.MODEL_FILES
         else:
             is_values = format.role == "values"
-            is_likely = not is_values or likeness.has_arrays(record.as_source().peek(0, 1 << 16))
+            is_likely = not is_values or sniffing.has_arrays(record.as_source().peek(0, 1 << 16))
         # A file with such a name counts whatever it holds: it may be the one that is damaged.
         if format is None and named not in ("weights", "pickle"):
             loose.others.append(record)

@@ -9,7 +9,7 @@ from typing import Any
 
 from ptfile.dtypes import DTYPES, numpy_dtype
 from ptfile.errors import CorruptError, Error, UnsupportedError
-from ptfile.formats.contract import Contents, Opening
+from ptfile.formats.contract import Contents, ReaderContext
 from ptfile.formats.dialect import FileDialect
 from ptfile.formats.documents import malformed
 from ptfile.formats.magic import NPY_MAGIC
@@ -63,11 +63,11 @@ class _ArrayData(Record):
         return self._member.mismatch(found ^ self.crc ^ self._member.crc)
 
 
-def read(source: Source, opening: Opening) -> Contents:
+def read(source: Source, opening: ReaderContext) -> Contents:
     return read_array(Record(source, 0, source.size, ""), opening)
 
 
-def read_array(record: Record, opening: Opening) -> Contents:
+def read_array(record: Record, opening: ReaderContext) -> Contents:
     """The array that begins a record. One that has a name is an npz's, and must fill it."""
     source = record.as_source(record.source.name)
     start = 10 if source.read(6, 1) == b"\1" else 12
@@ -111,7 +111,7 @@ def _dtype_of(descr: Any) -> Any:
     return descr_to_dtype(descr)
 
 
-def _read_objects(record: Record, source: Source, start: int, opening: Opening) -> Contents:
+def _read_objects(record: Record, source: Source, start: int, opening: ReaderContext) -> Contents:
     Reader().check(record)
     stream, dialect = Stream(source, opening.limits, start), FileDialect(opening, source.name)
     tree = dialect.load(stream)

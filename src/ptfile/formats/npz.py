@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from ptfile.dtypes import UINT8, needs_ml_dtypes
 from ptfile.errors import CorruptError, Error
-from ptfile.formats import likeness, npy
+from ptfile.formats import npy, sniffing
 from ptfile.formats.containers.zip_directory import ZipRecord
-from ptfile.formats.contract import HEAD, Choices, Claim, Claims, Contents, Opening
+from ptfile.formats.contract import HEAD, Choices, Claim, Claims, Contents, ReaderContext
 from ptfile.formats.magic import EMPTY_NPZ
 from ptfile.sources.folders import Archive, Folder
 from ptfile.sources.records import Record, lost_record
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 LARGEST_EXTRA = 1 << 20  # a member that is no array is read as the file is opened
 
 
-def claims(folder: Folder, names: list[str], opening: Opening) -> Claims:
+def claims(folder: Folder, names: list[str], opening: ReaderContext) -> Claims:
     if not isinstance(folder, Archive):
         return []
     others = [record for name, record in folder.records.items() if not name.endswith(".npy")]
@@ -32,9 +32,9 @@ def claims(folder: Folder, names: list[str], opening: Opening) -> Claims:
     return [Claim("")] if all(_is_extra(record, opening) for record in others) else []
 
 
-def _is_extra(record: Record, opening: Opening) -> bool:
+def _is_extra(record: Record, opening: ReaderContext) -> bool:
     """Whether it is a note beside the arrays. Beside a checkpoint, the arrays are the notes."""
-    if not isinstance(record, ZipRecord) or likeness.by_name(record.name) == "weights":
+    if not isinstance(record, ZipRecord) or sniffing.by_name(record.name) == "weights":
         return False
     try:
         return opening.identify(record.as_source().peek(0, HEAD)) is None
@@ -42,7 +42,7 @@ def _is_extra(record: Record, opening: Opening) -> bool:
         return False
 
 
-def read(archive: Archive, opening: Opening) -> Contents:
+def read(archive: Archive, opening: ReaderContext) -> Contents:
     arrays, unread = {}, []
     for name, record in archive.records.items():
         if name.startswith("__MACOSX/") or not (name.endswith(".npy") or _is_small(record)):
@@ -68,7 +68,7 @@ def _is_small(record: Record) -> bool:
     return record.nbytes <= LARGEST_EXTRA
 
 
-def _read_member(name: str, record: Record, opening: Opening) -> Contents:
+def _read_member(name: str, record: Record, opening: ReaderContext) -> Contents:
     if name.endswith(".npy"):
         return npy.read_array(record, opening)
     return Contents("npy", opening.content(record), inline=[record])  # bytes, as in np.load

@@ -15,11 +15,11 @@ from ptfile.errors import (
     warn,
 )
 from ptfile.formats import members, table
-from ptfile.formats.contract import HEAD, Contents, Opening, parent_of
+from ptfile.formats.contract import HEAD, Contents, ReaderContext, parent_of
 from ptfile.formats.file_opener import FileOpener, several
 from ptfile.formats.members import Member
-from ptfile.formats.surroundings import Surroundings
-from ptfile.formats.survey import MOST_LOOKS, Survey, passed_over_by_name, sharded_model
+from ptfile.formats.sibling_files import SiblingFiles
+from ptfile.formats.survey import MOST_LOOKS, FolderSurvey, passed_over_by_name, sharded_model
 from ptfile.sources.base import Source
 from ptfile.sources.folders import Archive, Directory, Folder
 from ptfile.sources.locations import AnySource, OneSource, display_name
@@ -31,10 +31,10 @@ NOT_ONE_FILE = "torch.load opens neither folders, wrapped files nor files in par
 
 
 class Opener(FileOpener):
-    """The `Opening` that readers are given. It adds locations, folders and their members."""
+    """The `ReaderContext` that readers are given. It adds locations, folders and their members."""
 
     def open(self, location: AnySource, concat: Mapping[str, int] | None = None) -> Contents:
-        """Read a checkpoint. The caller closes `holdings`, also after an error."""
+        """Read a checkpoint. The caller closes `open_files`, also after an error."""
         try:
             if not isinstance(location, list | tuple):
                 contents = self._open_one(location)  # type: ignore[arg-type]
@@ -43,7 +43,7 @@ class Opener(FileOpener):
             else:
                 from ptfile.formats.sharded import ranks
 
-                found = [self.holdings.resolve(each) for each in location]
+                found = [self.open_files.resolve(each) for each in location]
                 contents = ranks.read(found, self, display_name(location), concat or {}, _join)
                 contents = contents._replace(torch_objection=NOT_ONE_FILE)
         except Error as error:
@@ -59,15 +59,15 @@ class Opener(FileOpener):
         return found if isinstance(found, Archive) else None
 
     def _open_one(self, location: OneSource) -> Contents:
-        found = self.holdings.resolve(location)
+        found = self.open_files.resolve(location)
         indexed = self._folder_indexed_by(found, location) if isinstance(found, Source) else None
         with collector.Paused():
             if indexed:
                 return self._read_member(*indexed)._replace(torch_objection=NOT_ONE_FILE)
             if isinstance(found, Folder):
                 return self._read_folder(found)._replace(torch_objection=NOT_ONE_FILE)
-            find = partial(self.holdings.folder_around, location) if found.reopens else None
-            return self._but(_around=Surroundings(find))._read_source(found)
+            find = partial(self.open_files.folder_around, location) if found.reopens else None
+            return self._but(_around=SiblingFiles(find))._read_source(found)
 
     def _folder_indexed_by(
         self, source: Source, location: OneSource
@@ -76,7 +76,7 @@ class Opener(FileOpener):
         format = table.identify(source.peek(0, HEAD))
         if format is None or format.role != "values" or not source.reopens:
             return None
-        around = self.holdings.folder_around(location)
+        around = self.open_files.folder_around(location)
         if around is None or around[1] not in table.DEFAULT_FILES:
             return None
         member = members.default_member(around[0], self)
@@ -88,9 +88,9 @@ class Opener(FileOpener):
         if not (folder.is_archive or wants_all) and (usual := members.default_member(folder, self)):
             return self._read_model(folder, usual)
         if self.seeks_code and not named:
-            self.holdings.visited.append((folder, folder.files()))
+            self.open_files.visited.append((folder, folder.files()))
         known = len(self.damage)
-        held = Survey(folder, self)
+        held = FolderSurvey(folder, self)
         found = held.choices(named=named, thorough=self.is_thorough)
         if not found:
             if self.damage[known:] or (folder.is_archive and self.damage):
@@ -134,9 +134,9 @@ class Opener(FileOpener):
         try:
             with suppress(Error, OSError):
                 if isinstance(folder, Directory) and len(folder.files()) <= MOST_LOOKS:
-                    return Survey(scout.holdings.view_of(folder), scout).passed_over(model)
+                    return FolderSurvey(scout.open_files.view_of(folder), scout).passed_over(model)
         finally:
-            scout.holdings.close()
+            scout.open_files.close()
         for names in (folder.files, folder.top_files):
             with suppress(Error, OSError):
                 return passed_over_by_name(names(), model)
@@ -175,7 +175,7 @@ class Opener(FileOpener):
 
     def _read_member(self, folder: Folder, member: Member) -> Contents:
         if self.seeks_code:
-            self.holdings.visited.append((folder, (member.path, *member.fellows)))
+            self.open_files.visited.append((folder, (member.path, *member.fellows)))
         if member.is_shard_set:
             return self._read_shards(folder, member.fellows)
         if member.format is not None:
@@ -183,7 +183,7 @@ class Opener(FileOpener):
         if (record := folder.record(member.path)) is None:
             raise CorruptError(f"{quoted(member.path)} is gone", file=folder.name)
         parent = parent_of(member.path)
-        around = Surroundings(lambda: (folder.subfolder(parent), member.path[len(parent) :]))
+        around = SiblingFiles(lambda: (folder.subfolder(parent), member.path[len(parent) :]))
         return self._but(_around=around)._read_record(record)
 
 
@@ -196,6 +196,6 @@ def _passing_over(contents: Contents, names: Iterable[str]) -> Contents:
     return contents._replace(passed_over=every)
 
 
-def _join(files: Sequence[Contents], opening: Opening, name: str) -> Contents | None:
+def _join(files: Sequence[Contents], opening: ReaderContext, name: str) -> Contents | None:
     row = table.BY_NAME.get(files[0].format)
     return table.module_of(row).join(files, opening, name) if row and row.joins else None

@@ -6,7 +6,7 @@ from math import prod
 from typing import TYPE_CHECKING, Any
 
 from ptfile.errors import UnsupportedError
-from ptfile.formats.contract import Choices, Contents, Opening
+from ptfile.formats.contract import Choices, Contents, ReaderContext
 from ptfile.formats.dialect import FileDialect
 from ptfile.formats.foreign import paddle
 from ptfile.limits import exceeded
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class _PickleDialect(FileDialect):
-    def __init__(self, opening: Opening, file: str) -> None:
+    def __init__(self, opening: ReaderContext, file: str) -> None:
         super().__init__(opening, file)
         self.arrays: list[Record] = []
         self._depth = 0
@@ -63,7 +63,7 @@ class _PickleDialect(FileDialect):
             self._depth -= 1
 
 
-def read(source: Source, opening: Opening) -> Contents:
+def read(source: Source, opening: ReaderContext) -> Contents:
     stream, dialect = Stream(source, opening.limits), _PickleDialect(opening, source.name)
     tree = dialect.load(stream)
     paddle.restore(tree, opening.work)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ptfile.dtypes import BY_SAFETENSORS, DTYPES, UINT8
 from ptfile.errors import CorruptError, Error, UnsupportedError
-from ptfile.formats.contract import HEAD, Choices, Contents, Opening
+from ptfile.formats.contract import HEAD, Choices, Contents, ReaderContext
 from ptfile.formats.documents import malformed, parse_json
 from ptfile.formats.magic import LARGEST_SAFETENSORS_HEADER
 from ptfile.formats.sharded import offsets
@@ -29,7 +29,7 @@ METADATA = "__metadata__"
 FLOAT4_PAIRS = DTYPES["float4_e2m1fn_x2"]
 
 
-def read(source: Source, opening: Opening) -> Contents:
+def read(source: Source, opening: ReaderContext) -> Contents:
     described = Record(source, 8, int.from_bytes(source.read(0, 8), "little"), "header")
     start = 8 + described.nbytes
     source.require(start)

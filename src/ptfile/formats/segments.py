@@ -102,7 +102,7 @@ def cannot_hold(
     format: str, path: str, what: str, advice: str = "use the zip format"
 ) -> UnsupportedError:
     place = f" at {quoted(path)}" if path else ""
-    return UnsupportedError(f"{format} cannot hold {what}{place}; {advice}")
+    return UnsupportedError(f"{format} cannot hold {what}{place}", advice=advice)
 
 
 def size_of(segment: Segment) -> int:

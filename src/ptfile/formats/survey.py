@@ -6,8 +6,8 @@ import re
 from collections.abc import Collection, Iterable
 
 from ptfile.errors import CorruptError, Error
-from ptfile.formats import likeness, members, table
-from ptfile.formats.contract import Opening, parent_of
+from ptfile.formats import members, sniffing, table
+from ptfile.formats.contract import ReaderContext, parent_of
 from ptfile.formats.members import Member
 from ptfile.sources.folders import Folder
 from ptfile.sources.records import Record
@@ -18,10 +18,10 @@ _RANK_SHARD = r"((?:.*/)?shard-)[0-9]+-model-[0-9]+(-of-[0-9]+\.safetensors)"
 _MODEL_STEMS = ("shard-*-model", *(name.partition(".")[0] for name in table.MODEL_FILES))
 
 
-class Survey:
+class FolderSurvey:
     """What a folder or an archive holds."""
 
-    def __init__(self, folder: Folder, opening: Opening) -> None:
+    def __init__(self, folder: Folder, opening: ReaderContext) -> None:
         self._folder, self._opening = folder, opening
         self.claimed, self.names = members.sort_out(folder, opening)
         self._roots = {m.path: m.format for m in self.claimed if m.format and not m.is_foreign}
@@ -121,7 +121,7 @@ class Survey:
         others = [member for member in self.claimed if member.path != chosen.path]
         names = self._distinct(chosen.without_own(self.names), [chosen, *others])
         folder = None if len(names) > MOST_LOOKS else self._folder
-        names = [name for name in names if likeness.weights_in(folder, name) != "none"]
+        names = [name for name in names if sniffing.weights_in(folder, name) != "none"]
         return [*(name for member in others for name in _weights_of(member)), *names]
 
 
@@ -137,7 +137,7 @@ def passed_over_by_name(names: Collection[str], chosen: Member) -> list[str]:
     for name in chosen.without_own(name for name in names if name not in own):
         if name.endswith(("/.metadata", "/data.pkl")):
             found.append(name.rpartition("/")[0])
-        elif likeness.weights_in(None, name) != "none":
+        elif sniffing.weights_in(None, name) != "none":
             found.append(name)
     return found
 

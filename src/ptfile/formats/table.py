@@ -7,11 +7,13 @@ from types import ModuleType
 from typing import Literal, TypeAlias
 
 from ptfile.formats import magic
-from ptfile.formats.contract import Format, Holds
+from ptfile.formats.contract import Format, FormatCapabilities
 from ptfile.formats.layout import Layout
 from ptfile.sources.compression import codec_of
 
-_TORCH = Holds("pytorch_model.bin", nesting=True, ties=True, layout=("views", "protocol", "device"))
+_TORCH = FormatCapabilities(
+    "pytorch_model.bin", nesting=True, ties=True, layout=("views", "protocol", "device")
+)
 _RECORDS = r"(data|tensors)/[^/.]*|data\.pkl|version|byteorder|\.data/.*|\.(format|storage)_[a-z]*"
 _SCRIPTS = r"(code|extra|constants|bytecode|traced_inputs)/.*|model\.json"
 _SCRIPT_PICKLES = r"(constants|attributes|bytecode|traced_inputs|callstack_debug_map)\.pkl"
@@ -35,7 +37,7 @@ FORMATS = (
         "safetensors",
         (".safetensors",),
         magic.is_safetensors,
-        holds=Holds("model.safetensors", metadata=True),
+        holds=FormatCapabilities("model.safetensors", metadata=True),
     ),
     Format("zip archive", "containers.zip", magic=magic.is_zip, recognises=True, role="wrapper"),
     Format("legacy", "torch.legacy", magic=magic.is_legacy, holds=_TORCH),
@@ -47,7 +49,7 @@ FORMATS = (
         "pickle",
         "pickles",
         magic=magic.is_pickle,
-        holds=Holds("model.pkl", nesting=True, ties=True),
+        holds=FormatCapabilities("model.pkl", nesting=True, ties=True),
         role="values",
     ),
     Format(
@@ -88,7 +90,7 @@ FORMATS = (
         holds=_TORCH._replace(layout=Layout._fields),
     ),
     Format("tar", "torch.tar", markers=("pickle",), holds=_TORCH),
-    Format("npz", "npz", (".npz",), markers=("*.npy",), holds=Holds("model.npz")),
+    Format("npz", "npz", (".npz",), markers=("*.npy",), holds=FormatCapabilities("model.npz")),
     Format(
         "huggingface",
         "sharded.hub",
@@ -144,7 +146,7 @@ FORMATS = (
         "msgpack",
         "foreign.flax",
         (".msgpack",),
-        holds=Holds("flax_model.msgpack", nesting=True),
+        holds=FormatCapabilities("flax_model.msgpack", nesting=True),
         recognises=True,
         is_foreign=True,
     ),

@@ -10,9 +10,9 @@ from typing import Any
 from ptfile import checkpoint as checkpoints
 from ptfile.checkpoint import Checkpoint
 from ptfile.limits import Limits
-from ptfile.operations.models.model_config import quantization_method
-from ptfile.operations.reports import Report
+from ptfile.models.config import quantization_method
 from ptfile.pickling import opcodes
+from ptfile.reports import Report
 from ptfile.sources.locations import AnySource, StorageOptions
 from ptfile.sources.records import Record
 from ptfile.tensors.base import Tensor
@@ -120,7 +120,7 @@ def info(
     ) as checkpoint:
         total = totals(checkpoint.values())
         unnamed = [tensor for _, tensor in checkpoint._unnamed()]
-        file_bytes = checkpoint._opener.holdings.stored_bytes  # before the config is opened
+        file_bytes = checkpoint._opener.open_files.stored_bytes  # before the config is opened
         parts = _parts(checkpoint)
         step, epoch = _step_and_epoch(checkpoint, parts)
         places = {kind: [role.place for role in parts if role.kind == kind] for kind in ROLES}
@@ -229,7 +229,7 @@ def _unused(tensors: list[Tensor]) -> int:
 
 
 def _writer(checkpoint: Checkpoint) -> list[str]:
-    census, contents = checkpoint._opener.holdings.census, checkpoint._contents
+    census, contents = checkpoint._opener.open_files.census, checkpoint._contents
     root, told = contents.tree, list(contents.writer)
     if not census.opcodes.isdisjoint((opcodes.SHORT_BINSTRING, opcodes.STRING)):
         told.append("Python 2")

@@ -10,28 +10,28 @@ from itertools import pairwise
 from math import isfinite
 from typing import Literal
 
+from ptfile.editing.draft import Draft, Scene
+from ptfile.editing.merges.linear import summed, unshared
+from ptfile.editing.options import Rules
+from ptfile.editing.rename import Renaming
+from ptfile.editing.set_values import Settings
+from ptfile.editing.transpose import Reshaping
 from ptfile.errors import UsageError, check_choice
 from ptfile.formats.table import WritableFormat
 from ptfile.limits import Limits
-from ptfile.operations.conversion_report import ConvertReport
-from ptfile.operations.converting.conversion import run
-from ptfile.operations.converting.job import Conversion
-from ptfile.operations.converting.model_source import ModelSource
-from ptfile.operations.converting.renaming import Renaming
-from ptfile.operations.converting.reshaping import Reshaping
-from ptfile.operations.converting.setting import Settings
-from ptfile.operations.converting.summing import summed, unshared
-from ptfile.operations.edits import Draft, Scene
-from ptfile.operations.inputs import Input, name_of
-from ptfile.operations.models.model_config import config_edits
-from ptfile.operations.request import Tied, checked_request, copy_globs
-from ptfile.operations.rules import Rules
+from ptfile.models.config import config_edits
+from ptfile.models.source import ModelSource
+from ptfile.opening.inputs import Input, name_of
+from ptfile.operations.convert.conversion import run
+from ptfile.operations.convert.job import Conversion
+from ptfile.operations.convert.report import ConvertReport
 from ptfile.sources.jobs import Progress, thread_count
 from ptfile.sources.locations import Location, StorageOptions
 from ptfile.text import counted, natural_order, quoted
 from ptfile.trees.patterns import Filters, Globs
 from ptfile.trees.selection import Key
 from ptfile.wording import option
+from ptfile.writing.target import Tied, checked_request, copy_globs
 
 
 @dataclass(frozen=True)

@@ -7,20 +7,16 @@ from typing import Any, Literal
 
 from ptfile import collector
 from ptfile.checkpoint import Checkpoint
+from ptfile.editing.roles import ASKED_FOR, Sparing
+from ptfile.editing.select import refuse_placeholders
 from ptfile.errors import Error, check_choice, warn
-from ptfile.formats.holdings import checked_limits
+from ptfile.formats.foreign.flax import levels
 from ptfile.formats.layout import Layout
+from ptfile.formats.open_files import checked_limits
 from ptfile.formats.table import WritableFormat
 from ptfile.limits import Limits
-from ptfile.operations import provenance, targets
-from ptfile.operations.converting.drafting import refuse_placeholders
-from ptfile.operations.live_containers import settled
-from ptfile.operations.planning import fitting, keeping, levels
-from ptfile.operations.planning.fitting import Step
-from ptfile.operations.planning.plan import plan
-from ptfile.operations.planning.sparing import ASKED_FOR, Sparing
-from ptfile.operations.reports import Change
-from ptfile.operations.request import Request, Tied, checked_request
+from ptfile.opening.live_containers import settled
+from ptfile.reports import Change
 from ptfile.sources.jobs import Progress, thread_count
 from ptfile.sources.locations import Location, StorageOptions, display_name
 from ptfile.tensors.base import PARAMETER, PLAIN, Form
@@ -30,6 +26,10 @@ from ptfile.trees.graph import Graph
 from ptfile.trees.names import Names
 from ptfile.trees.patterns import Globs
 from ptfile.wording import option
+from ptfile.writing import commit, container, fit, provenance
+from ptfile.writing.fit import Step
+from ptfile.writing.plan import plan
+from ptfile.writing.target import Tied, WriteOptions, checked_request
 
 
 def save(
@@ -106,7 +106,7 @@ def save(
     try:
         with collector.Paused():
             home = None
-            if keeping.is_container_open(request):
+            if container.is_container_open(request):
                 home = provenance.container_home(tree, target, limits)
             elif is_checkpoint:
                 home = provenance.home_of_checkpoint(tree)
@@ -120,7 +120,7 @@ def save(
             fitted = _fitted(tree, request, limits, file)
             is_inherited = is_checkpoint or request.holds.metadata
             inherited = provenance.metadata_for(fitted.tree, home) if is_inherited else {}
-            request, planned = keeping.plan_in_container(
+            request, planned = container.plan_in_container(
                 request,
                 home,
                 lambda chosen: plan(fitted.tree, chosen, limits, inherited, sparing=sparing),
@@ -139,13 +139,13 @@ def save(
             )
     if is_checkpoint and all(map(_is_bare, tree.values())):
         request = request._replace(objects="error")  # no object is written back
-    targets.check_place(planned.files, request, storage_options, force=True)
-    targets.write_files(planned.files, request, storage_options, threads, progress, force=True)
+    commit.check_place(planned.files, request, storage_options, force=True)
+    commit.write_files(planned.files, request, storage_options, threads, progress, force=True)
     if planned.casting.has_losses:
         planned.casting.warn_of_losses(Names(planned.tree, limits).tensors, file)
 
 
-def _fitted(tree: Any, request: Request, limits: Limits, file: str) -> Step:
+def _fitted(tree: Any, request: WriteOptions, limits: Limits, file: str) -> Step:
     if request.objects != "error" and _has_own_objects(tree, limits):
         tree = copied(tree, origins=request.objects == "keep", live_objects=True)
     if request.has_levels:
@@ -154,25 +154,25 @@ def _fitted(tree: Any, request: Request, limits: Limits, file: str) -> Step:
         return Step(tree, [])  # the pickler refuses what it must
     names = Names(tree, limits)
     if request.objects == "plain":
-        tree, changes = fitting.sanitised(names, limits)
+        tree, changes = fit.sanitised(names, limits)
         if request.holds.nesting:
             return Step(tree, changes)
         names = Names(tree, limits)
     else:
-        fitting.refuse_all_but_tensors(names, request.format.name)
-        changes = fitting.left_unnamed(names)
+        fit.refuse_all_but_tensors(names, request.format.name)
+        changes = fit.left_unnamed(names)
     names.warn_of_clashes(file)
-    flat = fitting.flattened(names, tell_empty=False)
+    flat = fit.flattened(names, tell_empty=False)
     return Step(flat.tree, changes + flat.changes)
 
 
-def _by_whole_names(names: Names, request: Request, limits: Limits, file: str) -> Step:
+def _by_whole_names(names: Names, request: WriteOptions, limits: Limits, file: str) -> Step:
     is_plain = request.objects == "plain"
     if is_plain:
-        tree, changes = fitting.sanitised(names, limits)
+        tree, changes = fit.sanitised(names, limits)
         names = Names(tree, limits)
     else:
-        changes = fitting.left_unnamed(names)
+        changes = fit.left_unnamed(names)
     names.warn_of_clashes(file)
     entries = levels.by_whole_names(names, limits, simplify=is_plain)
     return Step(entries.tree, changes + entries.changes)
@@ -186,7 +186,7 @@ def _has_own_objects(tree: object, limits: Limits) -> bool:
     return any(map(is_own_object, Graph(tree, limits).values.values()))
 
 
-def _warn_of_losses(changes: list[Change], request: Request, file: str) -> None:
+def _warn_of_losses(changes: list[Change], request: WriteOptions, file: str) -> None:
     """`save` has no report, so whatever it leaves out is a warning."""
     format = request.format.name
     unnamed, values, metadata = (

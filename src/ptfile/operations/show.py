@@ -11,8 +11,8 @@ from typing import Any
 from ptfile import budget
 from ptfile.errors import Error, LimitError, UsageError
 from ptfile.limits import Limits
-from ptfile.operations.inputs import Input, opened
-from ptfile.operations.reports import Report, strict
+from ptfile.opening.inputs import Input, opened
+from ptfile.reports import Report, strict
 from ptfile.sources.locations import StorageOptions
 from ptfile.tensors.base import Tensor
 from ptfile.text import printable, shorten

@@ -9,8 +9,8 @@ from ptfile.errors import Error, UsageError
 from ptfile.formats.diagnosis import diagnose
 from ptfile.formats.opener import Opener
 from ptfile.limits import Limits
-from ptfile.operations.damage import Damage
-from ptfile.operations.reports import Problem, Report, problem_of
+from ptfile.opening.damage import Damage
+from ptfile.reports import Problem, Report, problem_of
 from ptfile.sources.jobs import Progress, thread_count
 from ptfile.sources.locations import AnySource, StorageOptions, display_name
 from ptfile.sources.salvage import without_salvage_advice

@@ -129,7 +129,7 @@ def rehearse(
     value: object, reduce: Reduce, takes: Callable[[Any], bool], *, restricted: bool
 ) -> None:
     """Meet all that pickling would, in its order. What `takes` accepts is not reduced."""
-    unwind(_Rehearsal(reduce, restricted, takes).each([value]))
+    unwind(_DryRunWriter(reduce, restricted, takes).each([value]))
 
 
 def opaque_reduction(value: Opaque) -> Reduction:
@@ -472,7 +472,7 @@ class Writer:
             self.out.append(op.BUILD)
 
 
-class _Rehearsal(Writer):
+class _DryRunWriter(Writer):
     """Its output is of no use."""
 
     def __init__(self, reduce: Reduce, restricted: bool, takes: Callable[[Any], bool]) -> None:

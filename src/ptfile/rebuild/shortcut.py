@@ -45,7 +45,7 @@ def _run_pattern() -> re.Pattern[bytes]:
     return re.compile(b"".join(run), re.DOTALL)
 
 
-class _Run:
+class _OpcodeRun:
     """One form of run: its fixed bytes, between which the key and the memo slots go.
 
     What follows the key is compared as one number, `tail + n * ones`, where n is the name's slot.
@@ -68,15 +68,15 @@ class _Run:
         self.successor = self  # layers repeat, so the form that came next last time is tried first
 
 
-def _recognise(machine: Machine, data: bytes, start: int) -> _Run | None:
+def _recognise(machine: Machine, data: bytes, start: int) -> _OpcodeRun | None:
     if (found := _run_pattern().match(data, start)) is None:
         return None
     head, key, *rest = found.groups()
     form, known = (len(key) - 4, head, *rest), machine.shortcut_cache
     if form not in known:
         meaning = _meaning(machine, b"".join((head, *rest)))
-        known[form] = _Run(len(key) - 4, (head, *rest), meaning) if meaning else None
-    run: _Run | None = known[form]
+        known[form] = _OpcodeRun(len(key) - 4, (head, *rest), meaning) if meaning else None
+    run: _OpcodeRun | None = known[form]
     return run
 
 

@@ -24,7 +24,7 @@ from ptfile.sources.jobs import Job
 from ptfile.sources.records import FRAME_SLACK, Record
 
 if TYPE_CHECKING:
-    from ptfile.sources.kept import Kept
+    from ptfile.sources.pass_cache import PassCache
 
 LOCAL_PIECE = 2 << 20  # one huge page, and still in the cache when its CRC is taken
 REMOTE_PIECE = 8 << 20
@@ -81,7 +81,7 @@ class Reader:
         most_waiting: int = MOST_WAITING_PIECES,
     ) -> None:
         self._threads, self.checks, self._most_waiting = threads, check, most_waiting
-        self.kept: Kept | None = None  # in a pass, which goes on to read what follows
+        self.kept: PassCache | None = None  # in a pass, which goes on to read what follows
         self._coverage: dict[Record, _Coverage] = {}
         self._hashings: dict[Record, Hashing] = {}
         self._early = EarlyPieces()

@@ -10,7 +10,7 @@ from ptfile.errors import UnsupportedError, warn
 from ptfile.tensors.base import PARAMETER, Form, MetaTensor, Tensor
 from ptfile.tensors.foreign import foreign_tensor, is_foreign_array, may_be_foreign
 from ptfile.tensors.live import DeviceTensor, host_array, stays_on_device
-from ptfile.tensors.origins import Origin
+from ptfile.tensors.origins import SavedForm
 from ptfile.tensors.quantized import QuantizedTensor
 from ptfile.tensors.sparse import INDEX_NAMES, SparseTensor
 from ptfile.tensors.strided import ArrayTensor, PackedTensor
@@ -20,7 +20,7 @@ from ptfile.text import listing
 _BY_SCALAR_TYPE: dict[type, DType] = {}
 
 
-def as_tensor(value: Any, origin: Origin | None = None) -> Tensor:
+def as_tensor(value: Any, origin: SavedForm | None = None) -> Tensor:
     """With its `origin`, an array from `load` becomes what it was in its file."""
     if isinstance(value, Tensor):
         return value

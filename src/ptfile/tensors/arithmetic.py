@@ -8,7 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 from ptfile.dtypes import DType, from_numpy, numpy_dtype
 from ptfile.errors import UsageError, warn
-from ptfile.tensors.base import Array, Box, Cost, Grain, Shape, Tensor, box_shape, box_slices, whole
+from ptfile.tensors.base import (
+    Array,
+    Box,
+    Cost,
+    Shape,
+    StorageOrder,
+    Tensor,
+    box_shape,
+    box_slices,
+    whole,
+)
 from ptfile.tensors.computed import CastTensor, Losses
 from ptfile.tensors.grains import boxes
 
@@ -77,8 +87,10 @@ class _Calculated(Tensor):
     def _parts(self) -> tuple[Tensor, ...]:
         return self._inputs
 
-    def _grains(self) -> list[Grain]:
-        return [Grain(whole(self.shape), tuple(a for a, n in enumerate(self.shape) if n > 1))]
+    def _storage_orders(self) -> list[StorageOrder]:
+        return [
+            StorageOrder(whole(self.shape), tuple(a for a, n in enumerate(self.shape) if n > 1))
+        ]
 
 
 class WeightedSum(_Calculated):
@@ -102,12 +114,12 @@ class WeightedSum(_Calculated):
         weights = tuple(weight.hex() for weight in self._weights)
         return WeightedSum, tuple(part._identity() for part in self._inputs), weights
 
-    def _grains(self) -> list[Grain]:
+    def _storage_orders(self) -> list[StorageOrder]:
         """Those of an input that is not in C order, if there is one, as it is the costliest."""
-        for grains in (part._grains() for part in self._inputs):
+        for grains in (part._storage_orders() for part in self._inputs):
             if any(list(grain.axes) != sorted(grain.axes) for grain in grains):
                 return grains
-        return super()._grains()
+        return super()._storage_orders()
 
 
 class CheckedSum(WeightedSum):
@@ -176,7 +188,7 @@ class Product(_Calculated):
         return Product, tuple(part._identity() for part in self._inputs)
 
 
-class Renormed(_Calculated):
+class RescaledToNorm(_Calculated):
     """Each slice along an axis, scaled to the Euclidean norm that `norms` gives it."""
 
     __slots__ = ("_axis",)

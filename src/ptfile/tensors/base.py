@@ -46,7 +46,7 @@ class Cost(NamedTuple):
     item_bytes: int  # working memory for each element
 
 
-class Grain(NamedTuple):
+class StorageOrder(NamedTuple):
     """A part of a tensor that is stored in one order."""
 
     box: Box
@@ -54,7 +54,7 @@ class Grain(NamedTuple):
     local_itemsize: int = 0  # of a stored element, if short ranges of them are cheap to read
 
 
-class Place(NamedTuple):
+class MemoryPosition(NamedTuple):
     """Where a tensor lies, in elements, among all of its `space`, which can share a storage."""
 
     space: object
@@ -290,12 +290,14 @@ class Tensor:
     def _cost(self) -> Cost:
         return Cost(max([self.dtype.itemsize, *(p._cost().item_bytes for p in self._parts())]))
 
-    def _grains(self) -> list[Grain]:
+    def _storage_orders(self) -> list[StorageOrder]:
         """They tile a tensor that has no fault. A wrong order costs time, and never wrong data."""
         parts = self._parts()
         if parts and parts[0].shape == self.shape:
-            return parts[0]._grains()
-        return [Grain(whole(self.shape), tuple(a for a, n in enumerate(self.shape) if n > 1))]
+            return parts[0]._storage_orders()
+        return [
+            StorageOrder(whole(self.shape), tuple(a for a, n in enumerate(self.shape) if n > 1))
+        ]
 
     def _is_remote(self) -> bool:
         return any(part._is_remote() for part in self._parts())
@@ -348,7 +350,7 @@ class Tensor:
         """The same kind of tensor, with `compute` applied to the part that holds its values."""
         return compute(self)
 
-    def _place(self) -> Place | None:
+    def _place(self) -> MemoryPosition | None:
         """None if it can share a storage with its equals alone."""
         return None
 

@@ -15,8 +15,8 @@ from ptfile.tensors.base import (
     Array,
     Box,
     Chunk,
-    Grain,
     Shape,
+    StorageOrder,
     Tensor,
     box_shape,
     box_slices,
@@ -109,11 +109,11 @@ class ChunkedTensor(Tensor):
     def _parts(self) -> list[Tensor]:
         return [chunk.tensor for chunk in self.shards]
 
-    def _grains(self) -> list[Grain]:
+    def _storage_orders(self) -> list[StorageOrder]:
         return [
             grain._replace(box=shifted(grain.box, offsets))
             for offsets, part in self.shards
-            for grain in part._grains()
+            for grain in part._storage_orders()
         ]
 
     def _fault(self) -> Error | None:
@@ -148,8 +148,8 @@ class DeferredTensor(Tensor):
     def _stored_at(self, box: Box) -> tuple[Record, int] | None:
         return self._tensor()._stored_at(box)
 
-    def _grains(self) -> list[Grain]:
-        return self._tensor()._grains()
+    def _storage_orders(self) -> list[StorageOrder]:
+        return self._tensor()._storage_orders()
 
     def _is_remote(self) -> bool:
         return self._remote

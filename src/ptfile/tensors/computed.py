@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ptfile.dtypes import DType
 from ptfile.sources.records import Record
-from ptfile.tensors.base import Array, Box, Grain, Shape, Tensor, box_shape, box_slices, c_strides
+from ptfile.tensors.base import (
+    Array,
+    Box,
+    Shape,
+    StorageOrder,
+    Tensor,
+    box_shape,
+    box_slices,
+    c_strides,
+)
 from ptfile.tensors.strided import StridedTensor
 from ptfile.tensors.views import is_contiguous
 
@@ -116,13 +125,13 @@ class PermutedTensor(Computed):
     def _parameters(self) -> Shape:
         return self._axes
 
-    def _grains(self) -> list[Grain]:
+    def _storage_orders(self) -> list[StorageOrder]:
         return [
             grain._replace(
                 box=tuple(grain.box[axis] for axis in self._axes),
                 axes=tuple(map(self._axes.index, grain.axes)),
             )
-            for grain in self.inner._grains()
+            for grain in self.inner._storage_orders()
         ]
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ptfile.dtypes import from_numpy, numpy_dtype
 from ptfile.errors import UnsupportedError
 from ptfile.tensors.base import Array, Box, Tensor, box_shape, box_slices
-from ptfile.tensors.structural import Banded
+from ptfile.tensors.structural import RowCached
 from ptfile.tensors.tiled import Tiled
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def foreign_tensor(source: Any) -> Tensor:
         starts = list(map(_chunk_starts, chunks, tensor.shape))
         if all(starts):
             return Tiled(tensor, starts)
-    return Banded(tensor)
+    return RowCached(tensor)
 
 
 def _chunk_starts(lengths: Any, total: int) -> Sequence[int]:

@@ -7,7 +7,7 @@ from itertools import product
 from math import prod
 
 from ptfile.sources.reader import reads_apart
-from ptfile.tensors.base import Box, Grain, Shape, box_shape, shifted, whole
+from ptfile.tensors.base import Box, Shape, StorageOrder, box_shape, shifted, whole
 
 LONG_STRIP = 8 << 10  # bytes; shorter ones cost more in system calls than a spool does
 
@@ -41,7 +41,7 @@ def evened(shape: Shape, most_elements: int) -> int:
     return -(-shape[axis] // count) * prod(shape[axis + 1 :])
 
 
-def tiles(grains: Sequence[Grain], most_elements: int) -> Iterator[Box]:
+def tiles(grains: Sequence[StorageOrder], most_elements: int) -> Iterator[Box]:
     """Boxes that tile a tensor in the order in which it is stored."""
     for grain in grains:
         shape, corner = box_shape(grain.box), tuple(span.start for span in grain.box)
@@ -50,7 +50,7 @@ def tiles(grains: Sequence[Grain], most_elements: int) -> Iterator[Box]:
             yield shifted(tuple(box[order.index(axis)] for axis in range(len(shape))), corner)
 
 
-def are_followed(grains: Sequence[Grain], shape: Shape, most_elements: int) -> bool:
+def are_followed(grains: Sequence[StorageOrder], shape: Shape, most_elements: int) -> bool:
     """Whether, in every grain, each of `boxes` begins where the one before it ended."""
     if prod(shape) <= most_elements:
         return True
@@ -62,7 +62,7 @@ def are_followed(grains: Sequence[Grain], shape: Shape, most_elements: int) -> b
     return True
 
 
-def has_long_strips(grains: Sequence[Grain], shape: Shape, most_elements: int) -> bool:
+def has_long_strips(grains: Sequence[StorageOrder], shape: Shape, most_elements: int) -> bool:
     """Whether it is a transposed matrix, of whose stored rows each box can read just its part."""
     if len(grains) != 1 or len(grains[0].axes) != 2 or not grains[0].local_itemsize:
         return False

@@ -145,7 +145,7 @@ def _can_go_apart(tensor: Tensor, users: Mapping[Record, int]) -> bool:
     for record in records:
         if record.source.sequential or (not record.is_stored and users.get(record, 0) > 1):
             return False
-    return are_followed(tensor._grains(), tensor.shape, BLOCK // WIDEST_ITEM)
+    return are_followed(tensor._storage_orders(), tensor.shape, BLOCK // WIDEST_ITEM)
 
 
 def _small_records(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Record], dict[str, Tensor]]:

@@ -6,7 +6,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from ptfile.dtypes import DType, needs_ml_dtypes, numpy_dtype
-from ptfile.tensors.base import Array, Box, Place, Tensor, box_slices
+from ptfile.tensors.base import Array, Box, MemoryPosition, Tensor, box_slices
 
 if TYPE_CHECKING:
     from ptfile.sources.reader import Reader
@@ -44,11 +44,11 @@ class DeviceTensor(Tensor):
         block = host_array(self.source[box_slices(box)], self.dtype)
         return block if block.flags.c_contiguous else block.copy()
 
-    def _place(self) -> Place:
+    def _place(self) -> MemoryPosition:
         source = self.source
         # `_cdata` is what torch.save tells storages apart by.
         space = (source.untyped_storage()._cdata, self.dtype, source.is_conj(), source.is_neg())
-        return Place(space, source.storage_offset(), tuple(source.stride()))
+        return MemoryPosition(space, source.storage_offset(), tuple(source.stride()))
 
     def _identity(self) -> object:
         return (self._place(), self.shape) if self.size else id(self)

@@ -16,10 +16,10 @@ from ptfile.limits import Limits, exceeded
 from ptfile.sources import jobs
 from ptfile.sources.copies import CopyingReader
 from ptfile.sources.jobs import Job, Progress
-from ptfile.sources.kept import Kept
+from ptfile.sources.pass_cache import PassCache
 from ptfile.sources.reader import REMOTE_PIECE, TINY_RECORD, Reader
 from ptfile.sources.records import Record
-from ptfile.tensors.base import Array, Box, Grain, Tensor, whole
+from ptfile.tensors.base import Array, Box, StorageOrder, Tensor, whole
 from ptfile.tensors.grains import are_followed, boxes, evened, has_long_strips, tiles
 from ptfile.tensors.spooling import Spool
 from ptfile.tensors.strided import views_in
@@ -57,7 +57,7 @@ class Pass:
         self._sources = {record.source for record in self._owners}
         reread = {record for record, users in sharers.items() if _is_reread(record, users)}
         self.reader = CopyingReader(reread, threads) if reread else Reader()
-        self._kept = self.reader.kept = Kept()
+        self._kept = self.reader.kept = PassCache()
         self._plain_block = REMOTE_PIECE // 2 if remote else BLOCK
         self._threads = jobs.thread_count(threads, remote=remote)
         if not remote:
@@ -108,7 +108,7 @@ class Pass:
         grains = {}
         # A tensor with a fault is read plainly, which raises it.
         if prod(shape) > most and not any(tensor._fault() for tensor in tensors):
-            grains = {tensor: blaming(tensor, self._grains, tensor) for tensor in tensors}
+            grains = {tensor: blaming(tensor, self._storage_orders, tensor) for tensor in tensors}
         orders = {tuple((grain.box, grain.axes) for grain in found) for found in grains.values()}
         spools: dict[Tensor, Spool] = {}
         is_large = False
@@ -137,13 +137,13 @@ class Pass:
         for spool in spools.values():
             yield Job(0, None, partial(self._close, spool), alone=True)
 
-    def _grains(self, tensor: Tensor) -> list[Grain]:
+    def _storage_orders(self, tensor: Tensor) -> list[StorageOrder]:
         if tensor._is_remote():  # chunks are opened to be asked, and each waits on the network
-            opening = (Job(0, part._grains, alone=True) for part in _leaves(tensor))
+            opening = (Job(0, part._storage_orders, alone=True) for part in _leaves(tensor))
             jobs.run(opening, self._threads, ordered=False)
-        return tensor._grains()
+        return tensor._storage_orders()
 
-    def _spool(self, tensor: Tensor, grains: list[Grain]) -> Spool:
+    def _spool(self, tensor: Tensor, grains: list[StorageOrder]) -> Spool:
         most = max(BLOCK_ACROSS // 2 // tensor._cost().item_bytes, 1)  # a tile may be held twice
         spool = Spool(tensor, tiles(grains, most), partial(self.bytes, tensor))
         self._spools.add(spool)
@@ -221,7 +221,7 @@ def _is_reread(record: Record, tensors: list[Tensor]) -> bool:
     return sum(stop - start for start, stop in spans) > record.nbytes
 
 
-def _needs_spool(tensor: Tensor, grains: list[Grain], most_elements: int) -> bool:
+def _needs_spool(tensor: Tensor, grains: list[StorageOrder], most_elements: int) -> bool:
     """Whether boxes in C order would read its bytes again and again, or a few at a time."""
     return not (
         next(tensor._records(), None) is None

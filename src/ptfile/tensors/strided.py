@@ -14,9 +14,9 @@ from ptfile.tensors.base import (
     PLAIN,
     Array,
     Box,
-    Grain,
-    Place,
+    MemoryPosition,
     Shape,
+    StorageOrder,
     Tensor,
     box_shape,
     box_slices,
@@ -119,20 +119,20 @@ class StridedTensor(Tensor):
             return None
         return self.storage.crc, self.storage.nbytes, self.offset, self.strides, self._pending
 
-    def _grains(self) -> list[Grain]:
+    def _storage_orders(self) -> list[StorageOrder]:
         moving = [axis for axis in range(self.ndim) if self.shape[axis] > 1 and self.strides[axis]]
         axes = tuple(sorted(moving, key=lambda axis: -self.strides[axis]))
         if axes and self.strides[axes[-1]] == 1 and self.storage.is_at_hand():
-            return [Grain(whole(self.shape), axes, self.dtype.itemsize)]
-        return [Grain(whole(self.shape), axes)]
+            return [StorageOrder(whole(self.shape), axes, self.dtype.itemsize)]
+        return [StorageOrder(whole(self.shape), axes)]
 
     def _is_remote(self) -> bool:
         return self.storage.source.remote
 
-    def _place(self) -> Place | None:
+    def _place(self) -> MemoryPosition | None:
         if self._pending & ~SWAP:
             return None
-        return Place((self.storage, self.dtype, self._pending), self.offset, self.strides)
+        return MemoryPosition((self.storage, self.dtype, self._pending), self.offset, self.strides)
 
     def _flat_from_start(self, length: int) -> Tensor:
         return self._view((length,), (1,), self.offset)
@@ -162,7 +162,7 @@ class ArrayTensor(Tensor):
         part: Array = self.array[box_slices(box)]
         return part if part.flags.c_contiguous and part.dtype.isnative else self._read(box, reader)
 
-    def _place(self) -> Place | None:
+    def _place(self) -> MemoryPosition | None:
         array, size = self.array, self.dtype.itemsize
         # The stride of an axis of length 1 is never used, so any odd value there is no obstacle.
         steps = [
@@ -173,7 +173,9 @@ class ArrayTensor(Tensor):
             return None
         start, misalignment = divmod(array.ctypes.data, size)
         space, strides = (array.dtype, self.dtype, misalignment), tuple(s // size for s in steps)
-        return Place(space, start, strides, id(array if array.base is None else array.base))
+        return MemoryPosition(
+            space, start, strides, id(array if array.base is None else array.base)
+        )
 
     def _flat_from_start(self, length: int) -> Tensor:
         from numpy.lib.stride_tricks import as_strided

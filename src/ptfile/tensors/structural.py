@@ -9,7 +9,7 @@ from math import prod
 from typing import TYPE_CHECKING
 
 from ptfile.sources.records import Record
-from ptfile.tensors.base import Array, Box, Grain, Shape, Tensor, box_shape, c_strides, whole
+from ptfile.tensors.base import Array, Box, Shape, StorageOrder, Tensor, box_shape, c_strides, whole
 from ptfile.tensors.computed import Computed, ReshapedTensor
 from ptfile.tensors.strided import StridedTensor
 from ptfile.tensors.views import is_contiguous
@@ -52,10 +52,10 @@ class SlicedTensor(Computed):
     def _parameters(self) -> object:
         return self._spans
 
-    def _grains(self) -> list[Grain]:
+    def _storage_orders(self) -> list[StorageOrder]:
         grains = (
-            Grain(tuple(map(_places_within, self._spans, grain.box)), grain.axes)
-            for grain in self.inner._grains()
+            StorageOrder(tuple(map(_places_within, self._spans, grain.box)), grain.axes)
+            for grain in self.inner._storage_orders()
         )
         return [grain for grain in grains if 0 not in box_shape(grain.box)]
 
@@ -84,7 +84,7 @@ def reshaped(tensor: Tensor, shape: Shape) -> Tensor:
         return SlicedTensor(tensor._view(shape, c_strides(shape), tensor.offset), whole(shape))
     if [n for n in shape if n != 1] == [n for n in tensor.shape if n != 1]:
         return Squeezed(tensor, shape)
-    return ReshapedTensor(Flattened(Banded(tensor)), shape)
+    return ReshapedTensor(Flattened(RowCached(tensor)), shape)
 
 
 class Squeezed(Computed):
@@ -107,14 +107,14 @@ class Squeezed(Computed):
     def _parameters(self) -> None:
         return None
 
-    def _grains(self) -> list[Grain]:
+    def _storage_orders(self) -> list[StorageOrder]:
         old, new = ([a for a, n in enumerate(t.shape) if n != 1] for t in (self.inner, self))
         return [
             grain._replace(
                 box=_moved(grain.box, self.inner.shape, self.shape),
                 axes=tuple(new[old.index(axis)] for axis in grain.axes if axis in old),
             )
-            for grain in self.inner._grains()
+            for grain in self.inner._storage_orders()
         ]
 
 
@@ -164,7 +164,7 @@ def _boxes_between(shape: Shape, start: int, stop: int) -> Iterator[Box]:
             start += length
 
 
-class Banded(Computed):
+class RowCached(Computed):
     """In a pass, it reads many rows at once, for an inner tensor whose small boxes cost as much."""
 
     __slots__ = ()

@@ -12,21 +12,27 @@ from ptfile.sources import jobs
 from ptfile.sources.checked import finish_checks
 from ptfile.sources.jobs import Job, Progress
 from ptfile.sources.reader import Reader
-from ptfile.tensors import homes, origins
+from ptfile.tensors import origins, source_info
 from ptfile.tensors.base import PLAIN, Array, Tensor, whole
-from ptfile.tensors.homes import Home
 from ptfile.tensors.memory import Loader
 from ptfile.tensors.nested import NestedTensor
+from ptfile.tensors.source_info import SourceInfo
 from ptfile.tensors.strided import ArrayTensor, StridedTensor, views_in
 from ptfile.trees.graph import Graph
 
 if TYPE_CHECKING:
-    from ptfile.tensors.holding import Holding
+    from ptfile.tensors.computed_buffers import ComputedBuffers
 
 
 class Loading:
     def __init__(
-        self, graph: Graph, reader: Reader, holding: Holding | None, *, mmap: bool, arrays: bool
+        self,
+        graph: Graph,
+        reader: Reader,
+        holding: ComputedBuffers | None,
+        *,
+        mmap: bool,
+        arrays: bool,
     ) -> None:
         self.graph, self._reader, self._holding = graph, reader, holding
         self._assembled: list[Tensor] = []
@@ -87,7 +93,7 @@ class Loading:
 
         return (Job(t.nbytes, partial(assemble, t), alone=True) for t in self._assembled)
 
-    def as_numpy(self, home: Home | None) -> Any:
+    def as_numpy(self, home: SourceInfo | None) -> Any:
         graph, arrays = self.graph, self.arrays
         packed: dict[int, Array | Tensor] = {}
         for tensor in self._assembled:
@@ -101,7 +107,7 @@ class Loading:
                 origins.remember(arrays[number], tensor, is_key_too=number in graph.hashed)
         if home:
             for array in arrays.values():
-                homes.remember(array, home)
+                source_info.remember(array, home)
         return tree
 
 

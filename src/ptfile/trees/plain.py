@@ -35,7 +35,7 @@ _ATOMS = frozenset({type(None), bool, float, str, bytes, complex})
 T = TypeVar("T")
 
 
-class Change(NamedTuple):
+class Simplification(NamedTuple):
     path: str
     was: str
     now: str
@@ -78,7 +78,7 @@ class Simplifier:
         share: bool = True,
         work: Allowance | None = None,
     ) -> None:
-        self.changes: list[Change] = []
+        self.changes: list[Simplification] = []
         self._limits, self._for_torch, self._share = limits, for_torch, share
         survey = Survey(tree, limits)
         self._leads_to_tensor, self._steps = survey.leads_to_tensor, survey.steps()
@@ -97,7 +97,7 @@ class Simplifier:
         path = trail_name(trail)
         if not self._is_callers:
             self._work.spend(budget.NAME + len(path) // 2)
-        self.changes.append(Change(path, name_of(value), now or type(result).__name__))
+        self.changes.append(Simplification(path, name_of(value), now or type(result).__name__))
         return result
 
     def _convert(self, value: object, trail: Trail) -> Recursion:
@@ -132,7 +132,7 @@ class Simplifier:
             self._note(trail, form.original, None, "a plain tensor")
         elif form.state:
             self.changes.append(
-                Change(trail_name(trail), "a tensor with attributes", "a plain one")
+                Simplification(trail_name(trail), "a tensor with attributes", "a plain one")
             )
         return copy
 

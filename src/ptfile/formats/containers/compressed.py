@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ptfile.errors import CorruptError, Error, TruncatedError
-from ptfile.formats.contract import HEAD, Contents, Opening, lose_unchecked
+from ptfile.formats.contract import HEAD, Contents, ReaderContext, lose_unchecked
 from ptfile.sources import compression
 from ptfile.sources.base import Source
 
 _CHECKSUMMED = ("gzip", "zlib", "bzip2", "xz")
 
 
-def read(source: Source, opening: Opening) -> Contents:
+def read(source: Source, opening: ReaderContext) -> Contents:
     codec = compression.codec_of(source.peek(0, HEAD)) or ""
     failure: CorruptError | None = None
     end: int | None = None

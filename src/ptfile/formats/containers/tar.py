@@ -7,7 +7,7 @@ import tarfile
 from typing import cast
 
 from ptfile.errors import CorruptError, Error, TruncatedError, warn
-from ptfile.formats.contract import Contents, Opening
+from ptfile.formats.contract import Contents, ReaderContext
 from ptfile.sources.base import Joined, Source, SourceFile, Window
 from ptfile.sources.folders import Archive
 from ptfile.sources.records import Record, lost_record
@@ -31,7 +31,7 @@ class _Hole(Source):
         view[:] = bytes(len(view))
 
 
-def read(source: Source, opening: Opening) -> Contents:
+def read(source: Source, opening: ReaderContext) -> Contents:
     archive, end = _list(source, opening)
     if damage := _damage(archive, source, end):
         opening.damaged(damage)
@@ -44,7 +44,7 @@ def read(source: Source, opening: Opening) -> Contents:
     return opening.unwrap(archive)._replace(end=stop)
 
 
-def _list(source: Source, opening: Opening) -> tuple[TarArchive, int]:
+def _list(source: Source, opening: ReaderContext) -> tuple[TarArchive, int]:
     """The archive, and where its last member ends."""
     records: dict[str, Record] = {}
     listed, end = TarArchive(records, source.name), 0
@@ -112,7 +112,7 @@ def _follow(links: dict[str, str], archive: Archive, folders: set[str]) -> None:
         warn(f"{archive.name}: these links lead to no file in the archive: {listing(dangling)}")
 
 
-def _sparse(source: Source, member: tarfile.TarInfo, name: str, opening: Opening) -> Record:
+def _sparse(source: Source, member: tarfile.TarInfo, name: str, opening: ReaderContext) -> Record:
     """The stored runs, with zeros between them."""
     runs = cast("list[tuple[int, int]]", member.sparse)  # the stubs say bytes
     parts: list[Source] = []

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ptfile.errors import CorruptError, Error
 from ptfile.formats.containers import zip_directory
 from ptfile.formats.containers.zip_directory import End, PackedRecord
-from ptfile.formats.contract import HEAD, Contents, Opening
+from ptfile.formats.contract import HEAD, Contents, ReaderContext
 from ptfile.formats.dialect import FileDialect
 from ptfile.formats.magic import EMPTY_NPZ
 from ptfile.sources.base import Source
@@ -15,12 +15,12 @@ WALK_COST = 500
 NEAR_THE_END = 128 << 10  # a comment can be 64 KiB; anything further is trailing data
 
 
-def recognise(source: Source, opening: Opening) -> bool:
+def recognise(source: Source, opening: ReaderContext) -> bool:
     """A zip whose first bytes are damaged, or one that is dressed up as another format."""
     return zip_directory.find_end(source, NEAR_THE_END) is not None
 
 
-def read(source: Source, opening: Opening) -> Contents:
+def read(source: Source, opening: ReaderContext) -> Contents:
     if source.peek(0, HEAD) == EMPTY_NPZ:
         return Contents("npz", {})
     try:
@@ -53,7 +53,9 @@ def read(source: Source, opening: Opening) -> Contents:
     return contents
 
 
-def _with_lost_signature(contents: Contents, found: bytes, file: str, opening: Opening) -> Contents:
+def _with_lost_signature(
+    contents: Contents, found: bytes, file: str, opening: ReaderContext
+) -> Contents:
     """GPT-SoVITS writes its version there. No value is harmed, but other readers refuse it."""
     problem = f"the zip's first bytes were overwritten ({found.hex(' ')} for 50 4b 03 04)"
     try:
@@ -69,7 +71,7 @@ def two_records(record: Record) -> Error:
     return record.blame(CorruptError(problem))
 
 
-def _distant_end(source: Source, opening: Opening) -> End:
+def _distant_end(source: Source, opening: ReaderContext) -> End:
     needed = _least_size(source, opening)
     if needed <= source.size and not source.remote:
         if end := zip_directory.find_end(source, source.size):
@@ -87,7 +89,7 @@ def _is_own_end(tail: bytes, source: Source) -> bool:
 
 
 class _StorageSizes(FileDialect):
-    def __init__(self, opening: Opening, file: str) -> None:
+    def __init__(self, opening: ReaderContext, file: str) -> None:
         super().__init__(opening, file)
         self.sizes: dict[str, int] = {}
 
@@ -96,7 +98,7 @@ class _StorageSizes(FileDialect):
         return lost_record(self.file, key, nbytes, CorruptError("not read"))
 
 
-def _least_size(source: Source, opening: Opening) -> int:
+def _least_size(source: Source, opening: ReaderContext) -> int:
     """What the first record tells of the whole: torch puts its pickle there."""
     from ptfile.formats.containers.zip_walk import walk
 

@@ -31,7 +31,9 @@ def deflated_segments(
         for name, content in records.items()
     )
     is_wide = zip64 or worst >= zip_writer.ZIP64_FROM
-    members = [_Member(n.encode(), Compressed(c, deflater), is_wide) for n, c in records.items()]
+    members = [
+        _DeflatedMember(n.encode(), Compressed(c, deflater), is_wide) for n, c in records.items()
+    ]
     body: list[Segment] = []
     for member in members:
         body.append(member.header())
@@ -41,7 +43,7 @@ def deflated_segments(
     return [*body, Postponed(len(directory()), directory)]
 
 
-def _directory(members: list[_Member], zip64: bool) -> bytes:
+def _directory(members: list[_DeflatedMember], zip64: bool) -> bytes:
     entries, position = [], 0
     for member in members:
         entries.append(member.entry(position))
@@ -50,7 +52,7 @@ def _directory(members: list[_Member], zip64: bool) -> bytes:
     return b"".join([*entries, end])
 
 
-class _Member:
+class _DeflatedMember:
     """An empty one is stored, and has no descriptor, as torch writes it."""
 
     def __init__(self, name: bytes, content: Compressed, is_wide: bool) -> None:

@@ -38,7 +38,7 @@ _DESCRIPTOR = Struct("<4sIII")
 
 def zip_segments(records: Mapping[str, Part], *, zip64: bool = False) -> list[Segment]:
     """As torch writes: each CRC and size follows its data, so the output need not seek."""
-    placed: list[_Member | _Run] = []
+    placed: list[_Member | _SmallMembers] = []
     run, position = None, 0
     for name, content in records.items():
         size = content.nbytes if isinstance(content, Tensor) else 0
@@ -49,7 +49,7 @@ def zip_segments(records: Mapping[str, Part], *, zip64: bool = False) -> list[Se
             and not zip64
         ):
             if run is None or position - run.position > BATCH_BYTES // 2:
-                placed.append(run := _Run(position))
+                placed.append(run := _SmallMembers(position))
             position = run.add(name.encode(), content, size)
         else:
             placed.append(member := _Member(name.encode(), Summed([content]), position, zip64))
@@ -71,11 +71,13 @@ def _placed(members: Members) -> list[_Member]:
     return placed
 
 
-def _streamed(members: Sequence[_Member | _Run], count: int, zip64: bool = False) -> list[Segment]:
+def _streamed(
+    members: Sequence[_Member | _SmallMembers], count: int, zip64: bool = False
+) -> list[Segment]:
     segments: list[Segment] = []
     entries = []
     for member in members:
-        if isinstance(member, _Run):
+        if isinstance(member, _SmallMembers):
             segments.append(Framed(member.stop - member.position, member.tensors, member.frame))
             entries.append(Postponed(member.directory_size(), member.directory))
             continue
@@ -154,7 +156,7 @@ class _Member:
         return fixed + self._name + extra
 
 
-class _Run:
+class _SmallMembers:
     """Small tensors in a row, each laid out as a streamed `_Member` that needs no zip64."""
 
     _FLAGS = UTF8 | HAS_DESCRIPTOR
@@ -189,7 +191,7 @@ class _Run:
     @cache
     def _around_name(length: int, padding: int) -> tuple[bytes, bytes]:
         extra = _padding(EXTRA.size + padding)
-        fields = (20, _Run._FLAGS, 0, 0, DATE, 0, 0, 0, length, len(extra))
+        fields = (20, _SmallMembers._FLAGS, 0, 0, DATE, 0, 0, 0, length, len(extra))
         return layout.LOCAL.pack(layout.LOCAL_SIGNATURE, *fields), extra
 
     def directory_size(self) -> int:

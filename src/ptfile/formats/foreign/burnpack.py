@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ptfile.dtypes import BY_SAFETENSORS, DTYPES, FLOAT32, UINT8, DType
 from ptfile.errors import CorruptError, Error, UnsupportedError
-from ptfile.formats.contract import Contents, Opening, lose_misplaced
+from ptfile.formats.contract import Contents, ReaderContext, lose_misplaced
 from ptfile.formats.documents import malformed
 from ptfile.formats.foreign.cbor import named, parse_cbor
 from ptfile.sources.base import Source
@@ -33,12 +33,12 @@ def _is_set(words: Array) -> Array:
 WIDE_BOOL = Encoding("Bool(U32)", BOOL, 1, _is_set)
 
 
-class _Span(NamedTuple):
+class _DataRange(NamedTuple):
     begin: int  # from the start of the data
     end: int
 
 
-def read(source: Source, opening: Opening) -> Contents:
+def read(source: Source, opening: ReaderContext) -> Contents:
     version, size = HEADER.unpack(source.read(0, HEADER.size))
     if version != 1:
         raise UnsupportedError(f"it is burnpack version {version}, and ptfile reads version 1")
@@ -86,12 +86,12 @@ def _metadata(index: dict[str, Any]) -> dict[str, Any]:
     return metadata
 
 
-def _span(entry: Any) -> _Span:
+def _span(entry: Any) -> _DataRange:
     begin, end = (checked_index(offset, "offset") for offset in entry["data_offsets"])
-    return _Span(begin, max(begin, end))
+    return _DataRange(begin, max(begin, end))
 
 
-def _data_start(source: Source, index_end: int, spans: list[_Span]) -> tuple[int, bool]:
+def _data_start(source: Source, index_end: int, spans: list[_DataRange]) -> tuple[int, bool]:
     """Where the data begins, and whether that is sure. The size alone misleads in a cut file."""
     padded = index_end + -index_end % ALIGNMENT
     length = max((span.end for span in spans), default=0)

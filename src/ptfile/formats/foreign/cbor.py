@@ -6,7 +6,7 @@ from struct import Struct
 from typing import Any
 
 from ptfile.errors import CorruptError
-from ptfile.formats.contract import Opening
+from ptfile.formats.contract import ReaderContext
 from ptfile.formats.documents import CONTAINER_COST, ENTRY_COST, malformed
 from ptfile.limits import Allowance
 from ptfile.sources.records import Record
@@ -22,7 +22,7 @@ _FLOATS = {25: Struct(">e"), 26: Struct(">f"), 27: Struct(">d")}
 _CONSTANTS = {20: False, 21: True, 22: None, 23: None}
 
 
-def parse_cbor(record: Record, opening: Opening) -> Any:
+def parse_cbor(record: Record, opening: ReaderContext) -> Any:
     data = opening.content(record)
     with malformed("it is not valid CBOR", record):
         return decode(data, opening.work)

@@ -9,7 +9,7 @@ from typing import Any
 
 from ptfile.dtypes import DType
 from ptfile.errors import CorruptError, Error, UnsupportedError
-from ptfile.formats.contract import Claim, Claims, Contents, Opening, parent_of
+from ptfile.formats.contract import Claim, Claims, Contents, ReaderContext, parent_of
 from ptfile.formats.dialect import FileDialect
 from ptfile.formats.documents import malformed
 from ptfile.formats.sharded.hub import missing_shard
@@ -34,13 +34,13 @@ LONGEST_LIST = 1 << 20
 CHUNK_COST = 2000
 
 
-def claims(folder: Folder, names: list[str], opening: Opening) -> Claims:
+def claims(folder: Folder, names: list[str], opening: ReaderContext) -> Claims:
     return [
         Claim(parent_of(name)) for name in names if re.search(r"(^|/)(__\d+)?\.metadata$", name)
     ]
 
 
-def read(folder: Folder, opening: Opening) -> Contents:
+def read(folder: Folder, opening: ReaderContext) -> Contents:
     names = [".metadata"]
     if not folder.has(".metadata"):  # saved without collectives: an index for each rank
         names = [name for name in folder.top_files() if re.fullmatch(r"__\d+\.metadata", name)]
@@ -63,7 +63,7 @@ def read(folder: Folder, opening: Opening) -> Contents:
                 if isinstance(key.fqn, str):
                     places.setdefault((key.fqn, at), place)
             paths |= getattr(described, "planner_data", None) or {}
-    reader, tree = _Chunks(folder, opening, places), dict[Any, Any]()
+    reader, tree = _ChunkFiles(folder, opening, places), dict[Any, Any]()
     with malformed("it is not the index of a distributed checkpoint", indexes[0]):
         for name, versions in entries.items():
             is_tensor = hasattr(versions[0], "chunks")
@@ -72,8 +72,8 @@ def read(folder: Folder, opening: Opening) -> Contents:
     return Contents("dcp", tree, has_faults=bool(reader.damage)).including(*reader.values)
 
 
-class _Chunks:
-    def __init__(self, folder: Folder, opening: Opening, places: dict[Any, Any]) -> None:
+class _ChunkFiles:
+    def __init__(self, folder: Folder, opening: ReaderContext, places: dict[Any, Any]) -> None:
         self._folder, self._opening, self._places = folder, opening, places
         self._files: dict[str, Record | Error] = {}
         self.values: list[Contents] = []
@@ -155,7 +155,7 @@ def _open_chunk(
     return found
 
 
-def _place(tree: dict[Any, Any], path: Any, value: Any, opening: Opening) -> None:
+def _place(tree: dict[Any, Any], path: Any, value: Any, opening: ReaderContext) -> None:
     """Integer steps stand for lists, as in torch's own planner."""
     node: Any = tree
     opening.work.spend(len(path))

@@ -12,7 +12,7 @@ from typing import Any
 
 from ptfile.dtypes import FLOAT32
 from ptfile.errors import CorruptError, UnsupportedError
-from ptfile.formats.contract import Claim, Claims, Contents, Opening, parent_of
+from ptfile.formats.contract import Claim, Claims, Contents, ReaderContext, parent_of
 from ptfile.formats.documents import malformed
 from ptfile.formats.sharded.hub import missing_shard
 from ptfile.pickling.opaque import Opaque
@@ -35,7 +35,7 @@ Weights = Iterator[tuple[str, Tensor]]
 class _Flat:
     """Tensors laid end to end, from which runs of elements are cut."""
 
-    def __init__(self, parts: list[Any], opening: Opening) -> None:
+    def __init__(self, parts: list[Any], opening: ReaderContext) -> None:
         for part in parts:
             if isinstance(part, Unreadable):
                 raise part._fault()
@@ -63,7 +63,7 @@ def _shaped(pieces: list[Tensor], flat: _Flat, shape: Shape) -> Tensor:
     return ReshapedTensor(concatenated(pieces, 0), shape)
 
 
-def claims(folder: Folder, names: list[str], opening: Opening) -> Claims:
+def claims(folder: Folder, names: list[str], opening: ReaderContext) -> Claims:
     for name in names:
         if re.search(_OPTIMIZER_PATTERN, name):
             yield Claim(parent_of(name))
@@ -73,7 +73,7 @@ def claims(folder: Folder, names: list[str], opening: Opening) -> Claims:
                 yield Claim(step + "/")
 
 
-def read(folder: Folder, opening: Opening) -> Contents:
+def read(folder: Folder, opening: ReaderContext) -> Contents:
     files = list(folder.top_files())
     for name in files:
         if re.search(r"mp_rank_(?!00)\d|expert_|expp_rank", name):
@@ -153,7 +153,7 @@ def _frozen_whole(model: Any, taken: set[str]) -> Weights:
             yield name, tensor
 
 
-def _stages_1_and_2(model: Any, states: list[Any], opening: Opening) -> Weights:
+def _stages_1_and_2(model: Any, states: list[Any], opening: ReaderContext) -> Weights:
     paddings = states[0].get("param_alignment_paddings") or model.get("param_alignment_paddings")
     for group, shapes in enumerate(model["param_shapes"]):
         flat = _Flat([state["single_partition_of_fp32_groups"][group] for state in states], opening)
@@ -180,7 +180,7 @@ def _interleaved(flats: list[_Flat], at: int, shape: Shape) -> Tensor:
     return _shaped(pieces, flats[0], shape)
 
 
-def _stage_3(model: Any, states: list[Any], opening: Opening) -> Weights:
+def _stage_3(model: Any, states: list[Any], opening: ReaderContext) -> Weights:
     flats, at = [_Flat(list(state["fp32_flat_groups"]), opening) for state in states], 0
     for shapes in model["param_shapes"]:
         for name, size in shapes.items():
@@ -191,7 +191,7 @@ def _stage_3(model: Any, states: list[Any], opening: Opening) -> Weights:
         raise CorruptError(f"a rank holds {flats[0].size} elements, and the model uses {at}")
 
 
-def _frozen_fragments(models: list[Any], opening: Opening) -> Weights:
+def _frozen_fragments(models: list[Any], opening: ReaderContext) -> Weights:
     for name, size in (models[0].get("frozen_param_shapes") or {}).items():
         flats = [_Flat([model["frozen_param_fragments"][name]], opening) for model in models]
         yield name, _interleaved(flats, 0, checked_shape(size))

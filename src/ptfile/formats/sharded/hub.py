@@ -12,7 +12,7 @@ from typing import Any, Literal
 from ptfile.budget import Budget
 from ptfile.dtypes import UINT8
 from ptfile.errors import CorruptError, Error, UsageError, warn
-from ptfile.formats.contract import Claim, Claims, Contents, Opening, parent_of
+from ptfile.formats.contract import Claim, Claims, Contents, ReaderContext, parent_of
 from ptfile.formats.documents import parse_json
 from ptfile.sources.base import Source
 from ptfile.sources.folders import Folder, inside, whole_file
@@ -26,7 +26,7 @@ from ptfile.trees.tensorless import plain_values
 _KERAS_MAP = rb'"weight_map"\s*:\s*\{\s*"[^"]*"\s*:[\s\[]*"[^"]*\.weights\.h5"'
 
 
-def recognise(source: Source, opening: Opening) -> bool:
+def recognise(source: Source, opening: ReaderContext) -> bool:
     return index_kind(source) == "huggingface" and opening.siblings() is not None
 
 
@@ -41,7 +41,7 @@ def index_kind(source: Source) -> Literal["huggingface", "keras"] | None:
     return "keras" if not named and re.search(_KERAS_MAP, head) else "huggingface"
 
 
-def claims(folder: Folder, names: list[str], opening: Opening) -> Claims:
+def claims(folder: Folder, names: list[str], opening: ReaderContext) -> Claims:
     for name in names:
         if not name.endswith(".json"):
             yield Claim(name)
@@ -54,7 +54,7 @@ def claims(folder: Folder, names: list[str], opening: Opening) -> Claims:
             yield Claim(name)  # reading it will say what it is instead
 
 
-def weight_map(index: Record, opening: Opening) -> dict[str, str]:
+def weight_map(index: Record, opening: ReaderContext) -> dict[str, str]:
     document = parse_json(index, opening)
     mapped = document.get("weight_map") if isinstance(document, dict) else None
     if not isinstance(mapped, dict) or not all(isinstance(file, str) for file in mapped.values()):
@@ -71,7 +71,7 @@ def missing_shard(folder: Folder, name: str) -> CorruptError:
     return CorruptError(problem, file=folder.name)
 
 
-def read(source: Source, opening: Opening) -> Contents:
+def read(source: Source, opening: ReaderContext) -> Contents:
     mapped = weight_map(whole_file(source, source.name.rpartition("/")[2]), opening)
     if (folder := opening.siblings()) is None:
         raise CorruptError("this index has no folder in which to find its shards")

@@ -14,7 +14,7 @@ from ptfile.formats.contract import (
     HEAD,
     Contents,
     Format,
-    Opening,
+    ReaderContext,
 )
 from ptfile.formats.sharded import offsets
 from ptfile.formats.sharded.numbering import numbering
@@ -39,10 +39,10 @@ _STAGE = r"mp_rank_[0-9]+((?:_[0-9]{3})+)\b|\blayer_([0-9]+)-model_[0-9]+"
 
 def read(
     given: Sequence[Source | Folder],
-    opening: Opening,
+    opening: ReaderContext,
     file: str,
     concat: Mapping[str, int],
-    join: Callable[[Sequence[Contents], Opening, str], Contents | None],
+    join: Callable[[Sequence[Contents], ReaderContext, str], Contents | None],
 ) -> Contents:
     """`concat` gives, by glob, the axis on which the parts of a tensor join.
 
@@ -86,7 +86,7 @@ def in_rank_order(names: Sequence[str], *, needs_all: bool) -> list[int]:
 
 def merged(
     shards: Sequence[Contents],
-    opening: Opening,
+    opening: ReaderContext,
     file: str,
     concat: Mapping[str, int],
     files: Sequence[str] = (),
@@ -103,7 +103,7 @@ def merged(
     return Contents("ranks", tree, metadata, has_faults=merger.has_faults).including(*shards)
 
 
-def repeat_whole_tensors(files: Iterable[Contents], opening: Opening) -> bool:
+def repeat_whole_tensors(files: Iterable[Contents], opening: ReaderContext) -> bool:
     """Whether a name is in two files, neither of which says that it holds a rank's parts."""
     seen: set[str] = set()
     for contents in files:
@@ -117,12 +117,12 @@ def repeat_whole_tensors(files: Iterable[Contents], opening: Opening) -> bool:
     return False
 
 
-def _tensors_of(contents: Contents, opening: Opening) -> Mapping[str, Tensor]:
+def _tensors_of(contents: Contents, opening: ReaderContext) -> Mapping[str, Tensor]:
     return Names(contents.tree, opening.limits, all_tensors=True).tensors
 
 
 def _refuse_stages_that_clash(
-    shards: Sequence[Contents], files: Sequence[str], opening: Opening
+    shards: Sequence[Contents], files: Sequence[str], opening: ReaderContext
 ) -> None:
     """A name in two pipeline stages means two layers, which must not be joined as one."""
     stages: dict[object, list[Contents]] = {}
@@ -163,7 +163,7 @@ def _is_whole(source: Source, format: Format | None) -> bool:
 class _Merger:
     """Lays the ranks' trees over one another. A tensor that cannot be joined becomes a fault."""
 
-    def __init__(self, opening: Opening, file: str, concat: Mapping[str, int]) -> None:
+    def __init__(self, opening: ReaderContext, file: str, concat: Mapping[str, int]) -> None:
         self._opening, self._file, self._axes = opening, file, concat
         self._concat = Patterns("concat", list(concat))
         self._names: list[str] = []

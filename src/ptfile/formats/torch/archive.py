@@ -9,7 +9,7 @@ from typing import Any
 from ptfile.errors import CorruptError, warn
 from ptfile.formats.containers.zip import two_records
 from ptfile.formats.containers.zip_directory import ZipRecord, differ
-from ptfile.formats.contract import HEAD, Contents, Opening, parent_of
+from ptfile.formats.contract import HEAD, Contents, ReaderContext, parent_of
 from ptfile.formats.dialect import FileDialect, Findings
 from ptfile.sources.folders import Archive, Folder
 from ptfile.sources.records import Record, lost_record
@@ -20,7 +20,7 @@ from ptfile.wording import convert_with
 MOST_HEADERS_CHECKED = 2000
 
 
-def is_root(folder: Folder, name: str, opening: Opening) -> bool:
+def is_root(folder: Folder, name: str, opening: ReaderContext) -> bool:
     """Whether the data.pkl of this name is an archive's own, and not a file that is so called."""
     root = parent_of(name)
     if not folder.is_archive:
@@ -36,7 +36,7 @@ def is_root(folder: Folder, name: str, opening: Opening) -> bool:
 class TorchArchive:
     """A folder of records under one root. Like torch, it ignores the case of names."""
 
-    def __init__(self, subfolder: Folder, opening: Opening) -> None:
+    def __init__(self, subfolder: Folder, opening: ReaderContext) -> None:
         folder, self.root = subfolder.outermost()
         self.opening, self.file, self._folder = opening, folder.name, folder
         self.findings: list[Findings] = []  # not the dialects, which refer to this

@@ -7,7 +7,7 @@ from typing import Any
 
 from ptfile.dtypes import DTYPES
 from ptfile.errors import UnsupportedError
-from ptfile.formats.contract import Claim, Claims, Contents, Opening, parent_of
+from ptfile.formats.contract import Claim, Claims, Contents, ReaderContext, parent_of
 from ptfile.formats.documents import malformed, parse_json
 from ptfile.formats.torch.archive import TorchArchive
 from ptfile.formats.torch.script import free_name
@@ -35,11 +35,11 @@ SCALAR_TYPES = {
 }  # fmt: skip
 
 
-def claims(folder: Folder, names: list[str], opening: Opening) -> Claims:
+def claims(folder: Folder, names: list[str], opening: ReaderContext) -> Claims:
     return [Claim(parent_of(name)) for name in names]
 
 
-def read(folder: Folder, opening: Opening) -> Contents:
+def read(folder: Folder, opening: ReaderContext) -> Contents:
     archive = TorchArchive(folder, opening)
     return archive.add_findings(_read_programs(archive))
 

@@ -7,7 +7,7 @@ from struct import Struct
 from typing import TYPE_CHECKING, Any
 
 from ptfile.errors import CorruptError, UnsupportedError
-from ptfile.formats.contract import Choices, Contents, Opening
+from ptfile.formats.contract import Choices, Contents, ReaderContext
 from ptfile.formats.dialect import FileDialect
 from ptfile.formats.magic import LEGACY_MAGIC
 from ptfile.pickling.stream import Stream
@@ -49,7 +49,7 @@ class CountedRecord(Record):
 class _LegacyDialect(FileDialect):
     """Every id is noted as it is read: one that the tree drops still takes up bytes."""
 
-    def __init__(self, opening: Opening, source: Source) -> None:
+    def __init__(self, opening: ReaderContext, source: Source) -> None:
         super().__init__(opening, source.name)
         self._source = source
         self.records: dict[str, CountedRecord] = {}
@@ -66,7 +66,7 @@ class _LegacyDialect(FileDialect):
         return record
 
 
-def read(source: Source, opening: Opening) -> Contents:
+def read(source: Source, opening: ReaderContext) -> Contents:
     stream, dialect = Stream(source, opening.limits), _LegacyDialect(opening, source)
     magic, version = dialect.load(stream), dialect.load(stream)
     if type(magic) is not int or magic != LEGACY_MAGIC or type(version) is not int:

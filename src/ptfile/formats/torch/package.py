@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from ptfile.errors import NotACheckpointError
-from ptfile.formats.contract import HEAD, Claim, Claims, Contents, Opening, parent_of
+from ptfile.formats.contract import HEAD, Claim, Claims, Contents, ReaderContext, parent_of
 from ptfile.formats.magic import is_pickle
 from ptfile.formats.torch.archive import ArchiveDialect, TorchArchive
 from ptfile.formats.torch.script import ScriptDialect
@@ -38,11 +38,11 @@ class _PackageDialect(ArchiveDialect):
         return dialect.read(f".data/ts_code/{storage_key(args[0])}/data.pkl")
 
 
-def claims(folder: Folder, names: list[str], opening: Opening) -> Claims:
+def claims(folder: Folder, names: list[str], opening: ReaderContext) -> Claims:
     return [Claim(parent_of(parent_of(name)[:-1])) for name in names]
 
 
-def read(folder: Folder, opening: Opening) -> Contents:
+def read(folder: Folder, opening: ReaderContext) -> Contents:
     archive = TorchArchive(folder, opening)
 
     def read_pickle(name: str) -> Contents:

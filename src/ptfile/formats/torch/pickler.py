@@ -30,7 +30,7 @@ from ptfile.sources.reader import Reader
 from ptfile.tensors.adapters import as_tensor, plain_array_tensor
 from ptfile.tensors.base import NUMPY, PARAMETER, STORAGE, TENSOR, Tensor, c_strides
 from ptfile.tensors.nested import NestedTensor
-from ptfile.tensors.origins import Origin, origin_of
+from ptfile.tensors.origins import SavedForm, origin_of
 from ptfile.tensors.quantized import QuantizedTensor
 from ptfile.tensors.sharing import Sharing, View
 from ptfile.tensors.sparse import SparseTensor
@@ -211,7 +211,7 @@ class TorchPickle:
             return Same(twin)
         return self._in_its_form(self._tensor_of(value, origin))
 
-    def _tensor_of(self, value: Any, origin: Origin | None) -> Tensor:
+    def _tensor_of(self, value: Any, origin: SavedForm | None) -> Tensor:
         if id(value) not in self._tensors:
             try:
                 tensor = as_tensor(value, origin)

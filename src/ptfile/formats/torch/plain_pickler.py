@@ -14,8 +14,8 @@ from ptfile.pickling.writer import Call, Global, Persistent, RawBytes, Same, Sha
 from ptfile.rebuild import reduce
 from ptfile.rebuild.values import is_instance
 from ptfile.tensors.base import NUMPY, Tensor
-from ptfile.tensors.homes import home_of
 from ptfile.tensors.origins import origin_of
+from ptfile.tensors.source_info import source_of_array
 from ptfile.trees.children import LEAF, kind_of
 
 _FROM_BYTES = Global("torch.storage", "_load_from_bytes")
@@ -100,4 +100,4 @@ class PlainPickle(TorchPickle):
 
 
 def _was_read(array: object) -> bool:
-    return origin_of(array) is not None or home_of(array) is not None
+    return origin_of(array) is not None or source_of_array(array) is not None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ptfile.dtypes import swap_unit
-from ptfile.formats.contract import Choices, Claim, Claims, Contents, Opening, parent_of
+from ptfile.formats.contract import Choices, Claim, Claims, Contents, ReaderContext, parent_of
 from ptfile.formats.torch.archive import ArchiveDialect, TorchArchive, is_root
 from ptfile.sources.folders import Folder
 from ptfile.tensors.computed import ByteSwapped
@@ -16,11 +16,11 @@ if TYPE_CHECKING:
 _WRONG_LAYOUT = "torch needs every record under one top folder, with data/ and a version"
 
 
-def claims(folder: Folder, names: list[str], opening: Opening) -> Claims:
+def claims(folder: Folder, names: list[str], opening: ReaderContext) -> Claims:
     return [Claim(parent_of(name)) for name in names if is_root(folder, name, opening)]
 
 
-def read(folder: Folder, opening: Opening) -> Contents:
+def read(folder: Folder, opening: ReaderContext) -> Contents:
     archive = TorchArchive(folder, opening)
     # Only the opt-in zip of torch 1.4 has no data/ but tensors/.
     may_be_old = not archive.byte_order and not archive.record("data/0")

@@ -8,7 +8,7 @@ from typing import Any
 
 from ptfile.dtypes import DTYPES
 from ptfile.errors import CorruptError
-from ptfile.formats.contract import Claim, Claims, Contents, Opening, parent_of
+from ptfile.formats.contract import Claim, Claims, Contents, ReaderContext, parent_of
 from ptfile.formats.documents import malformed, parse_json
 from ptfile.formats.torch.archive import ArchiveDialect, TorchArchive, is_root
 from ptfile.pickling.machine import Machine
@@ -96,7 +96,7 @@ def _unescape(text: str) -> str:
         return text
 
 
-def claims(folder: Folder, names: list[str], opening: Opening) -> Claims:
+def claims(folder: Folder, names: list[str], opening: ReaderContext) -> Claims:
     for name in names:
         root = parent_of(name)
         pickles = [root + leaf for leaf in ("data.pkl", "DATA.PKL") if folder.has(root + leaf)]
@@ -108,7 +108,7 @@ def claims(folder: Folder, names: list[str], opening: Opening) -> Claims:
             yield Claim(root)
 
 
-def read(folder: Folder, opening: Opening) -> Contents:
+def read(folder: Folder, opening: ReaderContext) -> Contents:
     archive = TorchArchive(folder, opening)
     module = _read_pickled(archive) if archive.record("data.pkl") else _read_described(archive)
     return archive.add_findings(Contents("torchscript", module, has_code=True))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ptfile.errors import CorruptError, TruncatedError
 from ptfile.formats.containers.tar import BLOCK, TarArchive
-from ptfile.formats.contract import Choices, Claim, Claims, Contents, Opening
+from ptfile.formats.contract import Choices, Claim, Claims, Contents, ReaderContext
 from ptfile.formats.dialect import FileDialect
 from ptfile.formats.documents import malformed
 from ptfile.formats.torch.legacy import COUNT, system_info
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _AXES = Struct("<i4x")
 
 
-def claims(folder: Folder, names: list[str], opening: Opening) -> Claims:
+def claims(folder: Folder, names: list[str], opening: ReaderContext) -> Claims:
     has_tables = folder.has("storages") or folder.has("sys_info")
     return (
         [Claim("")] if isinstance(folder, TarArchive) and "pickle" in names and has_tables else []
@@ -38,7 +38,7 @@ def claims(folder: Folder, names: list[str], opening: Opening) -> Claims:
 class _TarDialect(FileDialect):
     """One table holds storages, their views and tensors."""
 
-    def __init__(self, opening: Opening, file: str) -> None:
+    def __init__(self, opening: ReaderContext, file: str) -> None:
         super().__init__(opening, file)
         self.records: dict[str, Record] = {}
         self.objects: dict[str, Any] = {}
@@ -59,7 +59,7 @@ class _TarDialect(FileDialect):
         return found
 
 
-def read(archive: TarArchive, opening: Opening) -> Contents:
+def read(archive: TarArchive, opening: ReaderContext) -> Contents:
     dialect = _TarDialect(opening, archive.name)
     for name, read_table in (("storages", _read_storages), ("tensors", _read_tensors)):
         if record := archive.record(name):

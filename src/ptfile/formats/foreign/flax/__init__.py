@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ptfile import budget
 from ptfile.dtypes import DTYPES, FLOAT32, TORCH_DTYPES, UINT8, DType
 from ptfile.errors import CorruptError, Error, TruncatedError, UnsupportedError, UsageError
-from ptfile.formats.contract import Choices, Contents, Opening
+from ptfile.formats.contract import Choices, Contents, ReaderContext
 from ptfile.formats.foreign.flax import wire
 from ptfile.formats.foreign.flax.wire import CHUNKED, read_head
 from ptfile.formats.foreign.pieces import joined, with_rest_lost
@@ -38,12 +38,12 @@ _NARROW = {
 }
 
 
-def recognise(source: Source, opening: Opening) -> bool:
+def recognise(source: Source, opening: ReaderContext) -> bool:
     """Its start must parse, and show an array, or a map that has names for keys."""
     if source.size < 2 or not wire.can_begin(source.peek(0, 1)[0]):
         return False
     start = MemorySource(source.peek(0, LOOK_AT))
-    parser = _Parser(start, opening.limits, budget.new_work(opening.limits))
+    parser = _MsgpackParser(start, opening.limits, budget.new_work(opening.limits))
     try:
         parser.parse()
     except TruncatedError:
@@ -56,8 +56,8 @@ def recognise(source: Source, opening: Opening) -> bool:
     return parser.has_array or (is_plausible and is_named)
 
 
-def read(source: Source, opening: Opening) -> Contents:
-    parser = _Parser(source, opening.limits, opening.work)
+def read(source: Source, opening: ReaderContext) -> Contents:
+    parser = _MsgpackParser(source, opening.limits, opening.work)
     try:
         parser.parse()
     except CorruptError as error:
@@ -84,7 +84,7 @@ class _Open(NamedTuple):
     slot: object
 
 
-class _Parser:
+class _MsgpackParser:
     """A container joins the tree before it is filled, so damage leaves all that came before it."""
 
     def __init__(self, source: Source, limits: Limits, work: Allowance) -> None:

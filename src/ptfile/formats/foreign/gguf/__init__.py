@@ -7,7 +7,7 @@ from math import prod
 
 from ptfile.dtypes import DTYPES, UINT8
 from ptfile.errors import CorruptError
-from ptfile.formats.contract import Contents, Opening, lose_misplaced
+from ptfile.formats.contract import Contents, ReaderContext, lose_misplaced
 from ptfile.formats.foreign.gguf import split
 from ptfile.formats.foreign.gguf.blocks import (
     BLOCK_TYPES,
@@ -18,8 +18,8 @@ from ptfile.formats.foreign.gguf.blocks import (
 from ptfile.formats.foreign.gguf.header import (
     ALIGNMENT,
     USUAL_ALIGNMENT,
-    Entry,
     Header,
+    TensorInfo,
     read_header,
 )
 from ptfile.sources.base import Source
@@ -43,14 +43,14 @@ BLOCK_NAMES = {kind.number: name for name, kind in BLOCK_TYPES.items()}
 claims, join = split.claims, split.from_list
 
 
-def read(source: Source, opening: Opening) -> Contents:
+def read(source: Source, opening: ReaderContext) -> Contents:
     contents = _read_one(source, opening)
     if split.is_part(contents.metadata):
         return split.with_other_parts(contents, source, opening)
     return contents
 
 
-def _read_one(source: Source, opening: Opening) -> Contents:
+def _read_one(source: Source, opening: ReaderContext) -> Contents:
     header = read_header(source, opening)
     data = _Data(source, header)
     tree: dict[str, Tensor] = {}
@@ -92,7 +92,7 @@ class _Data:
         padding: int = -position % self._alignment
         return position + padding
 
-    def tensor(self, entry: Entry) -> Tensor:
+    def tensor(self, entry: TensorInfo) -> Tensor:
         shape = checked_shape(entry.dimensions[::-1])
         if entry.offset % self._alignment:
             raise CorruptError(f"its offset {entry.offset} is no multiple of {self._alignment}")
@@ -107,7 +107,7 @@ class _Data:
         problem = f"its ggml type {entry.type} is not one ptfile knows"
         return UndecodedTensor(record, f"type {entry.type}", shape, problem)
 
-    def _record(self, entry: Entry, nbytes: int) -> Record:
+    def _record(self, entry: TensorInfo, nbytes: int) -> Record:
         position = self._start + entry.offset if nbytes else 0  # it may lie past the last padding
         self.records.append(record := Record(self._source, position, nbytes, entry.name))
         return record

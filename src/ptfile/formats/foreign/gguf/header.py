@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ptfile import budget
 from ptfile.errors import CorruptError, UnsupportedError
-from ptfile.formats.contract import Opening
+from ptfile.formats.contract import ReaderContext
 from ptfile.limits import exceeded
 from ptfile.sources.base import Source
 from ptfile.tensors.base import MOST_AXES
@@ -22,7 +22,7 @@ STRING_COST, TENSOR_COST = 12, 300
 LEAST_AHEAD, MOST_AHEAD, MOST_AHEAD_REMOTE = 1 << 10, 64 << 10, 4 << 20
 
 
-class Entry(NamedTuple):
+class TensorInfo(NamedTuple):
     name: str
     dimensions: list[int]  # fastest first
     type: int
@@ -31,12 +31,12 @@ class Entry(NamedTuple):
 
 class Header(NamedTuple):
     metadata: dict[str, Any]
-    entries: list[Entry]
+    entries: list[TensorInfo]
     big_endian: bool
     end: int  # before the padding
 
 
-def read_header(source: Source, opening: Opening) -> Header:
+def read_header(source: Source, opening: ReaderContext) -> Header:
     stored_version = source.read(4, 4)
     big_endian = stored_version[:2] == b"\0\0"
     version = int.from_bytes(stored_version, "big" if big_endian else "little")
@@ -81,11 +81,11 @@ def _value(cursor: _Cursor, key: str) -> Any:
     return outermost[0]
 
 
-def _entry(cursor: _Cursor) -> Entry:
+def _entry(cursor: _Cursor) -> TensorInfo:
     name, axes = cursor.string(), cursor.number("I")
     if axes > MOST_AXES:
         raise cursor.corrupt(f"it claims {axes:,} dimensions")._at(tensor=name)
-    return Entry(name, list(cursor.numbers("Q", axes)), cursor.number("I"), cursor.number("Q"))
+    return TensorInfo(name, list(cursor.numbers("Q", axes)), cursor.number("I"), cursor.number("Q"))
 
 
 class _Cursor:
@@ -94,7 +94,7 @@ class _Cursor:
     A pickle's `Stream` would start small again after each long array.
     """
 
-    def __init__(self, source: Source, opening: Opening, order: str, offset: int) -> None:
+    def __init__(self, source: Source, opening: ReaderContext, order: str, offset: int) -> None:
         self.source, self.work, self._limits = source, opening.work, opening.limits
         self._order, self._length = order, Struct(order + "Q")
         self._data, self._base, self._at = b"", offset, 0

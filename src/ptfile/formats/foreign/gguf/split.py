@@ -8,7 +8,7 @@ from typing import Any
 
 from ptfile.dtypes import UINT8
 from ptfile.errors import CorruptError, Error, LimitError, UsageError
-from ptfile.formats.contract import Claim, Claims, Contents, Opening, lose_unchecked
+from ptfile.formats.contract import Claim, Claims, Contents, ReaderContext, lose_unchecked
 from ptfile.formats.foreign.gguf.header import ALIGNMENT, USUAL_ALIGNMENT, read_header
 from ptfile.formats.sharded.hub import missing_shard
 from ptfile.sources.base import Source
@@ -28,7 +28,7 @@ def is_part(metadata: Mapping[str, Any]) -> bool:
     return all(type(metadata.get(key)) is int for key in (NUMBER, COUNT)) and metadata[COUNT] > 1
 
 
-def claims(folder: Folder, names: list[str], opening: Opening) -> Claims:
+def claims(folder: Folder, names: list[str], opening: ReaderContext) -> Claims:
     models: dict[tuple[str, str], list[str]] = {}
     for name in sorted(names):
         if (named := _NAME.fullmatch(name)) and 0 < int(named["number"]) <= int(named["count"]):
@@ -57,7 +57,7 @@ def _is_gguf(folder: Folder, name: str) -> bool:
         return True  # reading it will say what is wrong
 
 
-def _stands_alone(folder: Folder, name: str, opening: Opening) -> bool:
+def _stands_alone(folder: Folder, name: str, opening: ReaderContext) -> bool:
     """Whole models may be numbered as parts are. The last of real parts has a short header."""
     try:
         source = _gguf_file(folder, name)
@@ -66,7 +66,7 @@ def _stands_alone(folder: Folder, name: str, opening: Opening) -> bool:
         return False  # reading it will say so
 
 
-def with_other_parts(own: Contents, source: Source, opening: Opening) -> Contents:
+def with_other_parts(own: Contents, source: Source, opening: ReaderContext) -> Contents:
     """The whole model. Where there is no folder to find the rest in, this part with a caution."""
     number, count = own.metadata[NUMBER] + 1, own.metadata[COUNT]
     what = f"it is part {number} of {count} of a split GGUF model"
@@ -94,7 +94,7 @@ def with_other_parts(own: Contents, source: Source, opening: Opening) -> Content
     return _joined(parts, opening, source.name)._replace(end=own.end)
 
 
-def _part(folder: Folder, name: str, number: int, count: int, opening: Opening) -> Contents:
+def _part(folder: Folder, name: str, number: int, count: int, opening: ReaderContext) -> Contents:
     if (file := opening.sibling(name)) is None:
         raise missing_shard(folder, name)
     part = opening.read(whole_file(file, name))
@@ -109,14 +109,14 @@ def _place(part: Contents) -> tuple[object, object]:
     return part.metadata.get(NUMBER), part.metadata.get(COUNT)
 
 
-def from_list(files: Sequence[Contents], opening: Opening, file: str) -> Contents | None:
+def from_list(files: Sequence[Contents], opening: ReaderContext, file: str) -> Contents | None:
     """The model, if the files that a caller listed are all of its parts, in order."""
     if all(_place(part) == (number, len(files)) for number, part in enumerate(files)):
         return _joined(files, opening, file)
     return None
 
 
-def _check_padding(part: Contents, opening: Opening) -> None:
+def _check_padding(part: Contents, opening: ReaderContext) -> None:
     """The gguf package pads every part to a custom alignment, but states it only in the first.
 
     The tensors of the others then lie elsewhere than they say, which only the size gives away.
@@ -131,7 +131,7 @@ def _check_padding(part: Contents, opening: Opening) -> None:
         lose_unchecked(part.storages, error)
 
 
-def _joined(parts: Sequence[Contents], opening: Opening, file: str) -> Contents:
+def _joined(parts: Sequence[Contents], opening: ReaderContext, file: str) -> Contents:
     """Fewer than all are given only where the loss has been reported."""
     tree: dict[str, Tensor] = {}
     metadata: dict[str, Any] = {}

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ptfile.dtypes import UINT8
 from ptfile.errors import CorruptError, Error, LimitError, UnsupportedError, UsageError, require
-from ptfile.formats.contract import Contents, Opening
+from ptfile.formats.contract import Contents, ReaderContext
 from ptfile.formats.foreign.hdf5.guard import GuardedFile, find_superblock
 from ptfile.formats.foreign.hdf5.headers import check_header
 from ptfile.formats.foreign.hdf5.values import attributes, text_of
@@ -43,12 +43,12 @@ class _SoftLink(NamedTuple):
     path: str
 
 
-def recognise(source: Source, opening: Opening) -> bool:
+def recognise(source: Source, opening: ReaderContext) -> bool:
     is_cheap = not source.remote or source.name.endswith(HDF5_SUFFIXES)
     return find_superblock(source, source.size if is_cheap else REMOTE_USER_BLOCK) is not None
 
 
-def read(source: Source, opening: Opening) -> Contents:
+def read(source: Source, opening: ReaderContext) -> Contents:
     file = GuardedFile(source, opening)
     try:
         h5py = require("h5py", "an HDF5 file")
@@ -73,7 +73,7 @@ def read(source: Source, opening: Opening) -> Contents:
 class _Walk:
     """Each object is visited once, so the tree shares what the file's links share."""
 
-    def __init__(self, h5py: Any, file: GuardedFile, opening: Opening) -> None:
+    def __init__(self, h5py: Any, file: GuardedFile, opening: ReaderContext) -> None:
         from ptfile.formats.foreign.hdf5.datasets import Datasets
 
         self._h5py, self._file, self._opening = h5py, file, opening

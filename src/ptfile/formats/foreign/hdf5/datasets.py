@@ -10,7 +10,7 @@ import numpy as np
 
 from ptfile.dtypes import DTYPES
 from ptfile.errors import CorruptError, Error, UnsupportedError
-from ptfile.formats.contract import Opening
+from ptfile.formats.contract import ReaderContext
 from ptfile.formats.foreign.hdf5.chunks import ChunkIndex, GridTensor
 from ptfile.formats.foreign.hdf5.filters import Filter, have_checksum, refusal_of
 from ptfile.formats.foreign.hdf5.guard import GuardedFile
@@ -32,7 +32,7 @@ MOST_STRINGS = 100_000  # of a dataset that is read as the file is opened
 _KINDS = {0: "integers", 1: "floats", 3: "strings", 5: "opaque bytes", 6: "records"}
 
 
-class _Chunks(Record):
+class _AdjacentChunks(Record):
     """Chunks that lie side by side. Their filters may have checksums of their own."""
 
     __slots__ = ("is_checked",)
@@ -44,7 +44,7 @@ class _Chunks(Record):
 
 
 class Datasets:
-    def __init__(self, h5py: Any, file: GuardedFile, opening: Opening) -> None:
+    def __init__(self, h5py: Any, file: GuardedFile, opening: ReaderContext) -> None:
         self._h5py, self._file, self._opening = h5py, file, opening
         self.records: list[Record] = []
         self._unclaimed = file.source.size
@@ -219,7 +219,9 @@ class Datasets:
                 spans.append([start, start + size])
         masks = np.unique(rows[:, 3]).tolist()
         is_checked = all(have_checksum(filters, mask) for mask in masks)
-        records = [_Chunks(self._file.source, start, stop - start, path) for start, stop in spans]
+        records = [
+            _AdjacentChunks(self._file.source, start, stop - start, path) for start, stop in spans
+        ]
         for record in records:
             record.is_checked = is_checked
         return list(map(self._claimed, records))

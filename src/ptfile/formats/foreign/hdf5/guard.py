@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from ptfile.budget import HELD_BYTES
 from ptfile.errors import CorruptError, Error, NotACheckpointError
-from ptfile.formats.contract import Opening
+from ptfile.formats.contract import ReaderContext
 from ptfile.formats.magic import HDF5_MAGIC
 from ptfile.sources.base import Source
 from ptfile.text import shorten
@@ -47,7 +47,7 @@ class GuardedFile:
     It has the size that the superblock states, so that what is left of a cut file can be read.
     """
 
-    def __init__(self, source: Source, opening: Opening) -> None:
+    def __init__(self, source: Source, opening: ReaderContext) -> None:
         self.source, self.name, self.work = source, source.name, opening.work
         if (start := find_superblock(source, source.size)) is None:
             raise NotACheckpointError("this is not an HDF5 file", file=source.name)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from ptfile.errors import CorruptError, Error, UsageError
-from ptfile.formats.contract import Claim, Claims, Contents, Opening, parent_of
+from ptfile.formats.contract import Claim, Claims, Contents, ReaderContext, parent_of
 from ptfile.formats.documents import parse_json
 from ptfile.formats.foreign.keras.configs import CONFIG
 from ptfile.formats.sharded import hub
@@ -19,11 +19,11 @@ WEIGHTS, METADATA = "model.weights.h5", "metadata.json"
 ENTRY_COST = 70
 
 
-def recognise(source: Source, opening: Opening) -> bool:
+def recognise(source: Source, opening: ReaderContext) -> bool:
     return hub.index_kind(source) == "keras" and opening.siblings() is not None
 
 
-def claims(folder: Folder, names: list[str], opening: Opening) -> Claims:
+def claims(folder: Folder, names: list[str], opening: ReaderContext) -> Claims:
     for name in names:
         parent = parent_of(name)
         if name == parent + WEIGHTS:
@@ -37,7 +37,7 @@ def claims(folder: Folder, names: list[str], opening: Opening) -> Claims:
             yield Claim(name, shards)
 
 
-def read(place: Source | Folder, opening: Opening) -> Contents:
+def read(place: Source | Folder, opening: ReaderContext) -> Contents:
     if isinstance(place, Source):
         return _read_shards(place, opening)
     weights = _read_file(place, WEIGHTS, opening)
@@ -47,7 +47,7 @@ def read(place: Source | Folder, opening: Opening) -> Contents:
     return Contents("keras", weights.tree, metadata, writer=writer).including(weights)
 
 
-def _notes(record: Record | None, opening: Opening) -> dict[str, Any]:
+def _notes(record: Record | None, opening: ReaderContext) -> dict[str, Any]:
     try:
         notes = parse_json(record, opening) if record else {}
     except CorruptError as error:
@@ -56,7 +56,7 @@ def _notes(record: Record | None, opening: Opening) -> dict[str, Any]:
     return notes if isinstance(notes, dict) else {}
 
 
-def _read_file(folder: Folder, name: str, opening: Opening) -> Contents:
+def _read_file(folder: Folder, name: str, opening: ReaderContext) -> Contents:
     if (record := folder.record(name)) is None:
         raise hub.missing_shard(folder, name)
     contents = opening.read(record, lazily=True)
@@ -65,7 +65,7 @@ def _read_file(folder: Folder, name: str, opening: Opening) -> Contents:
     return contents
 
 
-def _weight_map(index: Record, opening: Opening) -> dict[str, list[str]]:
+def _weight_map(index: Record, opening: ReaderContext) -> dict[str, list[str]]:
     """For the path of each group, the files that hold its variables."""
     document = parse_json(index, opening)
     mapped = document.get("weight_map") if isinstance(document, dict) else None
@@ -78,7 +78,7 @@ def _weight_map(index: Record, opening: Opening) -> dict[str, list[str]]:
     raise index.blame(CorruptError('its "weight_map" does not map groups to file names'))
 
 
-def _read_shards(source: Source, opening: Opening) -> Contents:
+def _read_shards(source: Source, opening: ReaderContext) -> Contents:
     groups = _weight_map(whole_file(source, source.name.rpartition("/")[2]), opening)
     if (folder := opening.siblings()) is None:
         raise CorruptError("this index has no folder in which to find its shards")
@@ -109,7 +109,7 @@ def _has(node: Any, path: str) -> bool:
     return True
 
 
-def _merge(tree: dict[str, Any], shard: dict[str, Any], file: str, opening: Opening) -> None:
+def _merge(tree: dict[str, Any], shard: dict[str, Any], file: str, opening: ReaderContext) -> None:
     """A group's variables may be spread over several shards."""
     pending = [(tree, shard, "")]
     while pending:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ptfile.errors import Error
-from ptfile.formats.contract import Opening, parent_of
+from ptfile.formats.contract import ReaderContext, parent_of
 from ptfile.formats.documents import parse_json
 from ptfile.sources.base import Source
 from ptfile.sources.folders import Folder
@@ -58,7 +58,9 @@ def unjudged_code(file: Source) -> list[str]:
     return []
 
 
-def code_in_attributes(attributes: Mapping[str, Any], file: str, opening: Opening) -> list[str]:
+def code_in_attributes(
+    attributes: Mapping[str, Any], file: str, opening: ReaderContext
+) -> list[str]:
     found = []
     for name in _ATTRIBUTES:
         if isinstance(text := attributes.get(name), str) and text.lstrip().startswith(("{", "[")):
@@ -67,7 +69,7 @@ def code_in_attributes(attributes: Mapping[str, Any], file: str, opening: Openin
     return found
 
 
-def code_in(config: Record, opening: Opening) -> list[str]:
+def code_in(config: Record, opening: ReaderContext) -> list[str]:
     try:
         pending = [parse_json(config, opening)]
     except Error as error:

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from ptfile.errors import CorruptError, TruncatedError
-from ptfile.formats.contract import Contents, Opening
+from ptfile.formats.contract import Contents, ReaderContext
 from ptfile.formats.foreign.onnx.graphs import Walk
 from ptfile.formats.foreign.onnx.values import Values
 from ptfile.formats.foreign.onnx.wire import TO_THE_END, VARINT, Wire, signed, tag
@@ -31,7 +31,7 @@ FIRST_IR_WITH_OPSETS, LIKELY_IR_VERSIONS = 3, range(1, 64)
 MOST_FIELDS_TRIED = 64
 
 
-def recognise(source: Source, opening: Opening) -> bool:
+def recognise(source: Source, opening: ReaderContext) -> bool:
     """Its first fields must all be a model's. Nearly every writer begins with the version."""
     wire, seen = Wire(source, opening.work), list[int]()
     try:
@@ -55,7 +55,7 @@ def _is_name(data: bytes) -> bool:
     return min(data, default=32) >= 32
 
 
-def read(source: Source, opening: Opening) -> Contents:
+def read(source: Source, opening: ReaderContext) -> Contents:
     wire = Wire(source, opening.work)
     walk, model = Walk(wire, opening), _Model(wire)
     try:
@@ -86,7 +86,7 @@ class _Model:
         self.facts: dict[str, Any] = {}
         self.properties: list[tuple[str, str]] = []
 
-    def read(self, walk: Walk, opening: Opening) -> None:
+    def read(self, walk: Walk, opening: ReaderContext) -> None:
         wire, source, has_graph = self._wire, self._wire.source, False
         for key, start, stop in wire.fields(0, TO_THE_END):
             if stop > source.size:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 
 from ptfile.errors import ChecksumError, CorruptError, Error, NotACheckpointError, UnsupportedError
-from ptfile.formats.contract import Opening
+from ptfile.formats.contract import ReaderContext
 from ptfile.limits import exceeded
 from ptfile.sources import jobs
 from ptfile.sources.base import Source
@@ -24,7 +24,7 @@ LOOK_COST = 10_000  # for each file that is looked for; one that is there pays f
 class DataFiles:
     """Opens each file once. Tensors that name the same bytes share a record, and so are tied."""
 
-    def __init__(self, model: Source, opening: Opening, places: list[dict[str, str]]) -> None:
+    def __init__(self, model: Source, opening: ReaderContext, places: list[dict[str, str]]) -> None:
         self._model, self._opening = model, opening
         self._folder = opening.siblings()
         self._files: dict[str, Source | Error] = {}

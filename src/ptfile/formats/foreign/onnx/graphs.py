@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from ptfile.budget import NAME, NODE, text_cost
 from ptfile.errors import CorruptError, TruncatedError
-from ptfile.formats.contract import Opening
+from ptfile.formats.contract import ReaderContext
 from ptfile.formats.foreign.onnx.messages import Dense, Sparse, dense, sparse
 from ptfile.formats.foreign.onnx.wire import Wire, tag, varint
 from ptfile.limits import exceeded
@@ -38,7 +38,7 @@ _Held = tuple[str, Dense | Sparse | slice]  # an attribute's name, and its tenso
 class Walk:
     """`found` has each tensor's name and message, in the file's order."""
 
-    def __init__(self, wire: Wire, opening: Opening) -> None:
+    def __init__(self, wire: Wire, opening: ReaderContext) -> None:
         self._wire, self._opening, self._trainings = wire, opening, 0
         self.found: list[tuple[str, Dense | Sparse]] = []
         # What the bytes of an operator and its attributes hold: nothing, or a constant, whose

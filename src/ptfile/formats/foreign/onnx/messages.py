@@ -18,7 +18,7 @@ EXTERNAL = 1
 RUN_COST = 400  # each is decoded apart
 
 
-class Run(NamedTuple):
+class NumberRun(NamedTuple):
     """Some of a typed field's numbers. Unless they are packed, each follows a tag of one byte."""
 
     field: int
@@ -32,7 +32,7 @@ class Dense(NamedTuple):
     data_type: int
     dims: list[int]
     raw: Span | None
-    runs: list[Run]
+    runs: list[NumberRun]
     strings: list[str]
     external: dict[str, str] | None
     is_segment: bool
@@ -53,7 +53,7 @@ class Sparse(NamedTuple):
 def dense(wire: Wire, at: int, end: int) -> Dense:
     name, data_type, raw, is_external, is_segment = "", 0, None, False, False
     dims: list[int] = []
-    runs: list[Run] = []
+    runs: list[NumberRun] = []
     strings: list[str] = []
     place: dict[str, str] = {}
     for key, start, stop in wire.fields(at, end, UNPACKED):
@@ -67,7 +67,7 @@ def dense(wire: Wire, at: int, end: int) -> Dense:
             name = wire.text(start, stop)
         elif key in TYPED:
             wire.work.spend(RUN_COST)
-            runs.append(Run(TYPED[key], start, stop, key not in UNPACKED))
+            runs.append(NumberRun(TYPED[key], start, stop, key not in UNPACKED))
         elif key == EXTERNAL_DATA:
             place.update([wire.pair(start, stop)])
         elif key == LOCATION:

@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 
 from ptfile.errors import CorruptError
-from ptfile.formats.foreign.onnx.messages import Run
+from ptfile.formats.foreign.onnx.messages import NumberRun
 from ptfile.formats.foreign.onnx.wire import FIXED_WIDTHS, LONGEST_VARINT, overlong
 from ptfile.sources.base import Source
 from ptfile.sources.records import Record
@@ -15,7 +15,9 @@ from ptfile.tensors.base import Array
 PIECE, REMOTE_PIECE = 128 << 10, 1 << 20  # stored bytes that are decoded at once
 
 
-def typed_record(source: Source, runs: list[Run], itemsize: int, nbytes: int, name: str) -> Record:
+def typed_record(
+    source: Source, runs: list[NumberRun], itemsize: int, nbytes: int, name: str
+) -> Record:
     """The caller checks the record's size. Varints are counted only when they are first read."""
     stored = sum([run.stop - run.start for run in runs])
     if not stored:
@@ -33,13 +35,13 @@ def typed_record(source: Source, runs: list[Run], itemsize: int, nbytes: int, na
 class Decoded(Source):
     """Each number becomes `itemsize` bytes: the low ones, if it is a varint."""
 
-    def __init__(self, parent: Source, runs: list[Run], itemsize: int, size: int) -> None:
+    def __init__(self, parent: Source, runs: list[NumberRun], itemsize: int, size: int) -> None:
         self._parent, self._runs, self._itemsize = parent, runs, itemsize
         self._width = FIXED_WIDTHS.get(runs[0].field & 7, 0)
         self.name, self.size = parent.name, size
         self.remote, self.reopens = parent.remote, parent.reopens
         # Pieces of whole numbers, and where each one's bytes begin here.
-        self._index: tuple[list[Run], list[int]] | None = None
+        self._index: tuple[list[NumberRun], list[int]] | None = None
 
     def _fill(self, offset: int, view: memoryview) -> None:
         pieces, starts = self._index or self._make_index()
@@ -49,7 +51,7 @@ class Decoded(Source):
             view[: len(decoded)] = decoded.data
             offset, view = offset + len(decoded), view[len(decoded) :]
 
-    def _make_index(self) -> tuple[list[Run], list[int]]:
+    def _make_index(self) -> tuple[list[NumberRun], list[int]]:
         pieces, starts, size = [], [], 0
         for run in self._runs:
             for piece, count in self._cut(run):
@@ -62,7 +64,7 @@ class Decoded(Source):
         self._index = pieces, starts
         return self._index
 
-    def _cut(self, run: Run) -> Iterator[tuple[Run, int]]:
+    def _cut(self, run: NumberRun) -> Iterator[tuple[NumberRun, int]]:
         """Pieces and their counts. A run that is not packed is short, and stays whole."""
         import numpy as np
 
@@ -85,7 +87,7 @@ class Decoded(Source):
 
         return np.frombuffer(self._parent.read(start, stop - start), np.uint8)
 
-    def _decode(self, piece: Run) -> Array:
+    def _decode(self, piece: NumberRun) -> Array:
         stored = self._stored(piece.start, piece.stop)
         if not self._width:
             return _varints(stored, self._itemsize, piece.is_packed).view("u1")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ptfile.dtypes import DTYPES, UINT8, DType
 from ptfile.errors import CorruptError, NotACheckpointError, UnsupportedError
-from ptfile.formats.contract import Opening
+from ptfile.formats.contract import ReaderContext
 from ptfile.formats.foreign.onnx.messages import (
     DOUBLES,
     FLOATS,
@@ -70,7 +70,7 @@ class Values:
     """A tensor that cannot be read keeps its name, so that the others can be salvaged."""
 
     def __init__(
-        self, source: Source, opening: Opening, found: list[tuple[str, Dense | Sparse]]
+        self, source: Source, opening: ReaderContext, found: list[tuple[str, Dense | Sparse]]
     ) -> None:
         self._source, self._opening, self._found = source, opening, found
         self._layouts: dict[Shape, tuple[Shape, Shape]] = {}  # few shapes serve many tensors

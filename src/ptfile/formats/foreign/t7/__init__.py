@@ -17,7 +17,7 @@ from typing import Any
 from ptfile import budget
 from ptfile.dtypes import BY_STORAGE_CLASS, FLOAT32, DType
 from ptfile.errors import CorruptError
-from ptfile.formats.contract import Contents, Opening
+from ptfile.formats.contract import Contents, ReaderContext
 from ptfile.formats.foreign.pieces import with_rest_lost
 from ptfile.formats.foreign.t7.graphs import untangled
 from ptfile.formats.foreign.t7.tables import Tables
@@ -55,14 +55,14 @@ _SURE_WITHIN = 20  # bytes
 _ARRAY_CLASS = r"torch\.(Cuda|Cl)?(Byte|Char|Short|Int|Long|Half|Float|Double)?(Tensor|Storage)"
 
 
-def recognise(source: Source, opening: Opening) -> bool:
+def recognise(source: Source, opening: ReaderContext) -> bool:
     head = source.peek(0, _SURE_WITHIN)
     is_cut = len(head) < _SURE_WITHIN and re.match(_TAG_AND_ID, head)
     return bool(is_cut or re.match(_START, head, re.DOTALL))
 
 
-def read(source: Source, opening: Opening) -> Contents:
-    parser, holder = _Parser(source, opening), dict[Any, Any]()
+def read(source: Source, opening: ReaderContext) -> Contents:
+    parser, holder = _LuaParser(source, opening), dict[Any, Any]()
     fault = None
     try:
         unwind(parser.put(holder, "root", None, 0))
@@ -88,10 +88,10 @@ def read(source: Source, opening: Opening) -> Contents:
     )
 
 
-class _Parser:
+class _LuaParser:
     """A value joins the tree before it is filled, so damage leaves all that came before it."""
 
-    def __init__(self, source: Source, opening: Opening) -> None:
+    def __init__(self, source: Source, opening: ReaderContext) -> None:
         self._limits, self._work = opening.limits, opening.work
         self.stream, self.tables = Stream(source, opening.limits), Tables(opening.work)
         self.stream.work = opening.work

@@ -10,7 +10,7 @@ from typing import Any
 
 from ptfile.budget import LINK
 from ptfile.errors import LimitError
-from ptfile.formats.contract import Opening
+from ptfile.formats.contract import ReaderContext
 from ptfile.limits import Allowance, Limits
 from ptfile.pickling.opaque import Opaque
 from ptfile.trees.names import Names
@@ -27,7 +27,7 @@ _LINKS = {
 _LINKS_OF_DATA = ("mapindex", "reverseMap")
 
 
-def untangled(tree: object, objects: Sequence[Opaque], opening: Opening) -> bool:
+def untangled(tree: object, objects: Sequence[Opaque], opening: ReaderContext) -> bool:
     """If there are too many paths, each link becomes its node's position in `forwardnodes`."""
     models = [each for each in objects if each.class_ == MODEL]
     if not models or _has_few_names(tree, opening.limits):

@@ -8,7 +8,7 @@ from typing import Any
 
 from ptfile.dtypes import UINT8
 from ptfile.errors import CorruptError, Error, TruncatedError, UnsupportedError, UsageError
-from ptfile.formats.contract import Claim, Claims, Contents, Opening
+from ptfile.formats.contract import Claim, Claims, Contents, ReaderContext
 from ptfile.formats.documents import malformed
 from ptfile.formats.foreign.cbor import named, parse_cbor
 from ptfile.formats.foreign.zt.blobs import Blobs
@@ -30,7 +30,7 @@ OBJECTS = "zt.objects"  # in the metadata: what the manifest says of objects bey
 _PROBLEM = "it does not describe tensors"
 
 
-def claims(folder: Folder, names: list[str], opening: Opening) -> Claims:
+def claims(folder: Folder, names: list[str], opening: ReaderContext) -> Claims:
     """model.zt, with each model-<shard>.zt that has no manifest of its own."""
     models: dict[str, list[str]] = {name: [] for name in names}
     for name in names:
@@ -51,7 +51,7 @@ def _is_shard(folder: Folder, name: str) -> bool:
         return False  # reading it will say so
 
 
-def read(source: Source, opening: Opening) -> Contents:
+def read(source: Source, opening: ReaderContext) -> Contents:
     version = 1 if source.read(0, MAGIC_SIZE) == ZT1_MAGIC else 2
     cautions: list[str] = []
     described = _manifest_1(source) if version == 1 else _manifest_2(source, opening, cautions)
@@ -134,7 +134,7 @@ def _manifest_1(source: Source) -> Record:
     return Record(source, start, length, "manifest")
 
 
-def _manifest_2(source: Source, opening: Opening, cautions: list[str]) -> Record:
+def _manifest_2(source: Source, opening: ReaderContext, cautions: list[str]) -> Record:
     start, length, xxh3, version = _footer(source, FOOTER_2, ZT2_MAGIC)
     if version != 2:
         raise UnsupportedError(f"it is zTensor version {version}, and ptfile reads 1 and 2")

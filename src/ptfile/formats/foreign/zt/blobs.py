@@ -7,8 +7,8 @@ from math import prod
 from typing import Any
 
 from ptfile.errors import CorruptError, Error, NotACheckpointError, UnsupportedError
-from ptfile.formats.contract import Opening
-from ptfile.formats.foreign.zt.parts import Part, element_type, size_of
+from ptfile.formats.contract import ReaderContext
+from ptfile.formats.foreign.zt.parts import BlobPart, element_type, size_of
 from ptfile.formats.foreign.zt.zstd import SeekableRecord, StreamRecord, ZstdRecord, library
 from ptfile.sources.base import Source
 from ptfile.sources.digests import CHECKED_BY_SOURCE, Digest
@@ -28,7 +28,7 @@ class Blobs:
     """Parts that name the same range get the same record, so that no byte counts twice."""
 
     def __init__(
-        self, manifest: Record, version: int, shards: dict[str, Any], opening: Opening
+        self, manifest: Record, version: int, shards: dict[str, Any], opening: ReaderContext
     ) -> None:
         self.version, self.limits = version, opening.limits
         self.unknown_digests: set[str] = set()
@@ -49,7 +49,7 @@ class Blobs:
         if any(isinstance(r, ZstdRecord) for held in self._records.values() for r in held.values()):
             library()
 
-    def part(self, name: str, entry: Any, layout: str, shape: Shape) -> Part:
+    def part(self, name: str, entry: Any, layout: str, shape: Shape) -> BlobPart:
         kind, encoding = element_type(entry["dtype"], entry.get("type")), entry.get("encoding")
         if self.version == 1:
             blob, size = (entry["offset"], entry["length"]), entry.get("uncompressed_length")
@@ -77,7 +77,7 @@ class Blobs:
                 self._opening.work.spend(known.nbytes // RECHECKED_BYTES)
         elif isinstance(record, ZstdRecord):
             self._charge(record)
-        return Part(known, kind)
+        return BlobPart(known, kind)
 
     def _check_bounds(self, record: Record) -> None:
         is_here = record.source is self._manifest.source

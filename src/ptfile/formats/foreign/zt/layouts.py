@@ -10,7 +10,7 @@ from typing import Any
 from ptfile.dtypes import DTYPES, FLOAT32, INT64, DType
 from ptfile.errors import CorruptError, UnsupportedError
 from ptfile.formats.foreign.small_numbers import E2M1, widened
-from ptfile.formats.foreign.zt.parts import FLOAT4, Part
+from ptfile.formats.foreign.zt.parts import FLOAT4, BlobPart
 from ptfile.limits import Limits
 from ptfile.tensors.base import Array, Shape, Tensor, checked_index
 from ptfile.tensors.blocks import EncodedTensor, Encoding
@@ -18,7 +18,7 @@ from ptfile.tensors.computed import CastTensor
 from ptfile.tensors.sparse import SparseTensor
 from ptfile.text import listing, quoted
 
-Parts = Mapping[str, Part]
+Parts = Mapping[str, BlobPart]
 MX, GROUPS = "zt.mx/1", "zt.quant_group/1"
 LARGEST_GROUP = 1 << 20  # values; a group is decoded whole, however little of it is wanted
 INT8, E8M0 = DTYPES["int8"], DTYPES["float8_e8m0fnu"]
@@ -57,13 +57,13 @@ def assemble(
     return None
 
 
-def _exactly(parts: Parts, *roles: str) -> list[Part]:
+def _exactly(parts: Parts, *roles: str) -> list[BlobPart]:
     if parts.keys() != set(roles):
         raise CorruptError(f"its parts are {listing(list(parts))}, not {listing(list(roles))}")
     return [parts[role] for role in roles]
 
 
-def _indexes(part: Part, shape: Shape) -> Tensor:
+def _indexes(part: BlobPart, shape: Shape) -> Tensor:
     """As int64, which is what torch takes. One that is too large turns negative, and is refused."""
     if part.dtype.kind not in "iu":
         raise CorruptError(f"its indices are {part.dtype}, not integers")
@@ -119,7 +119,7 @@ def _grouped(shape: Shape, parts: Parts, attributes: Mapping[str, Any]) -> Tenso
     if group is None:
         return None
 
-    def unpacked(part: Part, shape: Shape) -> Tensor:
+    def unpacked(part: BlobPart, shape: Shape) -> Tensor:
         """A code that fills its word keeps the word's sign."""
         words = part._replace(dtype=data.dtype)
         if bits == data.dtype._bits:

@@ -1,4 +1,4 @@
-"""zTensor's element types, and a `Part`: a record of elements, which a layout gives a shape."""
+"""zTensor's element types, and a `BlobPart`: a record of elements, which a layout gives a shape."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def size_of(dtype: DType, count: int) -> int:
     return (count * dtype._bits + 7) // 8
 
 
-class Part(NamedTuple):
+class BlobPart(NamedTuple):
     record: Record
     dtype: DType
 
@@ -69,7 +69,7 @@ class Part(NamedTuple):
         """The unsigned numbers of so many bits that are packed into its words."""
         word = DTYPES[f"uint{8 * self.dtype.itemsize}"]
         per_word = word._bits // bits
-        words = Part(self.record, word).shaped((-(-prod(shape) // per_word),))
+        words = BlobPart(self.record, word).shaped((-(-prod(shape) // per_word),))
         encoding = Encoding(f"uint{bits}", UINT8, per_word, _unpacked, (bits, low_first))
         return EncodedTensor(encoding, shape, [words])
 

@@ -1,0 +1,212 @@
+"""The edit behind `lora`. It gives the weights that PEFT's `merge_and_unload` would."""
+
+from __future__ import annotations
+
+import os
+from contextlib import ExitStack
+from typing import Any
+
+from ptfile import lazy
+from ptfile.editing.adapters.adapter import Adapter, Update, read_adapter
+from ptfile.editing.adapters.base import Base
+from ptfile.editing.adapters.mismatch import Mismatches
+from ptfile.editing.adapters.names import is_about_vocabulary, is_embedding, is_head, is_in_layer
+from ptfile.editing.adapters.orientation import Orientations
+from ptfile.editing.adapters.untying import untying
+from ptfile.editing.draft import Draft, Scene, refuse_quantized, replaced
+from ptfile.errors import Error, UnsupportedError, UsageError, warn
+from ptfile.limits import Limits
+from ptfile.models.side_files import is_training_state
+from ptfile.opening.inputs import opened
+from ptfile.reports import Change
+from ptfile.sources.locations import Location, StorageOptions, display_name
+from ptfile.tensors.arithmetic import RescaledToNorm, Rounded
+from ptfile.tensors.base import Tensor
+from ptfile.text import listing, quoted
+from ptfile.wording import option
+
+
+class Folding(ExitStack):
+    """It holds the adapter's files from its first use until it is closed."""
+
+    def __init__(
+        self, adapter: Location | None, limits: Limits | None, storage_options: StorageOptions
+    ) -> None:
+        super().__init__()
+        if adapter is not None and not isinstance(adapter, str | os.PathLike):
+            raise UsageError(f"{option('lora')} takes the path or URL of an adapter's folder")
+        self._adapter, self._limits, self._storage_options = adapter, limits, storage_options
+
+    def __bool__(self) -> bool:
+        return self._adapter is not None
+
+    def __call__(self, draft: Draft, scene: Scene) -> Draft:
+        if self._adapter is None:
+            return draft
+        refuse_quantized(draft.tensors, scene.home, "given an adapter")
+        files = opened(
+            self._adapter,
+            limits=self._limits,
+            storage_options=self._storage_options,
+            is_expected=is_training_state,
+        )
+        self.enter_context(files)
+        try:
+            adapter = read_adapter(files._checked())
+            return _Fold(adapter, display_name(self._adapter), draft, scene).result()
+        except Error as error:
+            raise error._at(file=display_name(self._adapter)) from None
+
+
+class _Fold:
+    def __init__(self, adapter: Adapter, file: str, draft: Draft, scene: Scene) -> None:
+        self._adapter, self._draft, self._scene = adapter, draft, scene
+        self._base = Base(draft, scene, adapter.updates)
+        self._mismatches = Mismatches(adapter, self._base, file, scene.checkpoint._file)
+        self._orientations = Orientations(adapter, self._base)
+        self._exact: dict[str, Tensor] = {}  # not yet rounded to the base's types
+        self._changes: dict[str, Change] = {}
+        self._renormed: dict[str, str] = {}  # the DoRA module that has changed each tensor
+        self._config: dict[str, Any] = {}
+
+    def result(self) -> Draft:
+        base, adapter, draft = self._base, self._adapter, self._draft
+        self._mismatches.require_same_layers()
+        for name, tensor in adapter.originals.items():
+            if (name := base.own_name(name)) not in base.excluded:
+                self._take(self._places(name), tensor)
+        for module, update in adapter.updates.items():
+            if base.weight_of(module) not in base.excluded:
+                self._add(module, update)
+        copies = {base.own_name(name): tensor for name, tensor in adapter.copies.items()}
+        self._take_copies({n: t for n, t in copies.items() if self._scene.filters.passes(n)})
+        if not self._exact:
+            raise UsageError("the filters leave out every tensor that it changes")
+        changes = [*draft.changes, *self._changes.values()]
+        draft = draft._replace(changes=changes, config={**draft.config, **self._config})
+        return self._with_prefix(replaced(draft, self._scene, self._rounded()))
+
+    def _places(self, name: str) -> list[str]:
+        if not (names := self._base.tied(name)):
+            raise self._mismatches.absent([name])
+        return names
+
+    def _now(self, name: str) -> Tensor:
+        return self._exact.get(name) or self._base.tensors[name]
+
+    def _put(self, names: list[str], tensor: Tensor, kind: str, detail: str) -> None:
+        for name in names:
+            self._exact[name], self._changes[name] = tensor, Change(kind, name, detail)
+
+    def _take(self, names: list[str], tensor: Tensor) -> None:
+        name, old = names[0], self._base.tensors.get(names[0])
+        if old is not None and old.shape != tensor.shape:
+            if old.ndim != tensor.ndim or old.shape[1:] != tensor.shape[1:] or is_in_layer(name):
+                raise self._mismatches.other_model(
+                    f"{quoted(name)} is {old!r} there, and {tensor!r} in it"
+                )
+            for prefix, section in self._base.sections().items():
+                if is_about_vocabulary(name) and "vocab_size" in section:
+                    self._config[f"{prefix}vocab_size"] = len(tensor)
+        is_new_shape = old is None or old.shape != tensor.shape
+        if is_new_shape and not is_about_vocabulary(name) and tensor.ndim > 1:
+            warn(
+                f"the adapter brings {quoted(name)} with {len(tensor):,} outputs, which the base's "
+                "config does not describe; load it with the class and labels that it was trained with"
+            )
+        self._put(names, tensor, "replaced", "taken from the adapter")
+
+    def _add(self, module: str, update: Update) -> None:
+        name = self._base.weight_of(module)
+        names = self._places(name)
+        weight, rank = self._now(names[0]), len(update.down)
+        is_transposed = self._orientations.is_transposed(name, weight.shape, update)
+        shape = (len(update.up), *update.down.shape[1:])
+        if weight.dtype.kind != "f" or weight.shape != (shape[::-1] if is_transposed else shape):
+            raise self._mismatches.other_model(
+                f"{quoted(name)} is {weight!r}, and its update {list(shape)}"
+            )
+        up, down = lazy.reshape(update.up, (-1, rank)), lazy.reshape(update.down, (rank, -1))
+        if is_transposed:
+            delta = lazy.matmul(lazy.permute(down, (1, 0)), lazy.permute(up, (1, 0)))
+        else:
+            delta = lazy.matmul(up, down)
+        if weight.ndim > 2:
+            delta = lazy.reshape(delta, shape)
+        total = lazy.weighted_sum([weight, delta], [1, update.scale])
+        if update.magnitude is not None:
+            self._require_one_norm(module, names[0])
+            total = RescaledToNorm(total, update.magnitude, int(is_transposed))
+        total._name = name
+        self._put(names, total, "folded", f"rank {rank}, scaled by {update.scale:.6g}")
+        if names != [name] and not self._adapter.settings.keeps_ties:
+            others = listing([other for other in names if other != name])
+            warn(
+                f"{quoted(name)} is tied to {others}, which changes with it as in PEFT's merge; "
+                "the result may differ from the base with the adapter loaded beside it"
+            )
+        if update.bias is not None:
+            biases = self._places(self._base.own_name(f"{module}.bias"))
+            total = lazy.weighted_sum([self._now(biases[0]), update.bias], [1, update.scale])
+            self._put(biases, total, "folded", f"scaled by {update.scale:.6g}")
+
+    def _require_one_norm(self, module: str, name: str) -> None:
+        if (other := self._renormed.setdefault(name, module)) != module:
+            raise UnsupportedError(
+                f"it has DoRA on both {quoted(other)} and {quoted(module)}, which are tied, so the "
+                "merge depends on the order of the model's modules, and the files do not give "
+                "that; merge it with PEFT, or fold it into a base in which the two are untied"
+            )
+
+    def _take_copies(self, copies: dict[str, Tensor]) -> None:
+        base, settings = self._base, self._adapter.settings
+        new = {name: tensor for name, tensor in copies.items() if name not in base.tensors}
+        if renamed := _maybe_renamed(new, base):
+            raise self._mismatches.absent(renamed)
+        untied = untying(base, copies, settings.task or settings.model_class)
+        self._config |= untied.config
+        for name, former in untied.written.items():
+            self._put([name], self._now(former), "tie", "written, as it is no longer tied")
+        for name, tensor in copies.items():
+            self._take([name], tensor)
+
+    def _rounded(self) -> dict[str, Tensor]:
+        """A tensor that the base lacks takes the type of the first that it has."""
+        olds = self._base.tensors
+        usual = next(tensor.dtype for tensor in olds.values() if tensor.dtype.kind == "f")
+        rounded = {}
+        for name, tensor in self._exact.items():
+            dtype = olds[name].dtype if name in olds else usual
+            is_cast = tensor.dtype is not dtype and tensor.dtype.kind == dtype.kind == "f"
+            rounded[name] = Rounded(tensor, dtype) if is_cast else tensor
+        return rounded
+
+    def _with_prefix(self, draft: Draft) -> Draft:
+        """A bare base that gains a head takes the prefix by which loaders tell the two apart."""
+        base, prefix = self._base, self._base.pairing.bare_prefix
+        heads = draft.tensors.keys() - base.tensors.keys()
+        if not (prefix and heads):
+            return draft
+        heads -= {base.own_name(n) for n in self._adapter.copies if n.startswith(prefix)}
+        names = {name: name if name in heads else prefix + name for name in draft.tensors}
+        tensors = {names[name]: tensor for name, tensor in draft.tensors.items()}
+        sources = {names[name]: source for name, source in draft.source_names.items()}
+        return draft._replace(tree=tensors, tensors=tensors, source_names=sources)
+
+
+def _maybe_renamed(new: dict[str, Tensor], base: Base) -> list[str]:
+    """Of the tensors that the base lacks, those that are neither tied nor part of a new head.
+
+    Written beside its older self, such a tensor might be the one that a loader ignores.
+    """
+    heads = {name.partition(".")[0] for name, tensor in new.items() if tensor.ndim > 1}
+    holds_output = not base.may_be_tied and base.like_embedding.keys() - base.embeddings
+    has_halves = base.config.get("is_encoder_decoder") or not base.embeddings
+    return [
+        name
+        for name in new
+        if is_in_layer(name)
+        or name.partition(".")[0] not in heads
+        or (is_head(name) and holds_output)
+        or (is_embedding(name) and not has_halves)
+    ]

@@ -1,0 +1,1 @@
+"""The edit behind `merge`."""

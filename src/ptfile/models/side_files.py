@@ -1,0 +1,254 @@
+"""Chooses the files beside a model's weights that go into the folder that is made of it.
+
+A training folder also holds scripts, logs and keys. So a file is copied only if a loader reads it
+or the caller asks for it, and every other one is reported.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import NamedTuple
+
+from ptfile.errors import CorruptError, LimitError, warn
+from ptfile.formats import members, sniffing
+from ptfile.formats.contract import parent_of
+from ptfile.formats.opener import Opener
+from ptfile.models.folders import MODULES, PIPELINE, ModelFolder, has_config, stem_of, within
+from ptfile.models.loader_files import USUAL_FILES, find_code, is_loader_file
+from ptfile.sources.folders import Directory, Folder, inside
+from ptfile.sources.output import is_blob
+from ptfile.sources.records import Record
+from ptfile.text import listing
+from ptfile.trees.patterns import matches_nothing
+
+LONGEST_PATH, LONGEST_NAME = 900, 255  # in bytes; macOS has room for paths of 1,024
+WEIGHTS, TRAINING, UNUSED = "other weights", "training state", "no loader reads it"
+_PICKLE, _UNSAFE_NAME = "a pickle", "a name that is no safe path"
+# One step of a path. A diffusers pipeline has a folder named scheduler, which is none of these.
+_TRAINING_STEP = re.compile(
+    r"(optimizer|scheduler|scaler|sampler|rng_state|random_states|custom_checkpoint)([_.-].*)?"
+    r"\.(pt|pth|bin|pkl|safetensors)|.*optim_states\.pt|.*-optimizer\.pt"
+    r"|trainer_state\.json|training_args\.(bin|json)|latest"
+    r"|((tmp-)?checkpoint-\d+|global_step\d+|optimizer_\d+|runs|lightning_logs)/?",
+    re.IGNORECASE | re.DOTALL,
+)
+
+
+class SideFiles(NamedTuple):
+    """The files to copy, and the reason for each that stays behind."""
+
+    records: dict[str, Record]
+    left_out: dict[str, str]  # a subfolder of which nothing is copied is one entry, with its slash
+
+    def other_weights(self) -> list[str]:
+        return [name for name, reason in self.left_out.items() if reason == WEIGHTS]
+
+
+def is_training_state(name: str) -> bool:
+    """Whether a file is, or lies in, what a trainer saves in order to resume."""
+    return any(map(_TRAINING_STEP.fullmatch, re.findall("[^/]+/?", name)))
+
+
+def find_beside(
+    model: ModelFolder | None, opener: Opener, copy: Sequence[str], weights: Collection[str]
+) -> SideFiles:
+    """Find the side files of one checkpoint. `weights` are the sources that hold its tensors."""
+    if model is None:
+        if copy:
+            raise matches_nothing("copy", copy[0], (), "")
+        return SideFiles({}, {})
+    folder = model.folder
+    # The config beside a file of any other name may be another model's.
+    is_model = not model.weights or bool(stem_of(model.weights) and has_config(folder))
+    if not (is_model or copy):
+        return SideFiles({}, {})
+    return find_side_files(folder, [""] if is_model else [], opener, copy, weights)
+
+
+def find_side_files(
+    folder: Folder,
+    parts: Collection[str],
+    opener: Opener,
+    copy: Sequence[str],
+    weights: Collection[str] = (),
+) -> SideFiles:
+    """Sort a folder's files. `parts` are the subfolders that a loader reads; the root is ""."""
+    homes = {f"{part}/" if part else "" for part in parts} | ({""} if parts else set())
+    names = dict.fromkeys(folder.files())
+    is_listed = bool(names)
+    if not is_listed:
+        warn(f"{folder.name}: it cannot be listed, so only side files with usual names are found")
+        guesses = [*(home + name for home in sorted(homes) for name in USUAL_FILES), *copy]
+        names = dict.fromkeys(name for name in guesses if _is_safe_path(name) and folder.has(name))
+    elif isinstance(folder, Directory):  # whose listing does not enter a part that is a link
+        linked = [part for part in parts if os.path.islink(os.path.join(folder.name, part))]
+        names |= {within(p, name): None for p in linked for name in folder.subfolder(p).files()}
+
+    def has(name: str) -> bool:
+        return _is_safe_path(name) and (name in names if is_listed else folder.has(name))
+
+    def is_read_by_loader(name: str) -> bool:
+        above = homes.intersection(members.parents_of(name))
+        return any(is_loader_file(name.removeprefix(home)) for home in above)
+
+    needed = set(filter(is_read_by_loader, names))
+    configs = [name for name in needed if name.endswith(("config.json", PIPELINE, MODULES))]
+    needed.update(find_code(folder, filter(has, configs), has, opener) if homes else ())
+    asked = _match_globs(copy, names, folder.name)
+    folders = {parent for name in names for parent in members.parents_of(name)}
+    found, surprises = SideFiles({}, {}), dict[str, list[str]]()
+    for name in sorted({*names, *needed}):
+        if name not in needed and (name not in asked or _would_shadow(name, homes)):
+            found.left_out[name] = _describe_unused(name)
+            continue
+        is_safe = _is_safe_path(name) and f"{name}/" not in folders
+        outcome = _inspect(folder, name, parts, name in asked, weights) if is_safe else _UNSAFE_NAME
+        if isinstance(outcome, Record):
+            found.records[name] = outcome
+            continue
+        found.left_out[name] = outcome
+        if outcome != WEIGHTS:  # of which the caller warns
+            surprises.setdefault(outcome, []).append(name)
+    for reason, these in surprises.items():
+        advice = "; loading one can run code, so copy it yourself if you trust it"
+        advice = advice if reason == _PICKLE else ""
+        warn(f"{folder.name}: left out, as {reason}: {listing(these, 20)}{advice}")
+    return found._replace(left_out=_fold_subfolders(found, homes))
+
+
+def _match_globs(globs: Sequence[str], names: Collection[str], folder: str) -> set[str]:
+    """Find the files that the globs match, as a shell would, and all below the folders that do."""
+    matched: set[str] = set()
+    for glob in globs:
+        steps = [step for step in glob.replace(os.sep, "/").split("/") if step not in ("", ".")]
+        found = [name for name in names if name == glob or _matches(steps, name.split("/"))]
+        if not (steps and found):
+            raise matches_nothing("copy", glob, names, folder)
+        matched.update(found)
+    return matched
+
+
+def _matches(globs: Sequence[str], steps: Sequence[str]) -> bool:
+    """Match a path step by step. Only a glob with a dot in front matches a hidden step."""
+    if not globs:
+        return not any(step.startswith(".") for step in steps)
+    if not steps or (steps[0].startswith(".") and not globs[0].startswith((".", "**"))):
+        return False
+    if globs[0] == "**":
+        may_enter = len(steps) <= members.DEEPEST and not steps[0].startswith(".")
+        return _matches(globs[1:], steps) or (may_enter and _matches(globs, steps[1:]))
+    return fnmatchcase(steps[0], globs[0]) and _matches(globs[1:], steps[1:])
+
+
+def _would_shadow(name: str, homes: Collection[str]) -> bool:
+    """Whether a loader could take this file for the weights that are written."""
+    return parent_of(name) in {"", *homes} and bool(stem_of(name.rpartition("/")[2]))
+
+
+def _describe_unused(name: str) -> str:
+    if is_training_state(name):
+        return TRAINING
+    is_weights = sniffing.by_name(name) in ("weights", "foreign")
+    is_shard = name.endswith(".bin") and stem_of(name.rpartition("/")[2])
+    return WEIGHTS if is_weights or is_shard else UNUSED
+
+
+def _is_safe_path(name: str) -> bool:
+    """Whether a name, which may be an archive's, can be given to a file below the target."""
+    steps = os.fsencode(name).split(b"/")
+    if len(steps) > members.DEEPEST or sum(map(len, steps)) > LONGEST_PATH or "\0" in name:
+        return False
+    return all(
+        0 < len(step) <= LONGEST_NAME and os.path.basename(step) == step and step != b".."
+        for step in steps
+    )
+
+
+def _inspect(
+    folder: Folder, name: str, parts: Collection[str], is_asked: bool, weights: Collection[str]
+) -> Record | str:
+    """Return the record of a file that is to be copied, or the reason why it cannot be."""
+    is_local = isinstance(folder, Directory)
+    if is_local and (reason := _check_link(folder, name, parts, is_asked)):
+        return reason
+    try:
+        # A directory's own listing may have names, such as "1:1.txt", that Windows takes for roots.
+        record = folder.record(f"./{name}" if is_local else inside(name, folder.name))
+    except CorruptError:
+        return _UNSAFE_NAME
+    except PermissionError:
+        if not is_local:
+            raise
+        return "a file that may not be read"
+    if record is None:
+        return "no file, or a link that cannot be followed"
+    if is_asked:
+        return record
+    if not folder.is_archive and record.source.name in weights:
+        return WEIGHTS
+    return _describe_content(folder, name, record) or record
+
+
+def _check_link(folder: Folder, name: str, parts: Collection[str], is_asked: bool) -> str:
+    """Say why a symbolic link may not be followed. One from a stranger could lead to a secret."""
+
+    def resolve(path: str) -> Path:
+        return Path(os.path.realpath(os.path.join(folder.name, path)))
+
+    end, root = resolve(name), resolve("")
+    if is_blob(str(end)):
+        return ""
+    linked_parts = [path for path in map(resolve, parts) if path not in root.parents]
+    if not any(map(end.is_relative_to, (root, *linked_parts))):
+        return "a link that leads out of the folder"
+    is_alike = end.name == name.rpartition("/")[2] or is_loader_file(end.name)
+    return "" if is_alike or is_asked else "a link to a file that no loader reads"
+
+
+def _describe_content(folder: Folder, name: str, record: Record) -> str:
+    """Tell a pickle or weights that hide under the name of a side file."""
+    from ptfile.operations.batch.scan_search import is_unmarked_pickle
+
+    if format := sniffing.format_inside(record):
+        if format.name == "npy" and name.endswith(".npy"):  # such as a speaker's embedding
+            return _PICKLE if b"|O" in record.as_source().peek(0, 1 << 16).split(b"\n")[0] else ""
+        seen = sniffing.weights_in(folder, name)
+        is_pickle = seen == "none" or (seen == "unseen" and format.name == "pickle")
+        return _PICKLE if is_pickle else WEIGHTS
+    try:
+        return _PICKLE if is_unmarked_pickle(record.as_source()) else ""
+    except LimitError:
+        return _PICKLE
+
+
+def _fold_subfolders(found: SideFiles, homes: Collection[str]) -> dict[str, str]:
+    """Name a subfolder of which nothing is copied in place of its files."""
+    used = {parent for name in (*found.records, *homes, "") for parent in members.parents_of(name)}
+    folded: dict[str, str] = {}
+    for name, reason in found.left_out.items():
+        unused = (parent for parent in members.parents_of(name) if parent not in used)
+        entry = next(unused, name) if reason in (WEIGHTS, TRAINING, UNUSED) else name
+        if folded.get(entry, UNUSED) == UNUSED:
+            folded[entry] = reason
+    return folded
+
+
+def without_own_weights(found: SideFiles, entries: Collection[str]) -> SideFiles:
+    """Strike the weights that were converted, given by their name or their index's, off the list."""
+
+    def family(name: str) -> list[str]:  # in any order, as a variant's place differs
+        whole = re.sub(r"-\d+-of-\d+|\.index(?=\.)|\.json$", "", name.rpartition("/")[2])
+        return [parent_of(name), *sorted(whole.split("."))]
+
+    own = [family(name) for name in entries]
+    left_out = {name: why for name, why in found.left_out.items() if family(name) not in own}
+    return found._replace(left_out=left_out)
+
+
+def warn_of_unread(names: Collection[str], file: str) -> None:
+    if names:
+        warn(f"{file}: it also holds weights that are not read ({listing(list(names), 20)})")

@@ -1,0 +1,1 @@
+"""Makes any input a `Checkpoint`, and finds what is damaged in it."""

@@ -1,0 +1,166 @@
+"""`convert`: from any checkpoint to any format, streamed, with a report of all that changed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any, Literal
+
+from ptfile.editing.adapters.folding import Folding
+from ptfile.editing.layers import LayerDrops
+from ptfile.editing.maps.applying import Remapping
+from ptfile.editing.options import Rules
+from ptfile.editing.rename import Renaming
+from ptfile.editing.set_values import Settings
+from ptfile.editing.transpose import Reshaping, concat_axes
+from ptfile.errors import check_choice
+from ptfile.formats.table import WritableFormat
+from ptfile.limits import Limits
+from ptfile.models.config import config_edits
+from ptfile.models.source import ModelSource
+from ptfile.opening.inputs import Input
+from ptfile.operations.convert.conversion import run
+from ptfile.operations.convert.job import Conversion
+from ptfile.operations.convert.report import ConvertReport, Written
+from ptfile.reports import Change
+from ptfile.sources.jobs import Progress, thread_count
+from ptfile.sources.locations import Location, StorageOptions
+from ptfile.trees.patterns import Filters, Globs
+from ptfile.trees.selection import Key
+from ptfile.writing.target import Tied, checked_request, copy_globs
+
+# Users' pickles name this module for the three classes.
+__all__ = ["Change", "ConvertReport", "Written", "convert"]
+
+
+def convert(
+    source: Input,
+    target: Location,
+    *,
+    key: Key = None,
+    set: Rules = None,
+    include: Globs = None,
+    exclude: Globs = None,
+    lora: Location | None = None,
+    drop_layers: Rules = None,
+    map: Location | Mapping[str, Any] | None = None,
+    strip_prefix: Globs = None,
+    rename: Rules = None,
+    reindex: bool = False,
+    transpose: Rules = None,
+    dtype: object = None,
+    keep_dtype: Globs = None,
+    tied: Tied = "copy",
+    max_shard_size: int | str | None = None,
+    objects: Literal["plain", "keep"] = "plain",
+    metadata: Mapping[str, str] | None = None,
+    config: Rules = None,
+    copy: Globs = None,
+    format: WritableFormat | None = None,
+    dry_run: bool = False,
+    force: bool = False,
+    salvage: bool = False,
+    densify: bool = False,
+    concat: Rules = None,
+    all_tensors: bool = False,
+    member: str | int | None = None,
+    limits: Limits | None = None,
+    storage_options: StorageOptions = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> ConvertReport:
+    """Rewrite a checkpoint in constant memory.
+
+    The options apply in the order below, and all are checked before anything is written.
+
+    Args:
+        source: A path, a URL, bytes, a binary file object, an open `Checkpoint`, or a list of
+            those as ranks; or a tree of arrays and lazy tensors. It is not edited.
+        target: A path, a URL or a binary file object. With a final slash or `max_shard_size`,
+            a model folder.
+        key: A dotted path, or a tuple of steps, to the subtree to take.
+        set: Rules, each "PATH=VALUE" or a pair, for values that are no tensors. The path may hold
+            globs. VALUE is JSON, or else text.
+        include: Globs on dotted paths; only what they match is taken, with all below it.
+        exclude: Globs for what is left out.
+        lora: The folder of a PEFT adapter, to fold into the weights.
+        drop_layers: Rules, each such as "model.layers:8-11". The rest of that list is renumbered.
+        map: A JSON file, or its content as a dict, that says how each output tensor is made.
+        strip_prefix: Text to take off the front of names, such as "module.".
+        rename: Rules, each "REGEX=REPLACEMENT" or a pair, applied one after another.
+        reindex: Close the gaps in layer numbers.
+        transpose: Rules, each "GLOB" to reverse the axes, or "GLOB:2,3,1,0" to permute them.
+        dtype: A floating type, or its name, to which floating tensors are cast. What belongs
+            to a quantizer is spared.
+        keep_dtype: Globs on the new names, for further tensors or subtrees to spare.
+        tied: In a format without sharing, "copy" a tensor under each name, or "drop" the later.
+        max_shard_size: Write shards of at most this size, such as "5GB", and their index.
+        objects: Turn objects into "plain" data, or "keep" them as they were read.
+        metadata: Strings for the header of a safetensors file.
+        config: Rules, each "KEY=VALUE" or a pair, for the config.json of a model folder.
+        copy: Globs for further files of the source's folder, besides those that loaders read.
+        format: By default after the target's suffix, or safetensors in a folder. With kept
+            objects and the source's suffix, the source's container.
+        dry_run: Report what would be written, and write nothing.
+        force: Replace a target that exists.
+        salvage: Write the whole tensors of a damaged source, and list the lost ones.
+        densify: Make sparse and quantized tensors dense.
+        concat: Rules, each "GLOB:AXIS", on which the parts of a tensor in a list of ranks join.
+        all_tensors: Also name the tensors that are not weights.
+        member: One of several checkpoints in a file or folder, by name or position.
+        limits: How much a file may ask for.
+        storage_options: For fsspec, where there is a URL.
+        threads: By default one a core up to 8, or 12 for a URL.
+        progress: Called with the bytes done and the total.
+
+    Returns:
+        What was written, and each change that was made on the way.
+
+    Raises:
+        UsageError: An option is wrong or matches nothing, or the target exists.
+        UnsupportedError: The format cannot hold something in the source.
+        NotACheckpointError: The source is something else.
+        CorruptError: The source is damaged.
+        LimitError: It asks for more than `limits` allows.
+
+    Example:
+        >>> report = ptfile.convert("last.ckpt", "model.safetensors", key="state_dict")
+        >>> report.tensors[0].name
+        'embed.weight'
+    """
+    check_choice("objects", objects, ("plain", "keep"))
+    request = checked_request(
+        target,
+        format=format,
+        objects=objects,
+        tied=tied,
+        dtype=dtype,
+        keep_dtype=keep_dtype,
+        metadata=metadata,
+        max_shard_size=max_shard_size,
+    )
+    thread_count(threads)
+    with Folding(lora, limits, storage_options) as folding, ExitStack() as held:
+        steps = folding, LayerDrops(drop_layers), Remapping(map, limits, storage_options)
+        job = Conversion(
+            request,
+            key=key,
+            member=member,
+            all_tensors=all_tensors,
+            concat=concat_axes(concat, source),
+            salvage=salvage,
+            settings=Settings(set),
+            filters=Filters(include, exclude),
+            edits=[step for step in steps if step],
+            renaming=Renaming(strip_prefix, rename, reindex),
+            reshaping=Reshaping(transpose, densify),
+            config=config_edits(config, request),
+            copy=copy_globs(copy, request),
+            dry_run=dry_run,
+            force=force,
+            limits=limits,
+            storage_options=storage_options,
+            threads=threads,
+            progress=progress,
+        )
+        return run(ModelSource(source, job, held), job)

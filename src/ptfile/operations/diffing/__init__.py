@@ -1,1 +1,0 @@
-"""`diff`: pairs names, and compares tensors and other values."""

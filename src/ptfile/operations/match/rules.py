@@ -1,0 +1,118 @@
+"""Patterns in words: the few lines that say how B is made."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
+from math import inf
+
+from ptfile.editing.maps.document import Recipe, Step
+from ptfile.operations.match.naming import shared
+from ptfile.operations.match.patterns import Pattern
+
+MOST_NAMES = 6
+_STEP = re.compile(r"[^./]*[./]|[^./]+")
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`targets` are made from `sources`, `count` times over, as `how` says.
+
+    In a name, `{n}` or another letter stands for a number, and `{*}` for any text. `error` is the
+    largest relative one, where B is lossy.
+    """
+
+    sources: tuple[str, ...]
+    targets: tuple[str, ...]
+    how: str
+    count: int
+    error: float | None = None
+
+    def __str__(self) -> str:
+        error = f", error up to {percent(self.error)}" if self.error else ""
+        times = f" ({self.count:,} times)" if self.count > 1 else ""
+        return f"{_abridged(self.sources)} -> {_abridged(self.targets)}: {self.how}{error}{times}"
+
+
+def percent(error: float) -> str:
+    return f"{100 * error:.3g}%" if error < inf else "everything"
+
+
+def _abridged(names: tuple[str, ...]) -> str:
+    start = shared(names)
+    start = start[: max(map(start.rfind, "./")) + 1]
+    shown = [names[0], *(name.removeprefix(start) for name in names[1:MOST_NAMES])]
+    more = f" and {len(names) - MOST_NAMES:,} more" if len(names) > MOST_NAMES else ""
+    return ", ".join(shown) + more
+
+
+def rules(patterns: Iterable[Pattern]) -> tuple[Rule, ...]:
+    """Those that change names in one way, such as by a prefix, are told as one."""
+    groups: dict[Rule, list[Rule]] = {}
+    for rule in map(_rule, patterns):
+        groups.setdefault(replace(_widened(rule), count=0, error=None), []).append(rule)
+    return tuple(
+        replace(
+            wide,
+            count=sum(rule.count for rule in group),
+            error=max(rule.error or 0 for rule in group) or None,
+        )
+        if len(group) > 1
+        else group[0]
+        for wide, group in groups.items()
+    )
+
+
+def _rule(pattern: Pattern) -> Rule:
+    (recipe, outputs), first = pattern.entry, pattern.items[0]
+    sources, targets = tuple(map(str, recipe.names())), tuple(map(str, outputs))
+    steps = list(dict.fromkeys(_steps(recipe)))
+    words = [_in_words(step) for step in steps if step.verb != "cast"]
+    casts = [step.value for step in steps if step.verb == "cast"]
+    words += casts if first.is_recast or casts[1:] else []
+    how = ", ".join([*words, *filter(None, [first.loss])])
+    error = max(item.error or 0 for item in pattern.items) or None
+    plain = "the same" if sources == targets else "renamed"
+    return Rule(sources, targets, how or plain, len(pattern.items), error)
+
+
+def _steps(recipe: Recipe) -> Iterator[Step]:
+    for source in recipe.sources:
+        if isinstance(source, Recipe):
+            yield from _steps(source)
+    yield from recipe.steps
+
+
+def _in_words(step: Step) -> str:
+    verb, value, axis = step
+    if verb == "permute":
+        return "transposed" if value == (1, 0) else f"permuted to axes {list(value)}"
+    if verb == "reshape":
+        return f"reshaped to {list(value)}"
+    if verb == "slice":
+        return f"sliced [{value}]"
+    if verb == "split":
+        return f"split on axis {axis}" + (f" into {list(value)}" if type(value) is tuple else "")
+    return f"{'concatenated' if verb == 'concat' else verb + 'ed'} on axis {value}"
+
+
+def _widened(rule: Rule) -> Rule:
+    """With `{*}` for the ending, or else the longest part, that both names have."""
+    if len(rule.sources) > 1 or len(rule.targets) > 1:
+        return rule
+    old, new = (_STEP.findall(name)[:64] for name in (*rule.sources, *rule.targets))
+    size = len(shared([old[::-1], new[::-1]]))
+    starts = len(old) - size, len(new) - size
+    if not size:
+        *found, size = SequenceMatcher(None, old, new, autojunk=False).find_longest_match()
+        starts = found[0], found[1]
+    if not size:
+        return rule
+
+    def starred(steps: list[str], at: int) -> tuple[str]:
+        after = "".join(steps[at + size :])
+        return ("".join(steps[:at]) + "{*}" + (steps[at + size - 1][-1] + after if after else ""),)
+
+    return replace(rule, sources=starred(old, starts[0]), targets=starred(new, starts[1]))

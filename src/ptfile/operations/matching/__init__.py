@@ -1,1 +1,0 @@
-"""The steps of `match`: from two sets of named tensors to the way from one to the other."""

@@ -1,0 +1,187 @@
+"""`scan`: every name that loading the file would import, found without importing any."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from os import PathLike
+from typing import Literal, TypeAlias, get_args
+
+from ptfile.errors import Error, LimitError, UsageError, check_choice
+from ptfile.formats.contract import Contents
+from ptfile.formats.foreign.keras import configs
+from ptfile.formats.opener import Opener
+from ptfile.limits import Limits
+from ptfile.operations.scan import places, torch_rules
+from ptfile.operations.scan.allow_lists import AllowFiles, globs_in
+from ptfile.operations.scan.leftovers import search_the_rest
+from ptfile.operations.scan.places import Place
+from ptfile.pickling.tracing import Tracer
+from ptfile.reports import Problem, Report, problem_of
+from ptfile.sources.locations import AnySource, StorageOptions, display_name
+from ptfile.sources.salvage import without_salvage_advice
+from ptfile.trees.names import Names
+from ptfile.trees.patterns import Globs, Patterns, as_list
+
+Policy: TypeAlias = Literal["dangerous", "foreign", "weights-only"]  # each stricter than the last
+POLICIES = get_args(Policy)
+
+
+@dataclass(frozen=True)
+class ScanReport(Report):
+    """The globals are sorted into `allowed` by torch, `foreign` and `dangerous`.
+
+    Those of the last two that an `allow` pattern matches are in `accepted` instead. A
+    dangerous one is matched only by its exact name. `code` is what another framework's
+    loader could run, such as a Keras Lambda layer. `places` says where the foreign and dangerous
+    globals are, a few for each.
+    """
+
+    format: str | None
+    allowed: tuple[str, ...]
+    accepted: tuple[str, ...]
+    foreign: tuple[str, ...]
+    dangerous: tuple[str, ...]
+    has_code: bool
+    problems: tuple[Problem, ...]
+    weights_only: bool
+    reasons: tuple[str, ...]
+    code: tuple[str, ...] = ()
+    places: tuple[Place, ...] = ()
+    _fail_on: Policy = field(default="foreign", repr=False, kw_only=True)
+    _allow_code: bool = field(default=False, repr=False, kw_only=True)
+    # What a command that makes a clean copy must be told.
+    _members: tuple[str, ...] = field(default=(), repr=False, compare=False, kw_only=True)
+    _unjoined: tuple[str, ...] = field(default=(), repr=False, compare=False, kw_only=True)
+
+    @property
+    def ok(self) -> bool:
+        if self.problems or self.dangerous or (self.has_code and not self._allow_code):
+            return False
+        if self._fail_on == "dangerous":
+            return True
+        return not self.foreign and (self._fail_on == "foreign" or self.weights_only)
+
+
+def scan(
+    source: AnySource,
+    *,
+    allow: Globs = None,
+    allow_file: AllowFiles = None,
+    allow_code: bool = False,
+    fail_on: Policy = "foreign",
+    member: str | int | None = None,
+    limits: Limits | None = None,
+    storage_options: StorageOptions = None,
+) -> ScanReport:
+    """List what `torch.load` would import, and say whether `weights_only=True` accepts the file.
+
+    Nested pickles and all of an archive's members are searched. As in torch, CRCs are ignored.
+
+    Args:
+        source: A path, a URL, bytes, a binary file object, or a list of the parts or ranks of one
+            checkpoint.
+        allow: Globs for the globals to accept, besides those that torch allows. One that is known
+            to be dangerous must be named exactly.
+        allow_file: A file, or several, with more of those: one on each line, and comments after #.
+        allow_code: Accept TorchScript and other code that loading would run.
+        fail_on: "dangerous" lets foreign globals pass. "weights-only" is as "foreign", and also
+            fails whatever `torch.load(weights_only=True)` refuses, allowed here or not.
+        member: The one to scan, of several checkpoints in a file or folder; by default all.
+        limits: How much a file may ask for.
+        storage_options: For fsspec, where there is a URL.
+
+    Returns:
+        A report that is `ok` if all was read, and nothing in it fails the policy.
+
+    Raises:
+        UsageError: An option is wrong, or a line of `allow_file`.
+        OSError: The source cannot be reached.
+
+    Example:
+        >>> ptfile.scan("last.ckpt").foreign
+        ('argparse.Namespace',)
+    """
+    check_choice("fail_on", fail_on, POLICIES)
+    globs = [*as_list(allow), *globs_in(allow_file, storage_options)]
+    accepted, file = Patterns("allow", globs), display_name(source)
+    opener = Opener(
+        member, limits, storage_options, verify=False, tolerant=True, thorough=True, seeks_code=True
+    )
+    census, contents = opener.open_files.census, None
+    census.tracer = tracer = Tracer(torch_rules.ALLOWED)
+    try:
+        try:
+            contents = opener.open(source)
+        except (UsageError, OSError):
+            raise
+        except Error as error:
+            opener.damage.append(error)
+        if not (contents and contents.storages):  # salvage would find no more than this did
+            opener.damage[:] = map(without_salvage_advice, opener.damage)
+        reasons = [str(error) for error in opener.damage]
+        unjoined = _unjoined(contents, opener.budget()) if contents else ()
+        if contents:
+            reasons += torch_rules.refusals(contents, census, file, unjoined)
+        opened = [contents] if contents else _each_alone(source, opener)
+        found = search_the_rest(opened, opener)
+        found.append(Contents("keras", None, code=_keras_code(source, opener)))
+    finally:
+        opener.open_files.close()
+    groups: dict[str, list[str]] = {"allowed": [], "accepted": [], "foreign": [], "dangerous": []}
+    takes_script = allow_code and any(each.has_code for each in found)
+    for name in sorted(census.globals):
+        is_wanted = accepted.match(name) or (takes_script and torch_rules.is_torchscript(name))
+        if name in torch_rules.ALLOWED:
+            groups["allowed"].append(name)
+        elif name in globs or (is_wanted and not torch_rules.is_dangerous(name)):
+            groups["accepted"].append(name)
+        else:
+            groups["dangerous" if torch_rules.is_dangerous(name) else "foreign"].append(name)
+    suspects, tree = groups["dangerous"] + groups["foreign"], contents.tree if contents else None
+    return ScanReport(
+        file,
+        contents.format if contents else None,
+        **{group: tuple(names) for group, names in groups.items()},
+        has_code=any(each.has_code or each.code for each in found)
+        or any(map(torch_rules.loads_code, census.globals)),
+        problems=tuple(dict.fromkeys(map(problem_of, opener.damage))),
+        weights_only=not reasons,
+        reasons=tuple(dict.fromkeys(reasons)),
+        code=tuple(dict.fromkeys(code for each in found for code in each.code)),
+        places=places.places(suspects, tree, tracer, opener.budget()),
+        _fail_on=fail_on,
+        _allow_code=allow_code,
+        _members=tuple(contents.tree) if contents and contents.format == "several" else (),
+        _unjoined=unjoined,
+    )
+
+
+def _unjoined(contents: Contents, limits: Limits) -> tuple[str, ...]:
+    if contents.format != "ranks" or not contents.has_faults:
+        return ()
+    try:
+        tensors = Names(contents.tree, limits).tensors
+    except LimitError:
+        return ()
+    return tuple(name for name, t in tensors.items() if isinstance(t._damage(), UsageError))
+
+
+def _each_alone(source: AnySource, opener: Opener) -> list[Contents]:
+    """One bad file of a list does not excuse the others."""
+    found = []
+    for file in source if isinstance(source, list | tuple) and len(source) > 1 else ():
+        with suppress(Error):
+            found.append(opener.apart().open(file))
+    return found
+
+
+def _keras_code(source: AnySource, opener: Opener) -> list[str]:
+    """Keras runs what a config says, whether or not the weights beside it could be read here."""
+    visited = opener.open_files.visited
+    for file in source if isinstance(source, list | tuple) else [source]:
+        if isinstance(file, str | PathLike) and display_name(file).endswith(configs.WEIGHT_FILES):
+            around = opener.open_files.folder_around(file)
+            visited += [(around[0], [around[1]])] if around else []
+    records = (record for place in visited for record in configs.configs_for(*place))
+    return [code for record in dict.fromkeys(records) for code in configs.code_in(record, opener)]

@@ -1,1 +1,0 @@
-"""`scan`: what is allowed, and where else a pickle may lie."""

@@ -1,1 +1,0 @@
-"""The files of `ptfile fixtures`: each is specified once, and gives both its bytes and its answers."""

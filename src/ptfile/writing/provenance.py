@@ -1,0 +1,213 @@
+"""What `save` carries over from the file that a tree came from, and what was edited since."""
+
+from __future__ import annotations
+
+import copy
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+from ptfile.checkpoint import Checkpoint
+from ptfile.errors import Error, FileWarning, UsageError, warn
+from ptfile.formats import table
+from ptfile.formats.contract import HEAD, Contents
+from ptfile.formats.opener import Opener
+from ptfile.limits import Limits
+from ptfile.pickling.opaque import Opaque
+from ptfile.pickling.writer import Reduction, Same, Unwritable, dumps, opaque_reduction
+from ptfile.rebuild import reduce
+from ptfile.sources.base import Source
+from ptfile.sources.locations import Location, display_name, is_url, local_path
+from ptfile.tensors.base import Tensor
+from ptfile.tensors.source_info import SourceInfo, source_of_array
+from ptfile.text import listing
+from ptfile.trees.children import LEAF, kind_of
+from ptfile.trees.graph import Graph
+from ptfile.trees.names import Names
+from ptfile.trees.tensorless import plain_values
+from ptfile.wording import option
+from ptfile.writing.suffixes import suffix_of
+
+_ADVICE = "a checkpoint is saved as its tensors alone; save checkpoint.tree to write all of it"
+_USUAL_METADATA = {("format", "pt")}
+
+
+def home_of_checkpoint(checkpoint: Checkpoint) -> SourceInfo:
+    """Another framework's metadata describes its own file, and is not carried over."""
+    own = {} if checkpoint._contents.is_foreign else dict(checkpoint.metadata)
+    home = _home_in(checkpoint._contents._replace(metadata=own), checkpoint._file)
+    return home._replace(is_part=checkpoint._key is not None)
+
+
+def home_to_remember(checkpoint: Checkpoint) -> SourceInfo | None:
+    """For `load`: the source, if `save` has something to carry over from it."""
+    is_usual = checkpoint.format in ("zip", "safetensors", "npz", "huggingface")
+    if checkpoint._contents.is_foreign or (
+        is_usual and checkpoint.metadata.items() <= _USUAL_METADATA
+    ):
+        return None
+    return home_of_checkpoint(checkpoint)
+
+
+def _home_in(contents: Contents, file: str) -> SourceInfo:
+    names = contents.tree if isinstance(contents.tree, dict) else {}
+    aliases = {key for key, value in contents.metadata.items() if value in names}
+    return SourceInfo(file, contents.format, contents.wrappers, contents.metadata, aliases)
+
+
+def home_at(location: object) -> SourceInfo | None:
+    """The container of a local file, as far as its first bytes tell."""
+    path = _local_file(location)
+    format = _format_of(path)
+    if format == "zip archive" and suffix_of(path) == ".pt2":
+        format = "pt2"
+    return SourceInfo(path, format) if format else None
+
+
+def container_home(tree: object, target: Location, limits: Limits) -> SourceInfo | None:
+    """The one file that the tree came from. Failing that, it is taken for the target's, edited."""
+    if isinstance(tree, Checkpoint):
+        return home_of_checkpoint(tree)
+    graph = Graph(tree, limits)
+    # A nested checkpoint has a name of its own, which is no file's.
+    lazy = filter(None, map(home_at, {source.name for source in _sources(graph)}))
+    homes = {(home.file, home.format): home for home in (*lazy, *_loaded_homes(graph))}
+    home = homes.popitem()[1] if len(homes) == 1 else None
+    return home if home and suffix_of(home.file) else home_at(target) or home
+
+
+def inherited_metadata(tree: object, limits: Limits) -> SourceInfo | None:
+    """The source of the tree's tensors that has metadata, unless several disagree."""
+    graph = Graph(tree, limits)
+    lazy = (_safetensors_home(source, limits) for source in _sources(graph))
+    homes = [
+        home
+        for home in (*_loaded_homes(graph), *lazy)
+        if home and not home.metadata.items() <= _USUAL_METADATA
+    ]
+    if not homes or any(home.metadata != homes[0].metadata for home in homes):
+        return None
+    return homes[0]._replace(aliases={alias for home in homes for alias in home.aliases})
+
+
+def metadata_for(tree: object, home: SourceInfo | None) -> Mapping[str, str]:
+    """Without the notes of dropped ties that are not true of this tree's names."""
+    if home is None:
+        return {}
+    names = tree if isinstance(tree, Mapping) else {}
+    return {
+        key: value
+        for key, value in home.metadata.items()
+        if key not in home.aliases or (value in names and key not in names)
+    }
+
+
+def metadata_keys_at(targets: Iterable[Location], limits: Limits) -> set[str]:
+    """Those of the local safetensors files that are about to be replaced."""
+    keys: set[str] = set()
+    for path in map(_local_file, targets):
+        if _format_of(path) == "safetensors":
+            opener = Opener(limits=limits, tolerant=True)
+            with suppress(Error, OSError), closing(opener.open_files):
+                keys.update(key for key, _ in opener.open(path).metadata.items() - _USUAL_METADATA)
+    return keys
+
+
+def _loaded_homes(graph: Graph) -> Iterable[SourceInfo]:
+    return {id(home): home for home in map(source_of_array, graph.values.values()) if home}.values()
+
+
+def _sources(graph: Graph) -> set[Source]:
+    return {r.source for t in graph.tensors.values() for r in t._records(opened_only=True)}
+
+
+def _safetensors_home(source: Source, limits: Limits) -> SourceInfo | None:
+    """Read from the file that the tensors hold open, whatever has its path by now."""
+    opener = Opener(limits=limits, tolerant=True)
+    with suppress(Error), closing(opener.open_files):
+        if table.identify(source.peek(0, HEAD)) is table.BY_NAME["safetensors"]:
+            return _home_in(opener.unwrap(source), source.name)
+    return None
+
+
+def _local_file(location: object) -> str:
+    if not isinstance(location, str | os.PathLike) or is_url(location):
+        return ""
+    return local_path(location) if os.path.isfile(local_path(location)) else ""
+
+
+def _format_of(path: str) -> str:
+    try:
+        with Path(path).open("rb") as file:
+            format = table.identify(file.read(HEAD))
+    except OSError:
+        return ""
+    return format.name if format else ""
+
+
+def current_tensors(checkpoint: Checkpoint, target: Location, *, keep: bool) -> dict[str, Any]:
+    """The mapping as its tree now is. It has no room for other values, so those may not differ."""
+    pairs = () if checkpoint._contents.is_foreign else checkpoint.metadata.items()
+    if not all(isinstance(text, str) for pair in pairs for text in pair):
+        raise UsageError("checkpoint.metadata must map strings to strings")
+    tree, limits = checkpoint.tree, checkpoint._opener.limits
+    names = Names(tree, limits, all_tensors=checkpoint._all_tensors)
+    lost = [path or "its values" for path, _ in plain_values(tree, names.survey)] if tree else []
+    is_edited = _is_edited(checkpoint) if lost else False
+    if is_edited:
+        raise UsageError(f"checkpoint.tree was edited, but {_ADVICE}")
+    if any(len(path) > 1 for path in names.paths.values()):
+        lost.append("the nesting")
+    is_in_place = is_own_source(checkpoint, target)
+    if is_in_place and checkpoint._key is not None:
+        lost.append(f"all that is outside its {option('key')}")
+    if lost and keep and is_in_place:
+        raise UsageError(f"it would lose {listing(lost)}: {_ADVICE}")
+    if lost and (keep or is_in_place or is_edited is None):
+        warn(f"{display_name(target)}: left out {listing(lost)}: {_ADVICE}")
+    return names.tensors
+
+
+def is_own_source(checkpoint: Checkpoint, target: Location) -> bool:
+    if is_url(target):
+        return display_name(target) == checkpoint._file
+    source = _local_file(checkpoint._source or checkpoint._file)
+    return bool(source and (path := _local_file(target)) and os.path.samefile(source, path))
+
+
+def _is_edited(checkpoint: Checkpoint) -> bool | None:
+    """None if the source cannot be read again to tell."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FileWarning)
+            with _read_again(checkpoint) as fresh:
+                return _structure(checkpoint.tree) != _structure(fresh.tree)
+    except Unwritable:
+        return True
+    except (Error, OSError):
+        return None
+
+
+def _read_again(checkpoint: Checkpoint) -> Checkpoint:
+    first = checkpoint._opener
+    if checkpoint._source is not None or len(first.open_files.sources) != 1:
+        return copy.copy(checkpoint)  # which opens its file again
+    opener = Opener(first.member, first.limits, verify=first.checks_crcs)
+    contents = opener.unwrap(first.open_files.sources[0])
+    fresh = Checkpoint(contents, opener, checkpoint._file, checkpoint._key, all_tensors=False)
+    fresh._enter_bytes()
+    return fresh
+
+
+def _structure(tree: object) -> bytearray:
+    """All of a tree but its tensors, in a form that can be compared."""
+
+    def without_tensors(value: object) -> Reduction:
+        if isinstance(value, Tensor) or kind_of(value) == LEAF:
+            return Same(None)
+        return opaque_reduction(value) if type(value) is Opaque else reduce.faithful(value)
+
+    return dumps(tree, without_tensors, restricted=False)

@@ -1,0 +1,141 @@
+"""Each fast path against the general one."""
+
+import collections
+import pickletools
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import ptfile
+from ptfile.formats.torch.archive import TorchArchive
+from ptfile.rebuild import dialect, shortcut
+from ptfile.sources import reader
+from ptfile.tensors import memory
+from ptfile.trees import names
+from tests.oracle import saved
+from tests.support import flipped, members, signature, zipped
+
+
+def varied_tensors():
+    torch.manual_seed(0)
+    flat, tree = torch.randn(400), collections.OrderedDict()
+    for i in range(20):
+        tree[f"é{i}.weight"] = torch.randn(2, 3)
+        tree[f"{i}.t"] = torch.randn(300, 2).half().t()
+        tree[f"{i}.deep"] = torch.zeros(1, 2, 1, 2, 1, dtype=torch.int16)
+        tree[f"{i}.slice"] = flat[i * 17 : i * 17 + 5]
+        tree[f"{i}.grad"] = torch.randn(2, requires_grad=True)
+        tree[i] = torch.nn.Parameter(torch.randn(2))
+        tree[f"{i}.again"] = [tree[f"{i}.t"], f"é{i}.weight", torch.tensor(1.0)]
+    return tree
+
+
+def described(data):
+    def describe(t):
+        return (
+            t.dtype,
+            t.shape,
+            t.strides,
+            t.offset,
+            t.device,
+            t.requires_grad,
+            t._form,
+            t.storage.key,
+        )
+
+    try:
+        with ptfile.open(data) as checkpoint:
+            found = [(n, describe(t), t.numpy().tobytes()) for n, t in checkpoint.items()]
+            return repr(checkpoint.tree), repr(found), len(set(map(id, checkpoint.values())))
+    except (ptfile.Error, ptfile.FileWarning) as error:
+        return type(error)
+
+
+@pytest.fixture
+def both_ways(monkeypatch):
+    def compare(data):
+        fast = described(data)
+        with monkeypatch.context() as patch:
+            patch.setattr(dialect.TorchDialect, "shortcut_for", "")
+            assert fast == described(data)
+        return fast
+
+    return compare
+
+
+@pytest.mark.parametrize("container", ["zip", "legacy"])
+def test_whole_tensor_runs_give_the_general_tree(container, both_ways, monkeypatch):
+    passed_over = []
+    real = shortcut.read_tensors
+
+    def read_tensors(*args):
+        pos = real(*args)
+        passed_over.append(pos - args[-1])
+        return pos
+
+    monkeypatch.setattr(shortcut, "read_tensors", read_tensors)
+    assert isinstance(both_ways(saved(varied_tensors(), container)), tuple)
+    assert sum(passed_over) > 50 * 80  # a run has about 80 bytes
+
+
+def test_whole_tensor_runs_agree_on_damaged_pickles_too(both_ways):
+    records = members(saved({f"w{i}": torch.zeros(2, 3) + i for i in range(50)}))
+    good, chance = records["archive/data.pkl"], random.Random(0)
+    for at in range(len(good) - 1100, len(good) - 700):
+        both_ways(zipped(records | {"archive/data.pkl": flipped(good, at, chance.randrange(8))}))
+
+
+def test_a_reference_into_a_run_is_honoured(both_ways):
+    records = members(saved([torch.zeros(2) for _ in range(70)]))
+    good = records["archive/data.pkl"]
+    puts = [index for op, index, _ in pickletools.genops(good) if op.name == "LONG_BINPUT"]
+    for index in puts[-140:-126]:
+        edited = good[:-1] + b"j" + index.to_bytes(4, "little") + b"\x86."
+        assert isinstance(both_ways(zipped(records | {"archive/data.pkl": edited})), tuple)
+
+
+@pytest.mark.parametrize("container", ["zip", "legacy"])
+def test_reading_neighbours_together_gives_what_single_reads_give(container, monkeypatch):
+    data = saved(varied_tensors(), container)
+    together = signature(ptfile.load(data))
+    monkeypatch.setattr(reader, "SMALL_RECORD", -1)
+    monkeypatch.setattr(reader, "LOCAL_PIECE", 64)
+    assert signature(ptfile.load(data, threads=3)) == together
+    monkeypatch.setattr(memory.Loader, "_fills", lambda *args: False)
+    assert signature(ptfile.load(data)) == together == signature(ptfile.open(data).tree)
+
+
+def test_storages_in_the_directorys_order_are_those_that_a_look_up_finds(monkeypatch):
+    records = list(members(saved(varied_tensors())).items())
+    shuffled = records[:50] + random.Random(0).sample(records[50:], len(records) - 50)
+    in_order = [
+        described(zipped(found)) for found in (records, shuffled, records[:60] + records[61:])
+    ]
+    monkeypatch.setattr(TorchArchive, "records_from", lambda *args: iter(()))
+    assert in_order == [described(zipped(records))] * 2 + [ptfile.CorruptError]
+
+
+def test_naming_a_state_dict_at_once_gives_the_same_names(monkeypatch):
+    state = {f"w{i}": torch.zeros(1) for i in range(9)}
+    data = saved({"a.w3": torch.ones(1), "a": state, "b": [state]})
+
+    def named():
+        with pytest.warns(ptfile.FileWarning, match="a.w3"):
+            return list(ptfile.open(data).paths.items())
+
+    fast = named()
+    monkeypatch.setattr(names, "is_state_dict", lambda node: False)
+    assert fast == named()
+    assert ("a.w3#2", ("a", "w3")) in fast
+
+
+def test_a_crc_is_combined_from_pieces_in_any_order(monkeypatch):
+    monkeypatch.setattr(reader, "LOCAL_PIECE", 100)
+    array = np.random.default_rng(0).random(2000)
+    data = saved(torch.from_numpy(array))
+    assert np.array_equal(ptfile.load(data, threads=4), array)
+    for at in (0, 777, 1999):
+        with pytest.raises(ptfile.ChecksumError):
+            ptfile.load(flipped(data, array[at]), threads=4)

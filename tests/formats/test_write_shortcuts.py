@@ -1,0 +1,94 @@
+"""The fast paths for writing many tensors, against the general ones."""
+
+import collections
+import io
+
+import numpy as np
+import pytest
+import torch
+
+import ptfile
+from ptfile.formats.containers import zip_writer
+from ptfile.formats.torch import pickler
+from ptfile.pickling.stencils import Stencil
+from ptfile.tensors import sharing
+from tests.oracle import saved
+from tests.support import flipped
+
+
+def own_arrays():
+    tree = {}
+    for i in range(40):
+        tree[f"é{i}"] = np.full((2, 3), i, np.float32)
+        tree[str(i + 100)] = np.full((3, 2), i, ">i2")  # the name is also a storage's key
+        tree[f"{i}.fortran"] = np.array([[i, 1, 2], [3, 4, 5]], np.float32, order="F")
+        tree[f"{i}.deep"] = np.full((1,) * 17, i, np.uint16)
+        tree[f"{i}.empty"] = np.zeros((0, 2))
+        tree[i] = [np.array(i), tree[f"é{i}"], (np.full(i, i, np.uint32), "cpu")]
+    return tree | {"large": np.ones(1 << 15), "last": np.ones(2)}
+
+
+def arrays_and_views():
+    tree = own_arrays()
+    return tree | {f"{i}.view": [tree[f"é{i}"][1], tree[f"é{i}"].T] for i in range(0, 40, 3)}
+
+
+def torch_tensors():
+    flat, tree = torch.arange(400.0), collections.OrderedDict()
+    for i in range(40):
+        tree[f"{i}.weight"] = torch.full((2, 3), float(i))
+        tree[f"{i}.grad"] = torch.full((2, 3), float(i), requires_grad=True)
+        tree[f"{i}.parameter"] = torch.nn.Parameter(torch.full((2, 3), float(i)), i % 2 == 0)
+        tree[f"{i}.t"] = torch.arange(i, i + 6).reshape(3, 2).bfloat16().t()
+        tree[f"{i}.slice"] = flat[i * 5 : i * 5 + 5]
+        tree[f"{i}.start"] = torch.arange(4.0 + i)[:2]
+        tree[f"{i}.tied"] = {"again": tree[f"{i}.weight"].detach(), "same": tree[f"{i}.t"]}
+    return tree
+
+
+def lazy_tensors():
+    return ptfile.open(saved(torch_tensors())).tree
+
+
+def written(tree, **options):
+    ptfile.save(tree, target := io.BytesIO(), **options)
+    return target.getvalue()
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "float16"}, {"format": "legacy"}])
+@pytest.mark.parametrize("make", [own_arrays, arrays_and_views, torch_tensors, lazy_tensors])
+def test_many_tensors_are_written_as_they_would_be_one_by_one(make, options, monkeypatch):
+    tree, options = make(), {"format": "zip"} | options
+    if options["format"] == "legacy" and make in (own_arrays, arrays_and_views):
+        tree = {n: a for n, a in ptfile.flatten(tree).items() if a.dtype.kind != "u"}
+    stamped, tail = [], Stencil.tail
+    monkeypatch.setattr(Stencil, "tail", lambda *args: stamped.append(1) or tail(*args))
+    fast = written(tree, **options)
+    assert len(stamped) > 40
+    monkeypatch.setattr(pickler, "_PATTERNED", ())
+    monkeypatch.setattr(sharing, "_loners", lambda tensors: {})
+    monkeypatch.setattr(zip_writer, "LARGEST_FRAMED", 0)
+    assert written(tree, **options) == fast
+
+
+def test_torch_loads_many_small_tensors_with_their_values_and_kinds():
+    tree = torch_tensors()
+    loaded = torch.load(io.BytesIO(written(tree, format="zip")), weights_only=True)
+    for name, tensor in ptfile.flatten(loaded).items():
+        original = ptfile.flatten(tree)[name] if ".tied" in name else tree[name]
+        assert torch.equal(tensor, original)
+        assert (type(tensor), tensor.requires_grad) == (type(original), original.requires_grad)
+
+
+def test_a_damaged_record_among_many_is_named_and_nothing_is_written(tmp_path):
+    data = saved({f"w{i}": torch.full((4,), i + 0.5) for i in range(40)})
+    damaged = flipped(data, data.index(np.full(4, 20.5, np.float32).tobytes()))
+    with pytest.raises(ptfile.ChecksumError, match="w20"):
+        ptfile.convert(damaged, tmp_path / "out.pt")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_refusal_among_many_tensors_names_its_place():
+    tree = {"model": own_arrays() | {"bad": [np.ones(2), np.array(["text"])]}}
+    with pytest.raises(ptfile.UnsupportedError, match=r"model\.bad\.1"):
+        written(tree, format="zip")
