@@ -26,7 +26,8 @@ if TYPE_CHECKING:
     from ptfile.formats.layout import Layout
     from ptfile.limits import Limits
     from ptfile.operations.batch import Failure, batch
-    from ptfile.operations.convert import ConvertReport, Written, convert
+    from ptfile.operations.convert import convert
+    from ptfile.operations.convert.report import ConvertReport, Written
     from ptfile.operations.diff import DiffReport, TensorDifference, ValueDifference, diff
     from ptfile.operations.fixtures import FixturesReport, fixtures
     from ptfile.operations.hash import hash
@@ -117,7 +118,8 @@ _HOMES = {
     "formats.layout": "Layout",
     "limits": "Limits",
     "operations.batch": "Failure batch",
-    "operations.convert": "ConvertReport Written convert",
+    "operations.convert": "convert",
+    "operations.convert.report": "ConvertReport Written",
     "operations.diff": "DiffReport TensorDifference ValueDifference diff",
     "operations.fixtures": "FixturesReport fixtures",
     "operations.hash": "hash",

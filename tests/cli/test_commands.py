@@ -180,7 +180,7 @@ def test_scan_shows_the_line_that_makes_an_acceptable_copy():
     assert "ptfile convert 'my net.pt' clean.pt" in out
     run("convert", "my net.pt", "clean.pt")
     assert "accepts" in run("scan", "clean.pt")[0]
-    run("scan", "my net.pt", "--allow", "torch.nn.*", "--allow", "oracle.Net")
+    run("scan", "my net.pt", "--allow", "torch.nn.*", "--allow", "tests.oracle.Net")
 
 
 def test_stats_and_diff_have_strict_json_and_exit_1_on_a_finding():

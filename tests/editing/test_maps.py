@@ -77,7 +77,7 @@ def test_the_frozen_map_gives_what_it_always_gave():
 
 def test_a_document_is_written_with_an_entry_a_line_and_reads_back():
     parsed = reading.read(FROZEN)
-    odd = document.Entry(document.Recipe((literal("{n}\ud800\n"),)), (literal("}é{"),))
+    odd = document.MapEntry(document.Recipe((literal("{n}\ud800\n"),)), (literal("}é{"),))
     parsed = parsed._replace(entries=(*parsed.entries, odd))
     text = document.as_text(parsed)
     assert reading.read(io.BytesIO(text.encode("ascii"))) == parsed

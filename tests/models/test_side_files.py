@@ -185,10 +185,10 @@ def test_a_target_that_holds_an_adapter_is_told():
 def test_the_terminal_has_a_line_for_each_fate(options):
     lay(model(), {"optimizer.pt": WEIGHTS, "hf_token.txt": b"x"}), lay("out", {"LICENSE": b"mine"})
     assert {
-        f"copied: '{TEMPLATE}', 'config.json', 'tokenizer.json'",
-        "kept (the target has its own): 'LICENSE'",
-        "left out (no loader reads it): 'hf_token.txt'",
-        "left out (training state): 'optimizer.pt'",
+        f"copied ('{TEMPLATE}', 'config.json', 'tokenizer.json')",
+        "kept: the target has its own ('LICENSE')",
+        "left out: no loader reads it ('hf_token.txt')",
+        "left out: training state ('optimizer.pt')",
     } < set(run("convert", "m", "out/", *options)[1].splitlines())
 
 

@@ -92,7 +92,7 @@ def test_objects_stay_and_their_tensors_are_edited():
     source = saved({"net": net, "args": argparse.Namespace(lr=0.1), "state": optimizer})
     options = {"dtype": "bfloat16", "transpose": "net.body.0.weight"}
     tree = ptfile.load(source, framework="torch", **options)
-    assert (tree["args"].class_, tree["net"].class_) == ("argparse.Namespace", "oracle.Net")
+    assert (tree["args"].class_, tree["net"].class_) == ("argparse.Namespace", "tests.oracle.Net")
     assert_same(ptfile.flatten(tree["net"]), converted(source, **options)["net"])
     assert tree["net"].head.weight is tree["net"].embed.weight is next(iter(tree["state"]))
     assert type(tree["net"].head.weight) is torch.nn.Parameter
@@ -202,8 +202,8 @@ def test_a_wrong_option_is_refused_as_by_convert(options, message):
 def test_a_plain_load_imports_none_of_this():
     code = "import ptfile, sys; ptfile.load(sys.argv[1]); print(*sys.modules)"
     modules = python(code, put("m.pt", written())).split()
-    assert {name.rpartition(".")[2] for name in modules if "ptfile.operations." in name} == {
-        *("load", "provenance", "suffixes")
+    assert {name for name in modules if name.startswith("ptfile.editing.")} == {
+        *("ptfile.editing.options", "ptfile.editing.pipeline")
     }
 
 

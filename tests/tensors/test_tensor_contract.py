@@ -19,7 +19,7 @@ from ptfile import lazy
 from ptfile.dtypes import DTYPES
 from ptfile.sources.reader import Reader
 from ptfile.tensors.adapters import as_tensor
-from ptfile.tensors.arithmetic import CheckedSum, RescaledToNorm, Rounded
+from ptfile.tensors.arithmetic import CheckedSum, RescaledToNorm
 from ptfile.tensors.base import Chunk, Tensor, box_slices, whole
 from ptfile.tensors.blocks import EncodedTensor, Encoding
 from ptfile.tensors.chunked import ChunkedTensor, DeferredTensor, concatenated
@@ -100,7 +100,6 @@ def kinds():
         "merged": (CheckedSum([plain, plain], [3.0, -1.0], plain.dtype), cube * 2),
         "product": (lazy.matmul(square, square), cube[0, :, :4] @ cube[0, :, :4]),
         "called": (lazy.call(np.negative, plain, shape=plain.shape, dtype="float32"), -cube),
-        "rounded": (Rounded(plain, DTYPES["float16"]), cube.astype("f2")),
         "renormed": (
             RescaledToNorm(
                 as_tensor(np.full((4, 2), 3, "f4")), as_tensor(np.arange(2, dtype="f4")), 1

@@ -26,22 +26,6 @@ Examples:
 """
 
 
-def _once(context: click.Context, parameter: click.Parameter, paths: tuple[str, ...]) -> str | None:
-    """click would keep the last of several, and say nothing."""
-    if paths[1:]:
-        raise UsageError(
-            f"{parameter.opts[0]} is given more than once, and a conversion takes one; convert "
-            "with the first, and then convert that result with the next"
-        )
-    return paths[0] if paths else None
-
-
-def _one_path(flag: str, metavar: str, help: str) -> options.Decorator:
-    return click.option(
-        flag, metavar=metavar, type=options.PATH, multiple=True, callback=_once, help=help
-    )
-
-
 @click.command(
     cls=options.Grouped,
     epilog="\b" + EXAMPLES,
@@ -53,29 +37,7 @@ def _one_path(flag: str, metavar: str, help: str) -> options.Decorator:
 @options.filters
 @options.all_tensors
 @options.heading("Editing, in this order")
-@click.option(
-    "--set",
-    metavar="PATH=VALUE",
-    multiple=True,
-    help="Change a value that is no tensor: JSON, or else text.",
-)
-@_one_path("--lora", "ADAPTER", "Fold in a PEFT adapter's folder.")
-@click.option(
-    "--drop-layers",
-    metavar="PATH:8-11",
-    multiple=True,
-    help="Remove these layers, and renumber the rest.",
-)
-@_one_path("--map", "FILE", "JSON that says how each tensor is made.")
-@options.renames
-@click.option("--reindex", is_flag=True, help="Close the gaps in all layer numbers.")
-@click.option("--densify", is_flag=True, help="Make sparse and quantized tensors dense.")
-@click.option(
-    "--transpose",
-    metavar="GLOB[:AXES]",
-    multiple=True,
-    help="Reverse or permute axes; the first rule that matches wins.",
-)
+@options.edits
 @options.heading("Writing")
 @click.option(
     "--output", "-o", metavar="TARGET", type=options.PATH, help="TARGET, as merge takes it."

@@ -9,7 +9,7 @@ from ptfile.cli.runs import Run
 from ptfile.formats.table import WRITABLE
 from ptfile.operations.batch.out_dir import assign, convert_assigned, is_output, output_names
 from ptfile.operations.batch.search import is_model, is_model_with_tensors
-from ptfile.operations.convert import ConvertReport
+from ptfile.operations.convert.report import ConvertReport
 from ptfile.sources.locations import child
 
 

@@ -41,11 +41,12 @@ Examples:
 @click.option(
     "--last", type=click.IntRange(1), metavar="N", help="Take the last N sources, in numeric order."
 )
-@options.heading("Choosing and naming")
+@options.heading("Choosing")
 @options.key
 @options.filters
 @options.all_tensors
-@options.renames
+@options.heading("Editing")
+@options.edits
 @options.heading("Writing")
 @options.writing
 @options.heading("Reading")

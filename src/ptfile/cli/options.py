@@ -89,6 +89,20 @@ def _storage_options(
     return storage_options(assignments(texts, "--storage-option"))
 
 
+def _once(context: click.Context, parameter: click.Parameter, paths: tuple[str, ...]) -> str | None:
+    """Refuse a repeated flag, of which click would keep the last and say nothing."""
+    if paths[1:]:
+        raise UsageError(
+            f"{parameter.opts[0]} is given more than once, and a conversion takes one; convert "
+            "with the first, and then convert that result with the next"
+        )
+    return paths[0] if paths else None
+
+
+def _one_path(flag: str, metavar: str, help: str) -> Decorator:
+    return click.option(flag, metavar=metavar, type=PATH, multiple=True, callback=_once, help=help)
+
+
 key = click.option("--key", metavar="PATH", help="Take one subtree, such as state_dict.")
 filters = together(
     click.option("--include", metavar="GLOB", multiple=True, help="Take only these paths."),
@@ -102,12 +116,34 @@ keys = together(
     click.option("--key-a", metavar="PATH", help="Take this subtree of A."),
     click.option("--key-b", metavar="PATH", help="Take this subtree of B."),
 )
-renames = together(
+edits = together(
+    click.option(
+        "--set",
+        metavar="PATH=VALUE",
+        multiple=True,
+        help="Change a value that is no tensor: JSON, or else text.",
+    ),
+    _one_path("--lora", "ADAPTER", "Fold in a PEFT adapter's folder."),
+    click.option(
+        "--drop-layers",
+        metavar="PATH:8-11",
+        multiple=True,
+        help="Remove these layers, and renumber the rest.",
+    ),
+    _one_path("--map", "FILE", "JSON that says how each tensor is made."),
     click.option(
         "--strip-prefix", metavar="TEXT", multiple=True, help="Such as module. or _orig_mod."
     ),
     click.option(
         "--rename", metavar="REGEX=NEW", multiple=True, help="Repeatable and chained, with groups."
+    ),
+    click.option("--reindex", is_flag=True, help="Close the gaps in all layer numbers."),
+    click.option("--densify", is_flag=True, help="Make sparse and quantized tensors dense."),
+    click.option(
+        "--transpose",
+        metavar="GLOB[:AXES]",
+        multiple=True,
+        help="Reverse or permute axes; the first rule that matches wins.",
     ),
 )
 writing = together(

@@ -9,7 +9,7 @@ from itertools import accumulate
 
 from ptfile.cli import terminal
 from ptfile.errors import UsageError
-from ptfile.operations.convert import ConvertReport
+from ptfile.operations.convert.report import ConvertReport
 from ptfile.operations.merge import MergeReport
 from ptfile.reports import Change
 from ptfile.text import byte_size, counted, listing, quoted
@@ -117,8 +117,7 @@ def _show_side_files(changes: tuple[Change, ...]) -> None:
         if change.kind == "file":
             fates.setdefault(change.detail, []).append(change.name)
     for detail, names in sorted(fates.items()):
-        fate, _, reason = detail.partition(": ")
-        terminal.note(f"{fate}{f' ({reason})' if reason else ''}: {listing(names, MOST_FILES)}")
+        terminal.note(f"{detail} ({listing(names, MOST_FILES)})")
 
 
 def _show_changes(changes: tuple[Change, ...]) -> None:
@@ -132,12 +131,10 @@ def _show_changes(changes: tuple[Change, ...]) -> None:
     spared: dict[str, list[str]] = {}
     for change in changes:
         if change.kind == "spared":
-            spared.setdefault(change.detail.partition(": ")[2], []).append(
-                change.name or "(unnamed)"
-            )
-    for reason, spared_names in spared.items():
+            spared.setdefault(change.detail, []).append(change.name or "(unnamed)")
+    for detail, spared_names in spared.items():
         terminal.note(
-            f"{len(spared_names):,} spared the cast, as {reason}: {listing(spared_names, 3)}"
+            f"{len(spared_names):,} spared the cast ({detail}): {listing(spared_names, 3)}"
         )
     for kind in ("overflow", "underflow"):
         losses = [change for change in changes if change.kind == kind]

@@ -1,70 +1,90 @@
-"""`dtype`: casts floating tensors as they are written, and counts what does not fit."""
+"""`dtype` and `keep_dtype`: chooses the type that each floating tensor is written in."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Container
+from functools import partial
 
-from ptfile.dtypes import DType
-from ptfile.errors import warn
-from ptfile.reports import Change
-from ptfile.tensors.base import Box, Tensor
-from ptfile.tensors.computed import CastTensor, Losses
-from ptfile.text import listing
-
-_LOSSES = (
-    ("overflow", "{:,} finite values are too large for {}"),
-    ("underflow", "{:,} values are too small for {}, and became zero"),
-    ("overflow", "{:,} values are infinite, which {} cannot hold"),
-)
-
-
-class _Cast(NamedTuple):
-    result: Tensor
-    counts: dict[Box, Losses]  # by box, so that reading one twice counts once
+from ptfile.dtypes import ALIASES, TORCH_DTYPES, DType, needs_ml_dtypes
+from ptfile.editing.draft import Draft, Entry
+from ptfile.editing.options import Options
+from ptfile.editing.pipeline import Edit
+from ptfile.editing.roles import IN_PACKED_PARAMETER, IN_SUBCLASS
+from ptfile.errors import UsageError
+from ptfile.pickling.opaque import Opaque
+from ptfile.tensors.base import NUMPY
+from ptfile.text import quoted
+from ptfile.trees.graph import Graph
+from ptfile.trees.patterns import Patterns
+from ptfile.wording import option
 
 
-class Casting:
-    def __init__(self, dtype: DType | None) -> None:
-        self._dtype = dtype
-        # Tied tensors share their counts, since only one of them may be read.
-        self._counts: dict[object, dict[Box, Losses]] = {}
-        self._casts: dict[int, _Cast] = {}
+def prepare(options: Options) -> Edit:
+    if options["dtype"] is None:
+        raise UsageError(f"{option('keep_dtype')} names what {option('dtype')} spares; give both")
+    globs = list(Patterns("keep_dtype", options["keep_dtype"]))
+    return partial(_cast, _parse_dtype(options["dtype"]), globs)
 
-    def would_change(self, tensor: Tensor) -> bool:
-        return self._dtype is not None and tensor.dtype.kind == "f" and tensor.dtype != self._dtype
 
-    def apply(self, tensor: Tensor) -> Tensor:
-        dtype = self._dtype
-        if dtype is None or not self.would_change(tensor):
-            return tensor
-        counts = self._counts.setdefault(tensor._identity(), {})
-        result = tensor._with_values(
-            lambda values: CastTensor(values._unrounded(), dtype, counts.__setitem__)
+def _parse_dtype(wanted: object) -> DType:
+    name = str(getattr(wanted, "__name__", wanted)).removeprefix("torch.").removeprefix("mlx.core.")
+    if name == "float":  # torch's word for float32, and Python's type for float64
+        name = "float64" if wanted is float else "float32"
+    dtype = TORCH_DTYPES.get(ALIASES.get(name, name))
+    if dtype is None or dtype.kind != "f":
+        choices = ", ".join(known.name for known in TORCH_DTYPES.values() if known.kind == "f")
+        raise UsageError(
+            f"{option('dtype')} must be a floating type ({choices}), not {quoted(name)}"
         )
-        self._casts[id(result)] = _Cast(result, counts)
-        return result
+    return dtype
 
-    @property
-    def has_losses(self) -> bool:
-        return any(self._counts.values())
 
-    def warn_of_losses(self, written: Mapping[str, Tensor], file: str) -> None:
-        """For a call that has no report."""
-        losses = self.losses(written)
-        for kind in ("overflow", "underflow"):
-            if found := [loss for loss in losses if loss.kind == kind]:
-                names = listing([loss.name for loss in found])
-                warn(f"{file}: {kind} in {names}; in the first, {found[0].detail}")
+def _cast(dtype: DType, globs: list[str], draft: Draft) -> None:
+    context, draft.cast_dtype = draft.context, dtype
+    kept = Patterns("keep_dtype", map(context.localize, globs), subtrees=True)
+    # By leaf, since one object has one dtype under all of its names.
+    asked = {id(entry.leaf) for name, entry in draft.entries.items() if kept and kept.match(name)}
+    context.note_matches(globs, kept, draft.entries)
+    arrays = _find_kept_arrays(draft, dtype)
+    for name, entry in draft.all_entries():
+        if entry.dtype.kind != "f" or entry.dtype is dtype:
+            continue
+        if exemption := _find_exemption(entry, asked, arrays):
+            draft.report("spared", name, f"stays {entry.dtype}: {exemption[1]}", exemption[0])
+            continue
+        if entry.leaf.layout == "jagged" and context.objects == "load":
+            # It is not going to be written back as the call that it was read from.
+            entry.leaf._form = entry.leaf._form._replace(original=None)
+        if name:
+            draft.report("cast", name, f"{entry.dtype} became {dtype}")
+        entry.dtype = dtype
 
-    def losses(self, written: Mapping[str, Tensor]) -> list[Change]:
-        """What has not fitted so far, under each name of `written`, and then in unnamed tensors."""
-        casts = [(name, cast) for name, t in written.items() if (cast := self._casts.get(id(t)))]
-        told = {id(cast.counts) for _, cast in casts}
-        casts += [(c.result._name, c) for c in self._casts.values() if id(c.counts) not in told]
-        return [
-            Change(kind, name, detail.format(count, self._dtype))
-            for index, (kind, detail) in enumerate(_LOSSES)
-            for name, cast in casts
-            if (count := sum(losses[index] for losses in cast.counts.values()))
-        ]
+
+def _find_exemption(
+    entry: Entry, asked: Container[int], arrays: Container[int]
+) -> tuple[str, str] | None:
+    """Say why a tensor must keep its dtype, as a code and in words."""
+    if id(entry.leaf) in asked:
+        return "asked", f"{option('keep_dtype')} names it"
+    if entry.role == IN_SUBCLASS:
+        return "quantizer", "it lies inside a tensor subclass, which has a dtype of its own"
+    if entry.role == IN_PACKED_PARAMETER:
+        return "quantizer", "it is part of a packed parameter"
+    if entry.role.kind == "quantizer":
+        return "quantizer", f"it is part of the encoding of {entry.role.owner}"
+    if id(entry.leaf) in arrays:
+        return "numpy", "it is a NumPy array, which its program reads as it is"
+    if entry.role.kind == "counter":  # which would stop counting: 256 + 1 is 256 in bfloat16
+        return "optimizer", "it is an optimizer's step count or setting"
+    return None
+
+
+def _find_kept_arrays(draft: Draft, dtype: DType) -> set[int]:
+    """Find the NumPy arrays that lie in kept objects, or all of them if NumPy lacks the new type."""
+    if draft.context.objects != "keep":
+        return set()
+    graph = Graph(draft.tree, draft.context.limits)
+    if not needs_ml_dtypes(dtype):
+        objects = [value for value in graph.values.values() if isinstance(value, Opaque)]
+        graph = Graph(objects, draft.context.limits)
+    return {number for number, tensor in graph.tensors.items() if tensor._form.role == NUMPY}

@@ -1,86 +1,246 @@
-"""What an edit of a conversion works on: the selected tensors, under the source's full names."""
+"""`Draft`: a tree whose tensors are being edited, and what is known of each of them.
+
+An edit changes an entry's values, and the tree is brought up to date once, by `finishing`. So values
+stay unrounded until then, and the draft keeps each tensor's name, source and role by itself.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from types import MappingProxyType
-from typing import Any, NamedTuple, TypeAlias
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
-from ptfile.checkpoint import Checkpoint
-from ptfile.errors import UnsupportedError, UsageError
-from ptfile.models.config import quantization_method
+from ptfile.checkpoint import Checkpoint, label
+from ptfile.dtypes import DType
+from ptfile.editing.options import Matches
+from ptfile.editing.roles import WEIGHT, Role, find_roles, find_source_roles
+from ptfile.errors import UsageError
+from ptfile.limits import Limits
+from ptfile.models.config import read_config
 from ptfile.reports import Change
 from ptfile.tensors.base import Tensor
-from ptfile.text import listing
-from ptfile.trees.copying import copied
+from ptfile.tensors.source_info import SourceInfo
+from ptfile.trees.graph import Graph
 from ptfile.trees.names import Names
-from ptfile.trees.patterns import Filters
-from ptfile.trees.quantizers import quantizer_tensors
+from ptfile.trees.patterns import Filters, Patterns, matches_nothing
+from ptfile.trees.surprises import placeholders
 from ptfile.wording import option
 from ptfile.writing import fit
-from ptfile.writing.plan import in_place_of
-from ptfile.writing.target import WriteOptions
+
+if TYPE_CHECKING:
+    from ptfile.models.source import ModelSource
+    from ptfile.opening.damage import Damage
+    from ptfile.writing.target import WriteOptions
 
 
-class Scene(NamedTuple):
-    """One checkpoint on its way to a target."""
+@dataclass
+class EditContext:
+    """Where a draft comes from, and where it goes."""
 
-    checkpoint: Checkpoint  # the conversion's own, which it may edit
-    home: Checkpoint  # the one that was opened on the files
-    request: WriteOptions
-    filters: Filters
-    config: Mapping[str, Any]  # the source's config.json, or nothing
-    part: str = ""  # its subfolder, in a model that has several
+    file: str  # for messages
+    limits: Limits
+    objects: str  # "plain", "keep" or "error" as in `save`, or "load" for a tree that is returned
+    held: ExitStack  # closes what an edit opens, once the output is made
+    target: WriteOptions | None = None
+    source: Checkpoint | None = None  # the call's own copy; a tree that is saved has none
+    opened: Checkpoint | None = None  # the checkpoint that was opened on the files
+    origin: SourceInfo | None = None  # whose metadata is carried over
+    part: str = ""  # its subfolder, in a model of several parts
+    model: ModelSource | None = None  # of which the source is the whole, or a part
+    is_callers_tree: bool = False  # which may hold arrays, and must not be edited
+    matches: Matches = field(default_factory=Matches)
 
+    @property
+    def has_parts(self) -> bool:
+        return bool(self.model and self.model.parts)
 
-class Draft(NamedTuple):
-    tree: Any
-    tensors: dict[str, Tensor]  # the tree's, by name
-    source_names: dict[str, str]
-    changes: list[Change]
-    excluded: list[str]  # the source's tensors that were taken out
-    config: Mapping[str, Any] = MappingProxyType({})  # the keys that must change with the tensors
+    @cached_property
+    def config(self) -> Mapping[str, Any]:
+        """The config.json beside the source. Over a network it costs a request."""
+        return {} if self.opened is None else read_config(self.opened)
 
+    def localize(self, glob: str) -> str:
+        """Take the name of this part off the front of a glob, such as `vae/*`."""
+        if not self.part:
+            return glob
+        return "*" if glob.rstrip("/") == self.part else glob.removeprefix(f"{self.part}/")
 
-Edit: TypeAlias = Callable[[Draft, Scene], Draft]
-
-
-def flat(draft: Draft, scene: Scene, cause: str) -> Draft:
-    """The draft as one dict of tensors. `cause` is what needs that."""
-    if scene.request.objects == "keep":
-        problem = f"{cause} gives one flat dict, and cannot go with {option('objects', 'keep')}"
-        raise UsageError(problem)
-    tensors, left_out = fit.flattened(Names(draft.tree, scene.checkpoint._limits))
-    return draft._replace(tree=tensors, tensors=tensors, changes=draft.changes + left_out)
-
-
-def replaced(draft: Draft, scene: Scene, new: Mapping[str, Tensor]) -> Draft:
-    """With other tensors under some names. The tree keeps its form if it has a place for each."""
-    tensors = dict(draft.tensors)
-    for name, tensor in new.items():
-        twin = tensor._copy()
-        tensors[name] = in_place_of(tensors[name], twin) if name in tensors else twin
-        twin.requires_grad = name in draft.tensors and draft.tensors[name].requires_grad
-    by_id = {id(old): tensors[name] for name, old in draft.tensors.items()}
-    fits = len(tensors) == len(draft.tensors) and all(
-        by_id[id(old)]._identity() == tensors[name]._identity()
-        for name, old in draft.tensors.items()
-    )
-    if not fits:
-        sources = {name: draft.source_names.get(name, name) for name in tensors}
-        draft = flat(draft, scene, "adding or untying a tensor")
-        return draft._replace(tree=tensors, tensors=tensors, source_names=sources)
-    tree = copied(draft.tree, lambda tensor: by_id.get(id(tensor), tensor))
-    return draft._replace(tree=tree, tensors=Names(tree, scene.checkpoint._limits).tensors)
+    def note_matches(self, globs: Iterable[str], used: Patterns, names: Iterable[str]) -> None:
+        """Note which of an option's globs have matched. `used` holds them as `localize` gave them."""
+        for glob in globs:
+            error = partial(matches_nothing, used.keyword, glob, names, self.file)
+            self.matches.note(used.keyword, glob, self.localize(glob) not in used.unused, error)
 
 
-def refuse_quantized(tensors: Mapping[str, Tensor], home: Checkpoint, done: str) -> None:
-    """Arithmetic on a quantizer's codes and scales gives a model that loads, and is nonsense."""
-    schemes = quantizer_tensors(tensors, quantization_method(home))
-    schemes |= {name: t.dtype.name for name, t in tensors.items() if t.dtype.kind == "p"}
-    if schemes:
-        raise UnsupportedError(
-            f"it is quantized ({next(iter(schemes.values()))}: {listing(list(schemes), 3)}), and "
-            f"such weights cannot be {done}; use the model as it was before quantizing",
-            file=home._file,
+@dataclass(slots=True, eq=False)
+class Entry:
+    """A tensor of a draft."""
+
+    source_name: str
+    leaf: Tensor  # what stands for it in the tree, until the draft is finished
+    tensor: Tensor  # its values, which arithmetic may have left in a wider type
+    dtype: DType  # the type that it is to be written in
+    role: Role = WEIGHT
+
+
+class Draft:
+    """A tree that the pipeline edits. The tree is the draft's own from the stage `objects` on."""
+
+    def __init__(self, tree: Any, context: EditContext, *, is_edited: bool) -> None:
+        self.context, self.is_edited, self._tree = context, is_edited, tree
+        self.changes: list[Change] = []
+        self.excluded: list[str] = []  # the source's tensors that were taken out
+        self.filters = Filters(None, None)  # which also judge a tensor that an edit would add
+        self.transposed: list[str] = []
+        self.config_changes: dict[str, Any] = {}  # the keys that must change with the tensors
+        self.cast_dtype: DType | None = None
+        self.damage: Damage | None = None
+        self.lost: list[str] = []  # the tensors that are wanted, and damaged
+        self.final_checks: list[Callable[[], None]] = []  # for an edit that later ones may undo
+        self.metadata, self.tie_notes = _split_metadata(context)
+        self._names: Names | None = None
+        source = context.source
+        # These are found now, since an edit may take out what gives them away.
+        self.placeholders = [] if source is None else placeholders(source._contents.tree, source)
+        if source is not None and source.tree is tree and not source._all_tensors:
+            self._names = source._name_tensors()
+
+    @property
+    def tree(self) -> Any:
+        return self._tree
+
+    @tree.setter
+    def tree(self, tree: Any) -> None:
+        """Once the entries are made, `restructure` is the way to change the tree."""
+        self._tree, self._names = tree, None
+
+    @property
+    def names(self) -> Names:
+        """The names, paths and survey of the tree as it is now."""
+        if self._names is None:
+            self._names = Names(self._tree, self.context.limits)
+        return self._names
+
+    @cached_property
+    def entries(self) -> dict[str, Entry]:
+        """The named tensors, in the order of the tree."""
+        leaves = self.names.tensors
+        label(leaves)
+        entries = {name: Entry(name, leaf, leaf, leaf.dtype) for name, leaf in leaves.items()}
+        if self.is_edited:
+            context = self.context
+            for name, role in find_source_roles(context.source, self.names, context.config).items():
+                if name in entries:
+                    entries[name].role = role
+        return entries
+
+    @cached_property
+    def unnamed(self) -> list[Entry]:
+        """The tree's other tensors, such as a kept module's attributes, or a nested tensor whole."""
+        named = {id(entry.leaf) for entry in self.entries.values()}
+        graph = Graph(self._tree, self.context.limits)
+        leaves = [leaf for number, leaf in graph.tensors.items() if number not in named]
+        roles = find_roles(self.names, self.context.config) if leaves else {}
+        return [Entry("", leaf, leaf, leaf.dtype, roles.get(id(leaf), WEIGHT)) for leaf in leaves]
+
+    def all_entries(self) -> list[tuple[str, Entry]]:
+        """List the entries with their names, and then those whose name is empty."""
+        return [*self.entries.items(), *(("", entry) for entry in self.unnamed)]
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: entry.tensor for name, entry in self.entries.items()}
+
+    def report(self, kind: str, name: str, detail: str, reason: str = "") -> None:
+        self.changes.append(Change(kind, name, detail, reason))
+
+    def replace(self, name: str, tensor: Tensor, dtype: DType | None = None) -> None:
+        """Give an entry other values. It is still written in its own dtype, unless one is given."""
+        entry = self.entries[name]
+        entry.tensor, entry.dtype = tensor, dtype or entry.dtype
+
+    def add(self, name: str, tensor: Tensor, dtype: DType, like: Entry | None = None) -> None:
+        """Append an entry to a draft that has been flattened. It takes the role of `like`."""
+        leaf = fit.take_role(tensor._copy(), like.leaf if like else None)
+        source_name, role = (like.source_name, like.role) if like else (name, WEIGHT)
+        self.entries[name], self._tree[name] = Entry(source_name, leaf, leaf, dtype, role), leaf
+        self._names = None
+
+    def remove(self, names: Iterable[str]) -> None:
+        """Take entries out of a draft that has been flattened."""
+        for name in list(names):
+            del self.entries[name], self._tree[name]
+        self._names = None
+
+    def flatten(self, cause: str = "") -> None:
+        """Make the tree one dict of tensors. `cause` is the edit that needs that, if one does."""
+        if cause and self.context.objects == "keep":
+            problem = f"gives one flat dict, and cannot go with {option('objects', 'keep')}"
+            raise UsageError(f"{cause} {problem}")
+        self.changes += fit.list_lost_values(
+            self.names, tell_empty=not self.context.is_callers_tree
         )
+        self.tree = dict(self.names.tensors)
+
+    def restructure(
+        self, edit: Callable[[Any], Any], new_name: Callable[[str], str | None] = lambda name: name
+    ) -> None:
+        """Let `edit` remove and rename parts of the tree, and follow each entry to its new name.
+
+        `new_name` says what becomes of a name, as far as the edit knows. That tells apart two names
+        of one object, and moves the notes of ties.
+        """
+        if not self.is_edited:  # then every name is the source's
+            self.tree = edit(self._tree)
+            return
+        old = self.entries
+        self.tree = edit(self._tree)
+        leaves = self.names.tensors
+        old_names = _pair_names(old, leaves, new_name)
+        self.entries = {
+            name: old[old_names[name]] if name in old_names else Entry(name, leaf, leaf, leaf.dtype)
+            for name, leaf in leaves.items()
+        }
+        new_names = {old_name: name for name, old_name in old_names.items()}
+        self.excluded += [entry.source_name for name, entry in old.items() if name not in new_names]
+        self.tie_notes = {
+            moved: new_names.get(stored, "")
+            for alias, stored in self.tie_notes.items()
+            if (moved := new_name(alias))
+        }
+
+
+def _pair_names(
+    old: Mapping[str, Entry], leaves: Mapping[str, Tensor], new_name: Callable[[str], str | None]
+) -> dict[str, str]:
+    """Find the old name of each leaf: by the name that was expected, or else by being that leaf."""
+    old_names: dict[str, str] = {}
+    waiting: dict[int, deque[str]] = {}
+    for name, entry in old.items():
+        if (expected := new_name(name)) is None:
+            continue
+        if leaves.get(expected) is entry.leaf:
+            old_names[expected] = name
+        else:
+            waiting.setdefault(id(entry.leaf), deque()).append(name)
+    for name, leaf in leaves.items():
+        if name not in old_names and (candidates := waiting.get(id(leaf))):
+            old_names[name] = candidates.popleft()
+    return old_names
+
+
+def _split_metadata(context: EditContext) -> tuple[dict[str, str], dict[str, str]]:
+    """Part the source's metadata from its notes of ties, which give a dropped name's stored one."""
+    if context.origin is None:
+        return {}, {}
+    metadata, aliases = context.origin.metadata, context.origin.aliases
+    key = None if context.source is None else context.source._key
+    prefix = f"{key}." if isinstance(key, str) and key else ""
+    notes = {
+        alias.removeprefix(prefix): stored.removeprefix(prefix) if stored.startswith(prefix) else ""
+        for alias, stored in metadata.items()
+        if alias in aliases and alias.startswith(prefix)
+    }
+    return {name: text for name, text in metadata.items() if name not in aliases}, notes

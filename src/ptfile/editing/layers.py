@@ -1,33 +1,34 @@
-"""`drop_layers`: as `del model.layers[8:12]`, each later layer moves down by those that went."""
+"""`drop_layers`: removes layers as `del model.layers[8:12]` does, so the later ones move down."""
 
 from __future__ import annotations
 
 import re
 from bisect import bisect_left
-from collections import OrderedDict, deque
-from collections.abc import Iterable, Mapping
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from ptfile.editing.draft import Draft, Scene
-from ptfile.editing.options import Rules, each_rule, named_pair
-from ptfile.errors import UnsupportedError, UsageError, warn
-from ptfile.models.layer_counts import LAYER_NUMBER, Stack, numbered_lists, warn_of_misfits
+from ptfile.editing.draft import Draft
+from ptfile.editing.options import Options
+from ptfile.editing.pipeline import Edit
+from ptfile.errors import UsageError, warn
+from ptfile.models.layer_counts import (
+    LAYER_NUMBER,
+    Stack,
+    numbered_lists,
+    padded_width,
+    warn_of_misfits,
+)
 from ptfile.pickling import configs
-from ptfile.pickling.opaque import Opaque
-from ptfile.recursion import Recursion, unwind
-from ptfile.reports import Change
 from ptfile.tensors.base import Tensor
 from ptfile.text import quoted, shorten, suggestion
-from ptfile.trees.children import Edge, Route, label_of
-from ptfile.trees.editing import (
-    each_entry,
-    editable_edges,
-    has_entries,
-    module_versions,
-    with_values,
-)
-from ptfile.trees.names import Names
+from ptfile.trees.children import label_of
+from ptfile.trees.editing import has_entries
+from ptfile.trees.rules import check_pair, list_rules
+from ptfile.trees.state_dicts import module_versions
+from ptfile.trees.walking import Move, rewrite, walk
 from ptfile.wording import option
 
 FORM = "PATH:NUMBERS, such as model.layers:8-11 or blocks:0,2"
@@ -37,7 +38,7 @@ _OPTIMIZER = re.compile(
 )
 
 
-class _Rule(NamedTuple):
+class _LayerRule(NamedTuple):
     prefix: str  # the list's path and a dot; empty for the top level
     spans: list[range]
 
@@ -47,60 +48,15 @@ class _Drop(NamedTuple):
     width: int  # to which the list's numbers are padded with zeros
 
 
-class LayerDrops:
-    def __init__(self, rules: Rules) -> None:
-        self._rules = [_parsed(rule) for rule in each_rule(rules)]
-
-    def __bool__(self) -> bool:
-        return bool(self._rules)
-
-    def __call__(self, draft: Draft, scene: Scene) -> Draft:
-        old = dict(draft.tensors)  # it may be the tree itself
-        dropper = _Dropper(self._checked(draft, scene))
-        tree = unwind(dropper.edited(draft.tree, ""))
-        tensors = Names(tree, scene.checkpoint._limits).tensors
-        old_names = _old_names(old, tensors, dropper)
-        kept = set(old_names.values())
-        gone = [draft.source_names[name] for name in old if name not in kept]
-        result = draft._replace(
-            tree=tree,
-            tensors=tensors,
-            source_names={name: draft.source_names[old_names[name]] for name in tensors},
-            changes=draft.changes + dropper.changes,
-            excluded=draft.excluded + gone,
-        )
-        if gone:
-            _warn_of_the_rest(result, scene, _stacks(old, kept, dropper.drops))
-        return result
-
-    def _checked(self, draft: Draft, scene: Scene) -> dict[str, _Drop]:
-        """The numbers are the source's, so a layer that the filters took out may be named."""
-        names, drops = [*scene.checkpoint, *draft.tensors], dict[str, _Drop]()
-        for prefix, spans in self._rules:
-            labels = _labels_under(prefix, names)
-            rule = f"{option('drop_layers')} {quoted(prefix[:-1] or '(root)')}"
-            if not labels:
-                raise UsageError(f"{rule} is no numbered list of layers{_lists(prefix, names)}")
-            for tree in (scene.checkpoint.tree, draft.tree):
-                labels |= _labels_under(prefix, _paths_towards(prefix, tree))
-            there = sorted(set(map(int, labels)))
-            # A layer without tensors, such as a ReLU, may show only as a gap in the numbers.
-            is_hit = any(number in span for span in spans for number in there)
-            if not is_hit or any(span[-1] > there[-1] or len(span) > len(names) for span in spans):
-                asked = ",".join(_span_text(span[0], span[-1]) for span in spans)
-                raise UsageError(f"{rule} has layers {_as_spans(there)}, not {shorten(asked)}")
-            numbers = {number for span in spans for number in span}
-            numbers.update(drops[prefix].numbers if prefix in drops else ())
-            width = max((len(label) for label in labels if label[0] == "0"), default=1)
-            drops[prefix] = _Drop(sorted(numbers), width)
-        return drops
+def prepare(options: Options) -> Edit:
+    return partial(_drop_layers, [_parse(rule) for rule in list_rules(options["drop_layers"])])
 
 
-def _parsed(rule: object) -> _Rule:
+def _parse(rule: object) -> _LayerRule:
     if isinstance(rule, str):
         path, _, numbers = rule.rpartition(":")
     else:
-        path, given = named_pair(rule, "drop_layers", FORM)
+        path, given = check_pair(rule, "drop_layers", FORM)
         is_many = isinstance(given, Iterable) and not isinstance(given, str)
         numbers = ",".join(map(str, given)) if is_many else str(given)
     spans = []
@@ -111,7 +67,75 @@ def _parsed(rule: object) -> _Rule:
             raise UsageError(f"{option('drop_layers')} takes {FORM}, not {quoted(text)}")
         spans.append(span)
     path = path.removesuffix(".")
-    return _Rule(f"{path}." if path else "", spans)
+    return _LayerRule(f"{path}." if path else "", spans)
+
+
+def _drop_layers(rules: list[_LayerRule], draft: Draft) -> None:
+    """Apply all the rules in one walk, so that each sees the source's numbers."""
+    drops, limits = _check_rules(rules, draft), draft.context.limits
+    state_dicts = {id(draft.tree): (draft.tree, "")}
+
+    def move(prefix: str, label: str, node: object) -> object:
+        new = _renumber(drops, label, prefix)
+        if new is None and not has_entries(node) and not isinstance(node, Tensor):
+            draft.report("value", prefix + label, "left out with its layer")
+        return node if new == label else Move(new)
+
+    def enter(path: str, node: object) -> bool:
+        is_on_the_way = any(goal.startswith(f"{path}.") for goal in drops)
+        if is_on_the_way:
+            state_dicts.setdefault(id(node), (node, f"{path}."))
+        return is_on_the_way and not configs.node_state(node)
+
+    old = dict(draft.entries)
+    draft.restructure(
+        lambda tree: rewrite(tree, move, limits, enter=enter), partial(_renumber, drops)
+    )
+    for node, prefix in state_dicts.values():
+        if (versions := module_versions(node)) is not None:
+            moved = ((_renumber(drops, label_of(k), prefix), v) for k, v in versions.items())
+            vars(node)["_metadata"] = OrderedDict(pair for pair in moved if pair[0] is not None)
+    staying = set(draft.entries.values())
+    if len(staying) < len(old):
+        kept = {name for name, entry in old.items() if entry in staying}
+        _warn_of_the_rest(draft, _stacks(old, kept, drops))
+
+
+def _renumber(drops: Mapping[str, _Drop], label: str, prefix: str = "") -> str | None:
+    """Return the new form of a key that lies under `prefix`, or None if its layer is dropped."""
+    path, parts, done = prefix + label, [], len(prefix)
+    for found in LAYER_NUMBER.finditer(path, done):
+        if drop := drops.get(path[: found.start()]):
+            number = int(found[0])
+            below = bisect_left(drop.numbers, number)
+            if drop.numbers[below : below + 1] == [number]:
+                return None
+            parts += [path[done : found.start()], str(number - below).zfill(drop.width)]
+            done = found.end()
+    return "".join(parts) + path[done:]
+
+
+def _check_rules(rules: list[_LayerRule], draft: Draft) -> dict[str, _Drop]:
+    """Find the layers that the rules name. One that the filters took out may be named too."""
+    names, drops = [*draft.excluded, *draft.entries], dict[str, _Drop]()
+    for prefix, spans in rules:
+        labels = _labels_under(prefix, names)
+        rule = f"{option('drop_layers')} {quoted(prefix[:-1] or '(root)')}"
+        if not labels:
+            raise UsageError(
+                f"{rule} is no numbered list of layers{_describe_lists(prefix, names)}"
+            )
+        labels |= _labels_under(prefix, _list_paths_towards(prefix, draft))
+        there = sorted(set(map(int, labels)))
+        # A layer without tensors, such as a ReLU, may show only as a gap in the numbers.
+        is_hit = any(number in span for span in spans for number in there)
+        if not is_hit or any(span[-1] > there[-1] or len(span) > len(names) for span in spans):
+            asked = ",".join(_span_text(span[0], span[-1]) for span in spans)
+            raise UsageError(f"{rule} has layers {_as_spans(there)}, not {shorten(asked)}")
+        numbers = {number for span in spans for number in span}
+        numbers.update(drops[prefix].numbers if prefix in drops else ())
+        drops[prefix] = _Drop(sorted(numbers), padded_width(labels))
+    return drops
 
 
 def _labels_under(prefix: str, paths: Iterable[str]) -> set[str]:
@@ -119,24 +143,17 @@ def _labels_under(prefix: str, paths: Iterable[str]) -> set[str]:
     return {number[0] for number in found if number}
 
 
-def _paths_towards(goal: str, tree: object) -> list[str]:
-    """The entries of each node on the way to a list, and the modules that state dicts tell of."""
-    paths, pending = [], [("", tree)]
-    while pending:
-        prefix, node = pending.pop()
-        paths += [prefix + label_of(key) for key in module_versions(node) or ()]
-        for key, child in _edges(node):
-            paths.append(prefix + label_of(key))
-            if goal.startswith(paths[-1] + "."):
-                pending.append((paths[-1] + ".", child))
-    return paths
+def _list_paths_towards(goal: str, draft: Draft) -> Iterator[str]:
+    """List the entries of each node on the way to a list, and the modules that state dicts name."""
+    source, limits = draft.context.source, draft.context.limits
+    for tree in (draft.tree, *([] if source is None else [source.tree])):
+        yield from map(label_of, module_versions(tree) or ())
+        for visit in walk(tree, limits, enter=lambda visit: goal.startswith(f"{visit.path}.")):
+            yield visit.path
+            yield from (f"{visit.path}.{label_of(k)}" for k in module_versions(visit.node) or ())
 
 
-def _edges(node: object) -> list[Edge]:
-    return editable_edges(node)[0] if has_entries(node) and not configs.node_state(node) else []
-
-
-def _lists(prefix: str, names: list[str]) -> str:
+def _describe_lists(prefix: str, names: list[str]) -> str:
     lists = numbered_lists(names)
     if not lists:
         return ", and the source has none"
@@ -155,111 +172,6 @@ def _span_text(first: int, last: int) -> str:
     return str(first) if first == last else f"{first}-{last}"
 
 
-_Moves = dict[int, str | None]  # by an edge's position: its new label, or None if it goes
-
-
-class _Dropper:
-    """Applies all the rules in one walk, so that each sees the source's numbers."""
-
-    def __init__(self, drops: Mapping[str, _Drop]) -> None:
-        self.drops = drops
-        self.changes: list[Change] = []
-        self._done: dict[int, tuple[object, list[Edge], _Moves, object]] = {}
-
-    def moved(self, label: str, prefix: str = "") -> str | None:
-        """The new form of a key that lies under `prefix`, or None if it is in a dropped layer."""
-        path, parts, done = prefix + label, [], len(prefix)
-        for found in LAYER_NUMBER.finditer(path, done):
-            if drop := self.drops.get(path[: found.start()]):
-                number = int(found[0])
-                below = bisect_left(drop.numbers, number)
-                if drop.numbers[below : below + 1] == [number]:
-                    return None
-                parts += [path[done : found.start()], str(number - below).zfill(drop.width)]
-                done = found.end()
-        return "".join(parts) + path[done:]
-
-    def edited(self, node: Any, prefix: str) -> Recursion:
-        earlier = self._done.get(id(node))
-        edges = earlier[1] if earlier else _edges(node)
-        moves: _Moves = {}
-        replaced = []
-        for index, (key, child) in enumerate(edges):
-            label = label_of(key)
-            if (new := self.moved(label, prefix)) != label:
-                moves[index] = new
-            below = f"{prefix}{label}."
-            if new is None and not has_entries(child) and not isinstance(child, Tensor):
-                self.changes.append(Change("value", prefix + label, "left out with its layer"))
-            elif new is not None and any(goal.startswith(below) for goal in self.drops):
-                inner = yield self.edited(child, below)
-                replaced += [] if inner is child else [(key, inner)]
-        if earlier and earlier[2]:
-            if moves and moves != earlier[2]:
-                problem = f"{quoted(prefix[:-1])} is the same object as another list that it names"
-                raise UsageError(f"{option('drop_layers')}: {problem}; name one of them")
-            return earlier[3]
-        result = _with_moves(with_values(node, replaced), edges, moves, prefix)
-        if (versions := module_versions(node)) is not None:
-            moved = ((self.moved(label_of(key), prefix), entry) for key, entry in versions.items())
-            vars(node)["_metadata"] = OrderedDict(pair for pair in moved if pair[0] is not None)
-        self._done[id(node)] = (node, edges, moves, result)
-        return result
-
-
-def _with_moves(node: Any, edges: list[Edge], moves: _Moves, prefix: str) -> Any:
-    holders: dict[int, tuple[Any, dict[Any, str | None]]] = {}
-    for index, label in moves.items():
-        key = edges[index][0]
-        holder, slot = (key.holder, key.slot) if type(key) is Route else (node, key)
-        holders.setdefault(id(holder), (holder, {}))[1][slot] = label
-    is_script = isinstance(node, Opaque) and node._members_ is not None
-    for holder, labels in holders.values():
-        if isinstance(holder, dict) and not is_script:
-            _move_keys(holder, labels)
-        elif type(holder) in (list, deque) or (holder is node and type(node) is tuple):
-            items = [item for index, item in enumerate(holder) if labels.get(index, "") is not None]
-            if type(holder) is tuple:
-                return tuple(items)
-            holder.clear()
-            holder.extend(items)
-        else:
-            raise UnsupportedError(
-                f"the layers of {quoted(prefix[:-1] or '(root)')} cannot be renumbered in the "
-                f"object that holds them; convert it with {option('objects', 'plain')}"
-            )
-    # A ParameterList keeps its length apart from its entries.
-    state = node.state_ if isinstance(node, Opaque) else None
-    if isinstance(state, dict) and "_parameters" in state and type(state.get("_size")) is int:
-        state["_size"] -= list(moves.values()).count(None)
-    return node
-
-
-def _move_keys(holder: dict[Any, Any], labels: Mapping[Any, str | None]) -> None:
-    entries = list(holder.items())
-    holder.clear()
-    for key, value in entries:
-        if key not in labels:
-            holder[key] = value
-        elif (label := labels[key]) is not None:
-            holder[label if isinstance(key, str) or not label.isdecimal() else int(label)] = value
-
-
-def _old_names(
-    old: Mapping[str, Tensor], new: Mapping[str, Tensor], dropper: _Dropper
-) -> dict[str, str]:
-    """A list that is shared has also changed under its other path, where only identity tells."""
-    found: dict[str, str] = {}
-    waiting: dict[int, deque[str]] = {}
-    for name, tensor in old.items():
-        moved = dropper.moved(name)
-        if moved is not None and new.get(moved) is tensor:
-            found[moved] = name
-        elif moved is not None:
-            waiting.setdefault(id(tensor), deque()).append(name)
-    return {name: found.get(name) or waiting[id(t)].popleft() for name, t in new.items()}
-
-
 def _stacks(old: Iterable[str], kept: set[str], drops: Iterable[str]) -> list[Stack]:
     """The outermost lists, and those within them that lost layers."""
     names = list(old)
@@ -275,11 +187,11 @@ def _stacks(old: Iterable[str], kept: set[str], drops: Iterable[str]) -> list[St
     return stacks
 
 
-def _warn_of_the_rest(draft: Draft, scene: Scene, stacks: list[Stack]) -> None:
+def _warn_of_the_rest(draft: Draft, stacks: list[Stack]) -> None:
     """Of what else the output holds about the model as it was."""
-    file, entries = scene.checkpoint._file, dict[str, Any](draft.tensors)
-    if scene.request.holds.nesting:
-        entries = dict(each_entry(draft.tree, scene.checkpoint._limits))
+    file, target, entries = draft.context.file, draft.context.target, dict[str, Any](draft.entries)
+    if target is None or target.capabilities.nesting:
+        entries = {visit.path: visit.node for visit in walk(draft.tree, draft.context.limits)}
     if found := next(filter(None, map(_OPTIMIZER.search, entries)), None):
         warn(
             f"{file}: the optimizer's state ({quoted(found.string)}) still counts the dropped "

@@ -1,59 +1,47 @@
-"""Options that are lists of rules, each with a left and a right side."""
+"""The options of one call, and the record of which of their patterns have matched."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
-from ptfile.errors import UsageError
-from ptfile.text import quoted, shorten
-from ptfile.trees.patterns import Rules as Rules
-from ptfile.trees.patterns import as_list
-from ptfile.wording import option
-
-# Is told an option, a rule of it, and whether that matched in a part of a model, which it returns.
-Note: TypeAlias = Callable[[str, str, bool], bool]
-
-PYTHON_CONSTANTS = ("True", "False", "None")  # in a value they are no JSON, so they stay text
+from ptfile.errors import Error
 
 
-def each_rule(rules: Rules) -> list[str | tuple[str, Any]]:
-    return list(rules.items()) if isinstance(rules, Mapping) else as_list(rules)
+class Options(dict[str, Any]):
+    """The keywords of a public call. One that the call does not have reads as None."""
+
+    def __init__(self, keywords: Mapping[str, Any]) -> None:
+        super().__init__(keywords)
+        for name, value in keywords.items():
+            # A generator can be read only once. A file is an iterator too.
+            if isinstance(value, Iterator) and not (hasattr(value, "read") or name == "target"):
+                self[name] = list(value)
+
+    def __missing__(self, name: str) -> None:
+        return None
+
+    def is_given(self, name: str) -> bool:
+        value = self[name]
+        is_empty = isinstance(value, list | tuple) and not value
+        return not (value is None or value is False or is_empty)
 
 
-def pairs(rules: Rules, separator: str, keyword: str, form: str) -> list[tuple[str, Any]]:
-    """Rules given as a mapping, as pairs, or as text that is split at the last separator."""
-    found = []
-    for rule in each_rule(rules):
-        if isinstance(rule, str) and separator not in rule:
-            raise UsageError(f"{option(keyword)} takes {form}, not {quoted(rule)}")
-        left, right = rule.rsplit(separator, 1) if isinstance(rule, str) else rule
-        found.append((left, right))
-    return found
+class Matches:
+    """Notes which patterns have matched, since one that never does is a typo.
 
+    A pattern need match in only one part of a model, or in one source of a merge.
+    """
 
-def named_pair(rule: object, keyword: str, form: str) -> tuple[str, Any]:
-    """A rule that is no text must be a name and a value."""
-    if not (isinstance(rule, tuple | list) and len(rule) == 2 and isinstance(rule[0], str)):
-        problem = f"{option(keyword)} takes {form} or a pair that begins with text"
-        raise UsageError(f"{problem}, not {shorten(repr(rule))}")
-    return rule[0], rule[1]
+    def __init__(self) -> None:
+        self._errors: dict[tuple[str, str], Callable[[], Error] | None] = {}
 
+    def note(self, keyword: str, pattern: str, is_match: bool, error: Callable[[], Error]) -> None:
+        """`error` explains the pattern, should it match nowhere."""
+        if is_match or (keyword, pattern) not in self._errors:
+            self._errors[keyword, pattern] = None if is_match else error
 
-def assignments(rules: Rules, keyword: str, form: str) -> list[tuple[str, Any]]:
-    """Text is split at its first `=`, and what follows is JSON or else text. Pairs stay as given."""
-    import json
-
-    found = []
-    for rule in each_rule(rules):
-        if not isinstance(rule, str):
-            found.append(named_pair(rule, keyword, form))
-            continue
-        left, is_whole, right = rule.partition("=")
-        if not (left and is_whole):
-            raise UsageError(f"{option(keyword)} takes {form}, not {quoted(rule)}")
-        try:
-            found.append((left, json.loads(right)))
-        except (ValueError, RecursionError):
-            found.append((left, right))
-    return found
+    def check(self) -> None:
+        """Raise the error of the first pattern that has not matched."""
+        for error in filter(None, self._errors.values()):
+            raise error()

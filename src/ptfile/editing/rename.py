@@ -1,126 +1,153 @@
-"""`strip_prefix`, `rename` and `reindex`: the options of `convert` that change names."""
+"""`strip_prefix`, `rename` and `reindex`: changes the keys under which tensors lie."""
 
 from __future__ import annotations
 
-import copy
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
-from ptfile.editing.options import Note, Rules, pairs
-from ptfile.errors import UsageError, warn
-from ptfile.limits import Limits
+from ptfile.editing.draft import Draft
+from ptfile.editing.options import Options
+from ptfile.editing.pipeline import Edit
+from ptfile.errors import Error, UsageError, warn
+from ptfile.models.layer_counts import LAYER_NUMBER, padded_width
 from ptfile.tensors.base import Tensor
 from ptfile.text import quoted
-from ptfile.trees.editing import module_versions, rename_keys, tensor_dicts
-from ptfile.trees.names import Names
-from ptfile.trees.patterns import Globs, as_list, matches_nothing
+from ptfile.trees.children import Route, children
+from ptfile.trees.patterns import as_list, matches_nothing
+from ptfile.trees.rules import parse_pairs
+from ptfile.trees.state_dicts import module_versions, rename_keys
+from ptfile.trees.walking import walk
 from ptfile.wording import option
 
 
-class Renaming:
-    def __init__(self, strip_prefix: Globs, rename: Rules, reindex: bool) -> None:
-        self._reindex = reindex
-        self._note: Note | None = None
-        self._rules = [
-            ("strip_prefix", text, re.compile("^" + re.escape(text)), "")
-            for text in as_list(strip_prefix)
-        ]
-        for text, replacement in pairs(rename, "=", "rename", "REGEX=REPLACEMENT"):
-            try:
-                pattern = re.compile(text)
-                pattern.sub(replacement, "")
-            except (re.error, IndexError, OverflowError) as error:
-                rule = quoted(f"{text}={replacement}")
-                raise UsageError(f"{option('rename')} {rule}: {error}") from None
-            self._rules.append(("rename", text, pattern, replacement))
-
-    def __bool__(self) -> bool:
-        return bool(self._rules or self._reindex)
-
-    def for_part(self, note: Note) -> Renaming:
-        """For one part of a model, in which a rule need not match."""
-        own = copy.copy(self)
-        own._note = note
-        return own
-
-    def apply(self, tree: object, limits: Limits, file: str) -> dict[str, Tensor]:
-        """Rename in place. Returns the tensors under their new names, in their old order."""
-        before = Names(tree, limits)
-        known = before.clashes
-        self._rename_keys(tree, list(before.tensors), file)
-        names = Names(tree, limits)
-        if collisions := [name for name in names.clashes if name not in known]:
-            raise UsageError(f"two names collide: both would be {quoted(collisions[0])}")
-        return names.tensors
-
-    def _rename_keys(self, tree: object, full_names: list[str], file: str) -> None:
-        holders = list(tensor_dicts(tree))
-        names = [{key: key for key in _weight_keys(holder)} for holder in holders]
-        for keyword, text, pattern, replacement in self._rules:
-            current = [name for group in names for name in group.values()]
-            if self._note:
-                self._note(keyword, text, any(map(pattern.search, current)))
-            elif not any(map(pattern.search, current)):
-                keys = {key for group in names for key in group}
-                nested = (name for name in full_names if name not in keys)
-                if full_name := next(filter(pattern.search, nested), None):
-                    raise _only_a_full_name_matches(keyword, text, full_name, file)
-                raise matches_nothing(keyword, text, current, file)
-            names = [{old: pattern.sub(replacement, new) for old, new in g.items()} for g in names]
-        self._warn_of_leading_dots(names, file)
-        for holder, group in zip(holders, names, strict=True):
-            final = _reindexed(list(group.values())) if self._reindex else group.values()
-            rename_keys(holder, dict(zip(group, final, strict=True)), file)
-
-    def _warn_of_leading_dots(self, names: list[dict[str, str]], file: str) -> None:
-        moves = (move for group in names for move in group.items())
-        for old, new in moves:
-            if new.startswith(".") and not old.startswith("."):
-                warn(
-                    f"{file}: {quoted(old)} becomes {quoted(new)}, with a leading dot; "
-                    "put the dot at the end of what is taken off"
-                )
-                return
+class _Substitution(NamedTuple):
+    keyword: str
+    text: str  # as the caller gave it
+    pattern: re.Pattern[str]
+    replacement: str
 
 
-def _only_a_full_name_matches(keyword: str, text: str, name: str, file: str) -> UsageError:
-    return UsageError(
-        f"{option(keyword)} {quoted(text)} matches nothing: in a nested file it works on each "
-        f"dict's own keys, not on full names such as {quoted(name)}; {option('map')} works on "
-        f"those, and {option('key')} takes one dict",
-        file=file,
-    )
+class _Keys(NamedTuple):
+    """One dict of the tree, and the new name of each of its keys that may change."""
+
+    holder: dict[Any, Any]
+    new: dict[str, str]
+    of_trainer: set[str]  # such as exp_avg, which only a rule that matches no weight is meant for
 
 
-def _weight_keys(holder: dict[object, object]) -> list[str]:
-    """A layer's other entries, such as packed weights and extra state, move with its tensors."""
-    is_state_dict = module_versions(holder) is not None
-    return [
-        key
-        for key, value in holder.items()
-        if type(key) is str and (isinstance(value, Tensor) or is_state_dict or "." in key)
+def prepare(options: Options) -> Edit:
+    rules = [
+        _Substitution("strip_prefix", text, re.compile("^" + re.escape(text)), "")
+        for text in as_list(options["strip_prefix"])
     ]
+    for text, replacement in parse_pairs(options["rename"], "=", "rename", "REGEX=REPLACEMENT"):
+        try:
+            pattern = re.compile(text)
+            pattern.sub(replacement, "")
+        except (re.error, IndexError, OverflowError) as error:
+            rule = quoted(f"{text}={replacement}")
+            raise UsageError(f"{option('rename')} {rule}: {error}") from None
+        rules.append(_Substitution("rename", text, pattern, replacement))
+    return partial(_rename, rules, bool(options["reindex"]))
 
 
-def _reindexed(names: list[str]) -> list[str]:
-    """Under each prefix, the numbers that occur become 0, 1, 2, ... in their order."""
+def _rename(rules: list[_Substitution], reindex: bool, draft: Draft) -> None:
+    file, known_clashes = draft.context.file, draft.names.clashes
+    groups = list(_find_keys(draft))
+    at_root = next((keys.new for keys in groups if keys.holder is draft.tree), {})
+    at_root.update((alias, alias) for alias in draft.tie_notes)
+    for rule in rules:
+        _substitute(rule, groups, draft)
+    for keys in groups if reindex else ():
+        keys.new.update(zip(keys.new, _close_gaps(list(keys.new.values())), strict=True))
+    _warn_of_leading_dots(groups, file)
+
+    def rename_in_place(tree: Any) -> Any:
+        for keys in groups:
+            rename_keys(keys.holder, keys.new, file)
+        return tree
+
+    draft.restructure(rename_in_place, lambda name: at_root.get(name, name))
+    if collisions := [name for name in draft.names.clashes if name not in known_clashes]:
+        raise UsageError(f"two names collide: both would be {quoted(collisions[0])}")
+
+
+def _find_keys(draft: Draft) -> Iterator[_Keys]:
+    """Find each state dict, and each other dict that holds a tensor directly."""
+    holders = {id(draft.tree): draft.tree} if module_versions(draft.tree) else {}
+    for node, parent, (_, key) in walk(draft.tree, draft.context.limits, edges=children):
+        holder = key.holder if type(key) is Route else parent
+        if isinstance(node, Tensor) and isinstance(holder, dict):
+            holders[id(holder)] = holder
+        elif module_versions(node):
+            holders[id(node)] = node
+    trainers = {id(entry.leaf) for entry in draft.entries.values() if entry.role.is_training_state}
+    for holder in holders.values():
+        # A layer's other entries, such as packed weights and extra state, move with its tensors.
+        is_state_dict = module_versions(holder) is not None
+        keys = [
+            key
+            for key, value in holder.items()
+            if type(key) is str and (isinstance(value, Tensor) or is_state_dict or "." in key)
+        ]
+        # A key with a dot is a weight's name, under which an optimizer may keep its state.
+        of_trainer = {key for key in keys if id(holder[key]) in trainers and "." not in key}
+        yield _Keys(holder, {key: key for key in keys}, set() if is_state_dict else of_trainer)
+
+
+def _substitute(rule: _Substitution, groups: list[_Keys], draft: Draft) -> None:
+    """Apply one rule to the new names."""
+    found = [
+        (keys, old) for keys in groups for old, new in keys.new.items() if rule.pattern.search(new)
+    ]
+    error = partial(_explain_miss, rule, groups, list(draft.entries), draft.context.file)
+    draft.context.matches.note(rule.keyword, rule.text, bool(found), error)
+    for keys, old in [(keys, old) for keys, old in found if old not in keys.of_trainer] or found:
+        keys.new[old] = rule.pattern.sub(rule.replacement, keys.new[old])
+
+
+def _explain_miss(rule: _Substitution, groups: list[_Keys], names: list[str], file: str) -> Error:
+    own = {old: new for keys in groups for old, new in keys.new.items()}
+    for name in names:
+        if name not in own and rule.pattern.search(name):
+            return UsageError(
+                f"{option(rule.keyword)} {quoted(rule.text)} matches nothing: in a nested file it "
+                f"works on each dict's own keys, not on full names such as {quoted(name)}",
+                advice=f"{option('map')} works on those, and {option('key')} takes one dict",
+                file=file,
+            )
+    return matches_nothing(rule.keyword, rule.text, own.values(), file)
+
+
+def _warn_of_leading_dots(groups: list[_Keys], file: str) -> None:
+    for old, new in (move for keys in groups for move in keys.new.items()):
+        if new.startswith(".") and not old.startswith("."):
+            warn(
+                f"{file}: {quoted(old)} becomes {quoted(new)}, with a leading dot; "
+                "put the dot at the end of what is taken off"
+            )
+            return
+
+
+def _close_gaps(names: list[str]) -> Iterator[str]:
+    """Renumber each list of layers from 0, in order, with the leading zeros that it had."""
     split = [name.split(".") for name in names]
-    numbers: dict[tuple[str, ...], set[int]] = {}
-    for parts in split:
-        for index in _numbered(parts):
-            numbers.setdefault(tuple(parts[:index]), set()).add(int(parts[index]))
-    ranks = {
-        prefix: {n: rank for rank, n in enumerate(sorted(found))}
-        for prefix, found in numbers.items()
-    }
-    renamed = []
-    for parts in split:
-        new = list(parts)
-        for index in _numbered(parts):
-            new[index] = str(ranks[tuple(parts[:index])][int(parts[index])])
-        renamed.append(".".join(new))
-    return renamed
+    lists: dict[tuple[str, ...], set[str]] = {}
+    for steps in split:
+        for index in _find_numbers(steps):
+            lists.setdefault(tuple(steps[:index]), set()).add(steps[index])
+    new_labels = {}
+    for path, labels in lists.items():
+        numbers, width = sorted(set(map(int, labels))), padded_width(labels)
+        new_labels[path] = {old: str(new).zfill(width) for new, old in enumerate(numbers)}
+    for steps in split:
+        new = list(steps)
+        for index in _find_numbers(steps):
+            new[index] = new_labels[tuple(steps[:index])][int(steps[index])]
+        yield ".".join(new)
 
 
-def _numbered(parts: list[str]) -> Iterable[int]:
-    return (i for i, part in enumerate(parts[:64]) if re.fullmatch("[0-9]{1,18}", part))
+def _find_numbers(steps: list[str]) -> Iterable[int]:
+    return (i for i, step in enumerate(steps[:64]) if LAYER_NUMBER.fullmatch(step))

@@ -1,115 +1,82 @@
-"""Which tensors keep their dtype under `dtype`, and why."""
+"""Tells what each tensor is for: a weight, an optimizer's state, or a part of a quantized weight."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from typing import Any, Literal, NamedTuple
 
 from ptfile.checkpoint import Checkpoint
-from ptfile.dtypes import DType, needs_ml_dtypes
 from ptfile.errors import LimitError
-from ptfile.limits import Limits
 from ptfile.models.config import quantization_method
-from ptfile.opening.inputs import opened
-from ptfile.pickling.opaque import Opaque
 from ptfile.rebuild.values import WrapperSubclass
-from ptfile.tensors.base import NUMPY, Tensor
+from ptfile.tensors.base import Tensor
 from ptfile.trees.children import is_module
 from ptfile.trees.graph import Graph
 from ptfile.trees.names import Names
-from ptfile.trees.patterns import Patterns
-from ptfile.trees.quantizers import TORCH_SCHEME, quantizer_tensors
-from ptfile.wording import option
-from ptfile.writing.target import WriteOptions
-
-ASKED_FOR = "names it"
+from ptfile.trees.quantizers import quantizer_tensors
+from ptfile.trees.roles import find_training_state
 
 
-class Sparing:
-    """What a cast must leave alone. A tree that has no source speaks for itself."""
+class Role(NamedTuple):
+    """What a tensor is for. A counter is an optimizer's step count, or one of its settings."""
 
-    def __init__(self, request: WriteOptions, *, densify: bool = False) -> None:
-        self._request, self._densify = request, densify
-        self.keep_dtype = request.keep_dtype  # a part of a model has only those that match in it
-        self._method: str | None = None
-        self._by_source_name: dict[str, str] | None = None
+    kind: Literal["weight", "optimizer", "counter", "bookkeeping", "quantizer"]
+    owner: str = ""  # of a quantizer's part: its scheme, or the kind of object that it lies in
 
-    def study(self, source: Checkpoint, home: Checkpoint) -> None:
-        """Ask the whole source before it is edited, as a selection may hide what tells a scale.
+    @property
+    def is_training_state(self) -> bool:
+        return self.kind in ("optimizer", "counter", "bookkeeping")
 
-        `home` is the checkpoint that was opened on the files, and so knows their config.
-        """
-        if self._request.dtype is None:
-            return
-        self._method = quantization_method(home)
-        reasons: dict[int, str] = {}
+
+WEIGHT = Role("weight")
+IN_SUBCLASS = Role("quantizer", "a tensor subclass")
+IN_PACKED_PARAMETER = Role("quantizer", "a packed parameter")
+
+
+def find_source_roles(
+    source: Checkpoint | None, names: Names, config: Mapping[str, Any]
+) -> dict[str, Role]:
+    """Find the roles of the tensors that are no weights, by name. A tree without a source has `names`.
+
+    The whole file is asked, since a key or a filter may hide what tells a scale from a weight.
+    """
+    roles: dict[int, Role] = {}
+    if source is not None:
+        names = source._name_tensors()
         if source._contents.tree is not source.tree:
-            with suppress(LimitError):  # a key is also the way around such a part
-                reasons = self._found_in(source._contents.tree, source._limits)
-        reasons |= self._found_in(source.tree, source._limits)
-        self._by_source_name = {n: reasons[id(t)] for n, t in source.items() if id(t) in reasons}
-
-    def study_open(self, checkpoint: Checkpoint) -> None:
-        """The same for a caller's checkpoint, into whose tree arrays may have been put."""
-        if self._request.dtype is not None:
-            with opened(checkpoint) as source:
-                self.study(source, checkpoint)
-
-    def reasons(
-        self, tree: object, limits: Limits, source_names: Mapping[str, str]
-    ) -> dict[int, str]:
-        """By the id of each tensor to spare in the tree that is to be written."""
-        if self._request.dtype is None:
-            return {}
-        tensors, known = Names(tree, limits).tensors, self._by_source_name
-        reasons: dict[int, str] = {}
-        if known is None or self._request.objects in ("keep", "loaded"):  # for unnamed tensors
-            reasons = self._found_in(tree, limits)
-        named = Patterns("keep_dtype", self.keep_dtype, subtrees=True)
-        for name, tensor in tensors.items():
-            if named and named.match(name):
-                reasons[id(tensor)] = f"{option('keep_dtype')} {ASKED_FOR}"
-            elif known and (reason := known.get(source_names.get(name, name))):
-                reasons[id(tensor)] = reason
-        named.check_all_matched(tensors, "")
-        return reasons
-
-    def _found_in(self, tree: object, limits: Limits) -> dict[int, str]:
-        if (dtype := self._request.dtype) is None:
-            return {}
-        keep = self._request.objects == "keep"
-        return _spared(tree, dtype, limits, keep=keep, densify=self._densify, method=self._method)
+            with suppress(LimitError):  # a key is also the way around a part that is too large
+                roles = find_roles(Names(source._contents.tree, source._limits), config)
+    roles |= find_roles(names, config)
+    return {name: roles[id(leaf)] for name, leaf in names.tensors.items() if id(leaf) in roles}
 
 
-def _spared(
-    tree: object, dtype: DType, limits: Limits, *, keep: bool, densify: bool, method: str | None
-) -> dict[int, str]:
-    """The reason for each tensor that a cast would break, by id. `keep` means that objects are."""
-    tensors, graph = Names(tree, limits).tensors, Graph(tree, limits)
-    reasons = {
-        id(tensors[name]): f"it is part of the encoding of {scheme}"
-        for name, scheme in quantizer_tensors(tensors, method).items()
-        if not (densify and scheme == TORCH_SCHEME)
-    }
-    objects = [value for value in graph.values.values() if isinstance(value, Opaque)]
-    wrappers = [value for value in objects if isinstance(value, WrapperSubclass)]
-    for number in Graph(wrappers, limits).tensors:
-        reasons.setdefault(number, "it lies inside a tensor subclass, which has a dtype of its own")
+def find_roles(names: Names, config: Mapping[str, Any]) -> dict[int, Role]:
+    """Find the roles of the tensors that are no weights, named or not, by their ids."""
+    tensors, roles = names.tensors, {}
+    for name, kind in find_training_state(names).items():
+        roles[id(tensors[name])] = Role("optimizer" if kind == "optimizer" else "bookkeeping")
+    for name, tensor in tensors.items():
+        if ("step" in name or "param_groups" in name) and _is_counter(name, tensors):
+            roles[id(tensor)] = Role("counter")
+    roles.update(_find_wrapped_tensors(names))
+    for name, scheme in quantizer_tensors(tensors, quantization_method(config)).items():
+        roles[id(tensors[name])] = Role("quantizer", scheme)
+    return roles
+
+
+def _find_wrapped_tensors(names: Names) -> Iterator[tuple[int, Role]]:
+    """Find the tensors inside torchao's tensor subclasses and bitsandbytes' parameters."""
+    limits = names.survey._limits
+    graph = Graph(names.root, limits)
     packed = [tensor for tensor in graph.tensors.values() if _is_packed_parameter(tensor)]
     # bitsandbytes also hangs the whole layer on its weight.
     hung = [value for t in packed for value in t.attributes.values() if not is_module(value)]
     for number in (*map(id, packed), *Graph(hung, limits).tensors):
-        reasons.setdefault(number, "it is part of a packed parameter")
-    if keep:
-        candidates = graph if needs_ml_dtypes(dtype) else Graph(objects, limits)
-        for number, tensor in candidates.tensors.items():
-            if tensor._form.role == NUMPY:
-                reasons.setdefault(number, "it is a NumPy array, which its program reads as it is")
-    for name, tensor in tensors.items():
-        if math.prod(tensor.shape) == 1 and _steers_optimizer(name, tensors):
-            reasons.setdefault(id(tensor), "it is an optimizer's step count or setting")
-    return reasons
+        yield number, IN_PACKED_PARAMETER
+    wrappers = [value for value in graph.values.values() if isinstance(value, WrapperSubclass)]
+    for number in Graph(wrappers, limits).tensors:
+        yield number, IN_SUBCLASS
 
 
 def _is_packed_parameter(tensor: Tensor) -> bool:
@@ -118,9 +85,10 @@ def _is_packed_parameter(tensor: Tensor) -> bool:
     return tensor.dtype.kind != "f" or tensor.attributes.get("quant_state") is not None
 
 
-def _steers_optimizer(name: str, tensors: Mapping[str, Tensor]) -> bool:
-    """Even a step that fits now would stop counting: 256 + 1 is 256 in bfloat16."""
+def _is_counter(name: str, tensors: Mapping[str, Tensor]) -> bool:
     *above, leaf = name.split(".")
+    if tensors[name].size != 1:
+        return False
     if "param_groups" in above:
         return "params" not in above  # a pickled optimizer holds the weights there
     return leaf == "step" and ("state" in above or ".".join([*above, "exp_avg"]) in tensors)

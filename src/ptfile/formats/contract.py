@@ -4,6 +4,8 @@ A format's module has
 
     read(source_or_folder, opening) -> Contents    puts lazy tensors on records, and reads none
     segments(tree, choices) -> list[Segment]       if the row has `holds`; refuses what cannot be held
+    flatten(names, limits, simplify)               if it holds nesting, which it makes from names
+    name_in_index(tensors) -> dict[str, str]       if an index of its shards spells names otherwise
     recognise(source, opening) -> bool             if the row has `recognises`
     claims(folder, names, opening) -> Claims       if the row has `markers` or `defaults`
     join(files, opening, name) -> Contents | None  if the row has `joins`
@@ -29,7 +31,7 @@ HEAD = 512  # the bytes that `magic` is given
 
 
 class FormatCapabilities(NamedTuple):
-    """What a format that can be written has room for."""
+    """What a format that can be written has room for. One with ties holds any tree as it is."""
 
     file_name: str  # in a model folder; shards and their index are named after it
     nesting: bool = False  # containers and plain values; without it, tensors by name alone

@@ -11,7 +11,6 @@ from difflib import get_close_matches
 from typing import Any, NamedTuple
 
 from ptfile.checkpoint import Checkpoint
-from ptfile.editing.options import PYTHON_CONSTANTS, Rules, assignments
 from ptfile.errors import CorruptError, Error, UnsupportedError, UsageError, warn
 from ptfile.formats.documents import parse_json
 from ptfile.formats.opener import Opener
@@ -19,8 +18,9 @@ from ptfile.models.folders import CONFIG, folder_of
 from ptfile.reports import Change
 from ptfile.sources.records import Record
 from ptfile.text import quoted, shorten
+from ptfile.trees.patterns import Rules
+from ptfile.trees.rules import PYTHON_CONSTANTS, parse_assignments
 from ptfile.wording import option
-from ptfile.writing.target import WriteOptions
 
 LARGEST_CONFIG = 16 << 20
 DTYPE_KEYS = ("dtype", "torch_dtype")
@@ -31,9 +31,8 @@ MOST_STEPS = 100  # of a dotted key
 DEEPEST_INDENT = 10  # indenting makes a deeper config grow by its depth, so that is one line
 
 
-def quantization_method(checkpoint: Checkpoint) -> str | None:
-    """The quantizer that the config names. One that cannot be read names none."""
-    config = source_config(checkpoint)
+def quantization_method(config: Mapping[str, Any]) -> str | None:
+    """Return the quantizer that a config names, if any."""
     text = config.get("text_config")  # of a model that has several towers
     for holder in (config, text if isinstance(text, dict) else {}):
         if isinstance(settings := holder.get("quantization_config"), dict):
@@ -41,8 +40,8 @@ def quantization_method(checkpoint: Checkpoint) -> str | None:
     return None
 
 
-def source_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Empty if there is none that can be read."""
+def read_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Read the config beside a checkpoint. It is empty if there is none that can be read."""
     with suppress(Error, OSError):
         model = folder_of(checkpoint)
         if model and (record := model.folder.record(CONFIG)):
@@ -59,9 +58,9 @@ def parsed(record: Record, opener: Opener) -> dict[str, Any]:
     return config
 
 
-def config_edits(rules: Rules, request: WriteOptions) -> dict[str, Any]:
+def parse_config_edits(rules: Rules) -> dict[str, Any]:
     edits = {}
-    for key, value in assignments(rules, "config", "KEY=VALUE"):
+    for key, value in parse_assignments(rules, "config", "KEY=VALUE"):
         if not isinstance(key, str) or not all(key.split(".")):
             raise UsageError(f"{option('config')} takes a key or a dotted path, not {key!r}")
         if key.count(".") >= MOST_STEPS:
@@ -71,10 +70,6 @@ def config_edits(rules: Rules, request: WriteOptions) -> dict[str, Any]:
         except (TypeError, ValueError, RecursionError):
             problem = f"JSON cannot hold this {type(value).__name__}"
             raise UsageError(f"{option('config')} {quoted(key)}: {problem}") from None
-    if edits and request.folder is None:
-        raise UsageError(
-            f"{option('config')} edits the {CONFIG} of a model folder; end the target with a slash"
-        )
     return edits
 
 

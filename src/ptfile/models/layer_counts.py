@@ -39,6 +39,11 @@ class Stack(NamedTuple):
     has_gaps: bool = False
 
 
+def padded_width(numbers: Iterable[str]) -> int:
+    """Return the width to which a list's layer numbers are padded with zeros."""
+    return max((len(number) for number in numbers if number[0] == "0"), default=1)
+
+
 def numbered_lists(names: Iterable[str]) -> dict[str, dict[int, list[str]]]:
     """The outermost lists by path, each with the names under each of its numbers."""
     lists: dict[str, dict[int, list[str]]] = {}

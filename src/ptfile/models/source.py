@@ -2,56 +2,92 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import cached_property
+from typing import Any
 
 from ptfile.checkpoint import Checkpoint
+from ptfile.errors import UnknownNameError, UsageError
 from ptfile.formats.opener import Opener
 from ptfile.models.parts import Parts, parts_of
 from ptfile.models.side_files import is_training_state
 from ptfile.opening.inputs import Input, name_of, opened
-from ptfile.operations.convert.job import Conversion
+from ptfile.trees.rules import parse_pairs
+from ptfile.trees.selection import Key
+from ptfile.wording import either, option
 
 
 class ModelSource:
-    """All that it opens is closed with `held`."""
+    """Opens a source, or each of its parts, by the keywords of a call. `held` closes it all."""
 
-    def __init__(self, source: Input, job: Conversion, held: ExitStack) -> None:
-        self._source, self._job, self._held = source, job, held
+    def __init__(
+        self, source: Input, options: Mapping[str, Any], held: ExitStack, *, for_folder: bool
+    ) -> None:
+        self._source, self._options, self._held = source, options, held
+        self._for_folder, self._concat = for_folder, _parse_concat(source, options)
         self.file, self.is_open = name_of(source), isinstance(source, Checkpoint)
-        limits, options = job.limits, job.storage_options
+        self.missed_key: UnknownNameError | None = None  # if it is taken whole for want of the key
+        limits, storage = options["limits"], options["storage_options"]
         if isinstance(source, Checkpoint):
             limits = limits or source._opener.limits
-            options = options or source._opener.open_files.storage_options
-        self.opener = Opener(None, limits, options, tolerant=job.salvage)
+            storage = storage or source._opener.open_files.storage_options
+        self.opener = Opener(None, limits, storage, tolerant=bool(options["salvage"]))
         held.callback(self.opener.open_files.close)
+
+    def open_alike(self, source: Input) -> ModelSource:
+        """Prepare another source of the same call."""
+        return ModelSource(source, self._options, self._held, for_folder=self._for_folder)
 
     @cached_property
     def parts(self) -> Parts | None:
-        if self._job.request.folder is None or self._job.member is not None:
+        if not self._for_folder or self._options["member"] is not None:
             return None
         return parts_of(_location_of(self._source), self.opener)
 
     def open(self, part: str) -> tuple[Checkpoint, Checkpoint]:
-        """The conversion's own checkpoint, and the one that was opened on the files."""
-        source, job, parts = self._source, self._job, self.parts
+        """Return the conversion's own checkpoint, and the one that was opened on the files."""
+        try:
+            return self._open(part, self._options["key"])
+        except UnknownNameError as error:
+            if not self._options["is_key_optional"]:
+                raise
+            self.missed_key = error
+            return self._open(part, None)
+
+    def _open(self, part: str, key: Key) -> tuple[Checkpoint, Checkpoint]:
+        source, options, parts = self._source, self._options, self.parts
         # A caller may have edited the part that it opened.
         if parts and not (self.is_open and (not part or len(parts.weights) == 1)):
-            checkpoint = parts.open(part, self.opener, self.file, job.key, job.all_tensors)
+            checkpoint = parts.open(part, self.opener, self.file, key, options["all_tensors"])
             return checkpoint, checkpoint
         checkpoint = opened(
             source,
-            job.key,
-            member=job.member,
-            all_tensors=job.all_tensors,
-            limits=job.limits,
-            storage_options=job.storage_options,
-            concat=job.concat,
-            salvage=job.salvage,
-            is_expected=None if job.request.folder is None else is_training_state,
+            key,
+            member=options["member"],
+            all_tensors=options["all_tensors"],
+            limits=options["limits"],
+            storage_options=options["storage_options"],
+            concat=self._concat,
+            salvage=bool(options["salvage"]),
+            is_expected=is_training_state if self._for_folder else None,
         )
         self._held.enter_context(checkpoint)
         return checkpoint, source if isinstance(source, Checkpoint) else checkpoint
+
+
+def _parse_concat(source: Input, options: Mapping[str, Any]) -> dict[str, int]:
+    """Parse the axes on which the parts of a tensor in a list of ranks join."""
+    rules = parse_pairs(options["concat"], ":", "concat", "GLOB:AXIS")
+    try:
+        axes = {glob: int(axis) for glob, axis in rules}
+    except ValueError:
+        form = "GLOB:AXIS, where AXIS is a whole number"
+        raise UsageError(f"{option('concat')} takes {form}") from None
+    if axes and not (isinstance(source, list | tuple) and len(source) > 1):
+        advice = either(python="give a list", command="use --join")
+        raise UsageError(f"{option('concat')} joins the files of several ranks: {advice}")
+    return axes
 
 
 def _location_of(source: Input) -> object:

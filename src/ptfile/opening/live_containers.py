@@ -21,10 +21,10 @@ from ptfile.trees.names import Trail, trail_name
 from ptfile.wording import option
 
 
-def settled(tree: object, *, keep: bool) -> Any:
-    """Each becomes its values; a configuration, with `keep`, what reading it from a file would give.
+def resolve_containers(tree: object, *, keep: bool) -> Any:
+    """Replace each such container by its values, in a copy of the containers above it.
 
-    The containers above one are copied; the rest of the tree is the caller's.
+    With `keep`, a configuration becomes what reading it from a file would give.
     """
     return unwind(_Replacer(keep).replaced(tree, None))
 

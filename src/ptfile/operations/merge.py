@@ -4,39 +4,34 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from math import isfinite
-from typing import Literal
+from typing import Any, Literal
 
-from ptfile.editing.draft import Draft, Scene
-from ptfile.editing.merges.linear import summed, unshared
-from ptfile.editing.options import Rules
-from ptfile.editing.rename import Renaming
-from ptfile.editing.set_values import Settings
-from ptfile.editing.transpose import Reshaping
+from ptfile.editing.draft import Draft, EditContext
+from ptfile.editing.merges.linear import Merge, list_unshared
+from ptfile.editing.options import Options
+from ptfile.editing.pipeline import Pipeline
 from ptfile.errors import UsageError, check_choice
 from ptfile.formats.table import WritableFormat
 from ptfile.limits import Limits
-from ptfile.models.config import config_edits
 from ptfile.models.source import ModelSource
 from ptfile.opening.inputs import Input, name_of
-from ptfile.operations.convert.conversion import run
-from ptfile.operations.convert.job import Conversion
+from ptfile.operations.convert.conversion import run_conversion
 from ptfile.operations.convert.report import ConvertReport
-from ptfile.sources.jobs import Progress, thread_count
+from ptfile.sources.jobs import Progress
 from ptfile.sources.locations import Location, StorageOptions
 from ptfile.text import counted, natural_order, quoted
-from ptfile.trees.patterns import Filters, Globs
+from ptfile.trees.patterns import Globs, Rules
 from ptfile.trees.selection import Key
 from ptfile.wording import option
-from ptfile.writing.target import Tied, checked_request, copy_globs
+from ptfile.writing.target import Tied
 
 
 @dataclass(frozen=True)
 class MergeReport(ConvertReport):
-    """`sources` are in the order of the sum, each with its weight. `file` is the last of them."""
+    """What a merge wrote. `sources` are in the order of the sum, and `file` is the last of them."""
 
     sources: tuple[str, ...] = ()
     weights: tuple[float, ...] = ()
@@ -49,10 +44,17 @@ def merge(
     *,
     last: int | None = None,
     key: Key = None,
+    set: Rules = None,
     include: Globs = None,
     exclude: Globs = None,
     strip_prefix: Globs = None,
+    lora: Location | None = None,
+    drop_layers: Rules = None,
+    map: Location | Mapping[str, Any] | None = None,
     rename: Rules = None,
+    reindex: bool = False,
+    densify: bool = False,
+    transpose: Rules = None,
     dtype: object = None,
     keep_dtype: Globs = None,
     tied: Tied = "copy",
@@ -82,11 +84,18 @@ def merge(
             a model folder.
         weights: One for each source, used as they are. By default each is 1 over their number.
         last: Take only this many sources: the last, when their names are in numeric order.
-        key: A dotted path, or a tuple of steps, to the subtree to take of each.
+        key: A dotted path, or a tuple of steps, to the subtree to take of each source that has it.
+        set: Rules, each "PATH=VALUE" or a pair, for the last source's values that are no tensors.
         include: Globs on dotted paths; only what they match is taken, with all below it.
         exclude: Globs for what is left out.
-        strip_prefix: Text to take off the front of the result's names.
+        strip_prefix: Text to take off the front of each source's names, before they are compared.
+        lora: The folder of a PEFT adapter, to fold into the sum.
+        drop_layers: Rules, each such as "model.layers:8-11". The rest of that list is renumbered.
+        map: A JSON file, or its content as a dict, that says how each output tensor is made.
         rename: Rules for the result's names, each "REGEX=REPLACEMENT" or a pair.
+        reindex: Close the gaps in layer numbers.
+        densify: Make the sparse and quantized tensors that are not summed dense.
+        transpose: Rules, each "GLOB" to reverse the axes, or "GLOB:2,3,1,0" to permute them.
         dtype: The floating type to round to. By default, each tensor's in the first source.
         keep_dtype: Globs for tensors that keep the first source's type.
         tied: In a format without sharing, "copy" a tensor under each name, or "drop" the later.
@@ -121,57 +130,48 @@ def merge(
         >>> ptfile.load("mean.pt")["w"]
         array([0.5, 0.5])
     """
+    options = Options(locals() | {"is_key_optional": True})
     check_choice("objects", objects, ("plain", "keep"))
-    request = checked_request(
-        target,
-        format=format,
-        objects=objects,
-        tied=tied,
-        dtype=dtype,
-        keep_dtype=keep_dtype,
-        metadata=metadata,
-        max_shard_size=max_shard_size,
-    )
-    thread_count(threads)
     if not isinstance(sources, list | tuple) or len(sources) < (2 if weights is None else 1):
         raise UsageError("merging takes a list of two or more sources")
-    chosen = list(sources) if last is None else _last(sources, last)
-    factors = _factors(weights, len(chosen))
-    with ExitStack() as held:
+    chosen = list(sources) if last is None else _take_last(sources, last)
+    factors = _parse_weights(options["weights"], len(chosen))
+    others = _OtherSources(chosen[:-1], options)
+    step = Merge(others.draft, factors, options["strip_prefix"])
+    report = run_conversion(chosen[-1], Options(options | {"merge": step, "strip_prefix": None}))
+    names = tuple(name_of(source) for source in chosen)
+    return MergeReport(**vars(report), sources=names, weights=factors)
 
-        def sum_up(draft: Draft, scene: Scene) -> Draft:
-            _require_same_parts(models)
-            return summed(
-                [model.open(scene.part)[0] for model in models[:-1]], factors, draft, scene
+
+class _OtherSources:
+    """The sources before the last, which go through the pipeline as far as names are concerned."""
+
+    def __init__(self, sources: list[Input], options: Options) -> None:
+        self._sources = sources
+        keywords = ("include", "exclude", "strip_prefix")
+        self._pipeline = Pipeline(Options({keyword: options[keyword] for keyword in keywords}))
+        self._pipeline.has_edits = True  # so that a draft tells its tensors' roles
+        self._models: list[ModelSource] = []
+
+    def draft(self, last: EditContext) -> list[Draft]:
+        """Open the same part of each source as `last` is of the last one."""
+        assert last.model is not None
+        if not self._models:
+            self._models = [last.model.open_alike(source) for source in self._sources]
+            _require_same_parts([*self._models, last.model])
+        drafts = []
+        for model in self._models:
+            source, opened = model.open(last.part)
+            context = replace(
+                last, file=source._file, limits=source._limits, source=source, opened=opened
             )
-
-        job = Conversion(
-            request,
-            key=key,
-            member=member,
-            all_tensors=all_tensors,
-            concat={},
-            salvage=False,
-            settings=Settings(None),
-            filters=Filters(include, exclude),
-            edits=[sum_up],
-            renaming=Renaming(strip_prefix, rename, reindex=False),
-            reshaping=Reshaping(None, densify=False),
-            config=config_edits(config, request),
-            copy=copy_globs(copy, request),
-            dry_run=dry_run,
-            force=force,
-            limits=limits,
-            storage_options=storage_options,
-            threads=threads,
-            progress=progress,
-        )
-        models = [ModelSource(source, job, held) for source in chosen]
-        report = run(models[-1], job)
-    return MergeReport(**vars(report), sources=tuple(map(name_of, chosen)), weights=factors)
+            drafts.append(self._pipeline.apply(source.tree, context))
+        if last.model.missed_key and all(model.missed_key for model in self._models):
+            raise last.model.missed_key
+        return drafts
 
 
-def _last(sources: Sequence[Input], count: int) -> list[Input]:
+def _take_last(sources: Sequence[Input], count: int) -> list[Input]:
     if not isinstance(count, int) or not 0 < count <= len(sources):
         raise UsageError(f"{option('last')} is {count!r}, and there are {len(sources):,} sources")
     ordered = sorted(sources, key=lambda source: _age(name_of(source)))
@@ -187,11 +187,11 @@ def _last(sources: Sequence[Input], count: int) -> list[Input]:
 
 
 def _age(name: str) -> list[tuple[int, str]]:
-    """A number with a fraction is a loss or a score, and says nothing of the order."""
+    """Make a sort key of a name. A number with a fraction is a score, and does not count."""
     return natural_order(re.sub(r"[0-9]++\.[0-9]+", "", name))
 
 
-def _factors(weights: Iterable[float] | None, count: int) -> tuple[float, ...]:
+def _parse_weights(weights: Iterable[float] | None, count: int) -> tuple[float, ...]:
     if weights is None:
         return (1 / count,) * count
     try:
@@ -211,7 +211,7 @@ def _require_same_parts(models: Sequence[ModelSource]) -> None:
         [part or "." for part in m.parts.weights] if m.parts else ["."] for m in models
     )
     for model, parts in zip(models, earlier, strict=False):
-        if problems := unshared(parts, last):
+        if problems := list_unshared(parts, last):
             raise UsageError(
                 f"its parts differ from those of the last source, {models[-1].file}: "
                 f"{'; '.join(problems)}; merge each part that they share by its path",

@@ -3,33 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any, Literal
 
 from ptfile import collector
 from ptfile.checkpoint import Checkpoint
-from ptfile.editing.roles import ASKED_FOR, Sparing
-from ptfile.editing.select import refuse_placeholders
+from ptfile.editing.draft import EditContext
+from ptfile.editing.finishing import finish, warn_of_spared
+from ptfile.editing.options import Options
+from ptfile.editing.pipeline import Pipeline
 from ptfile.errors import Error, check_choice, warn
-from ptfile.formats.foreign.flax import levels
 from ptfile.formats.layout import Layout
 from ptfile.formats.open_files import checked_limits
 from ptfile.formats.table import WritableFormat
 from ptfile.limits import Limits
-from ptfile.opening.live_containers import settled
+from ptfile.opening.inputs import opened
+from ptfile.opening.live_containers import resolve_containers
 from ptfile.reports import Change
-from ptfile.sources.jobs import Progress, thread_count
+from ptfile.sources.jobs import Progress
 from ptfile.sources.locations import Location, StorageOptions, display_name
 from ptfile.tensors.base import PARAMETER, PLAIN, Form
+from ptfile.tensors.source_info import SourceInfo
 from ptfile.text import counted, listing
 from ptfile.trees.copying import copied, is_own_object
 from ptfile.trees.graph import Graph
-from ptfile.trees.names import Names
 from ptfile.trees.patterns import Globs
 from ptfile.wording import option
-from ptfile.writing import commit, container, fit, provenance
-from ptfile.writing.fit import Step
-from ptfile.writing.plan import plan
-from ptfile.writing.target import Tied, WriteOptions, checked_request
+from ptfile.writing import commit, provenance
+from ptfile.writing.container import follows_source, plan_in_container
+from ptfile.writing.plan import Plan, plan
+from ptfile.writing.target import Tied, WriteOptions, parse_write_options
 
 
 def save(
@@ -84,111 +87,68 @@ def save(
         >>> ptfile.load("half.safetensors")["w"].dtype
         dtype('float16')
     """
+    options = Options(locals() | {"force": True, "tree": None})
     check_choice("objects", objects, ("error", "plain", "keep"))
     file, limits = display_name(target), checked_limits(limits)
+    destination, pipeline = parse_write_options(options), Pipeline(options)
     try:
-        tree = settled(tree, keep=objects == "keep")
-    except Error as error:
-        raise error._at(file=file) from None
-    request = checked_request(
-        target,
-        format=format,
-        objects=objects,
-        tied=tied,
-        dtype=dtype,
-        keep_dtype=keep_dtype,
-        metadata=metadata,
-        max_shard_size=max_shard_size,
-        layout=layout,
-    )
-    thread_count(threads)
-    is_checkpoint, sparing = isinstance(tree, Checkpoint), Sparing(request)
-    try:
-        with collector.Paused():
-            home = None
-            if container.is_container_open(request):
-                home = provenance.container_home(tree, target, limits)
-            elif is_checkpoint:
-                home = provenance.home_of_checkpoint(tree)
-            elif request.holds.metadata and metadata is None:
-                home = provenance.inherited_metadata(tree, limits)
-            if is_checkpoint:
-                source = tree
-                tree = provenance.current_tensors(source, target, keep=objects == "keep")
-                refuse_placeholders(source, tree)
-                sparing.study_open(source)
-            fitted = _fitted(tree, request, limits, file)
-            is_inherited = is_checkpoint or request.holds.metadata
-            inherited = provenance.metadata_for(fitted.tree, home) if is_inherited else {}
-            request, planned = container.plan_in_container(
-                request,
-                home,
-                lambda chosen: plan(fitted.tree, chosen, limits, inherited, sparing=sparing),
+        with ExitStack() as held, collector.Paused():
+            context = EditContext(file, limits, objects, held, destination, is_callers_tree=True)
+            tree = resolve_containers(tree, keep=objects == "keep")
+            if metadata is None or isinstance(tree, Checkpoint) or follows_source(destination):
+                context.origin = _find_origin(tree, destination, limits)
+            if isinstance(tree, Checkpoint):
+                context.source, context.opened = tree, tree
+                tree = provenance.current_tensors(tree, target, keep=objects == "keep")
+                if dtype is not None:  # arrays may have been put into its tree
+                    context.source = held.enter_context(opened(context.source))
+            if objects != "error" and any(map(is_own_object, Graph(tree, limits).values.values())):
+                tree = copied(tree, origins=objects == "keep", live_objects=True)
+            draft = pipeline.apply(tree, context)
+            context.matches.check()
+            finished = finish(draft)
+            planned = plan_in_container(
+                destination,
+                context.origin,
+                lambda chosen: plan(finished.tree, chosen, limits, finished.metadata),
             )
     except Error as error:
         raise error._at(file=file) from None
-    _warn_of_losses(fitted.changes + planned.changes, request, file)
+    _warn_of_losses(draft.changes + planned.changes, planned, file)
     if metadata is None:
         replaced = provenance.metadata_keys_at((path for path, _ in planned.files), limits)
         # A name in the tree is written as a tensor, or noted anew as a dropped tie.
-        written = fitted.tree if isinstance(fitted.tree, Mapping) else ()
-        if lost := sorted(key for key in replaced if key not in inherited and key not in written):
+        names = finished.tree if replaced and isinstance(finished.tree, Mapping) else ()
+        if lost := sorted(replaced.difference(finished.metadata, names)):
             warn(
                 f"{file}: the file that it replaces had metadata that this has not "
                 f"({listing(lost)}); {option('metadata')} says what to write"
             )
-    if is_checkpoint and all(map(_is_bare, tree.values())):
-        request = request._replace(objects="error")  # no object is written back
-    commit.check_place(planned.files, request, storage_options, force=True)
-    commit.write_files(planned.files, request, storage_options, threads, progress, force=True)
-    if planned.casting.has_losses:
-        planned.casting.warn_of_losses(Names(planned.tree, limits).tensors, file)
+    destination = planned.options
+    if context.source is not None and all(map(_is_bare, tree.values())):
+        destination = destination._replace(objects="error")  # no object is written back
+    commit.check_place(planned.files, destination)
+    commit.write_files(planned.files, destination)
+    finished.rounding.warn_of_losses(file)
 
 
-def _fitted(tree: Any, request: WriteOptions, limits: Limits, file: str) -> Step:
-    if request.objects != "error" and _has_own_objects(tree, limits):
-        tree = copied(tree, origins=request.objects == "keep", live_objects=True)
-    if request.has_levels:
-        return _by_whole_names(Names(tree, limits), request, limits, file)
-    if request.holds.nesting and request.objects != "plain":
-        return Step(tree, [])  # the pickler refuses what it must
-    names = Names(tree, limits)
-    if request.objects == "plain":
-        tree, changes = fit.sanitised(names, limits)
-        if request.holds.nesting:
-            return Step(tree, changes)
-        names = Names(tree, limits)
-    else:
-        fit.refuse_all_but_tensors(names, request.format.name)
-        changes = fit.left_unnamed(names)
-    names.warn_of_clashes(file)
-    flat = fit.flattened(names, tell_empty=False)
-    return Step(flat.tree, changes + flat.changes)
-
-
-def _by_whole_names(names: Names, request: WriteOptions, limits: Limits, file: str) -> Step:
-    is_plain = request.objects == "plain"
-    if is_plain:
-        tree, changes = fit.sanitised(names, limits)
-        names = Names(tree, limits)
-    else:
-        changes = fit.left_unnamed(names)
-    names.warn_of_clashes(file)
-    entries = levels.by_whole_names(names, limits, simplify=is_plain)
-    return Step(entries.tree, changes + entries.changes)
+def _find_origin(tree: object, target: WriteOptions, limits: Limits) -> SourceInfo | None:
+    """Find the file whose container or metadata is carried over."""
+    if isinstance(tree, Checkpoint):
+        return provenance.home_of_checkpoint(tree)
+    if follows_source(target):
+        found = provenance.container_home(tree, target.target, limits)
+        return found and found._replace(metadata={})
+    return provenance.inherited_metadata(tree, limits) if target.capabilities.metadata else None
 
 
 def _is_bare(tensor: object) -> bool:
     return getattr(tensor, "_form", PLAIN) in (PLAIN, Form(PARAMETER))
 
 
-def _has_own_objects(tree: object, limits: Limits) -> bool:
-    return any(map(is_own_object, Graph(tree, limits).values.values()))
-
-
-def _warn_of_losses(changes: list[Change], request: WriteOptions, file: str) -> None:
-    """`save` has no report, so whatever it leaves out is a warning."""
-    format = request.format.name
+def _warn_of_losses(changes: list[Change], planned: Plan, file: str) -> None:
+    """Warn of whatever was left out, since `save` has no report."""
+    target, format = planned.options, planned.options.format.name
     unnamed, values, metadata = (
         [change.name for change in changes if change.kind == kind]
         for kind in ("unnamed", "value", "metadata")
@@ -196,16 +156,13 @@ def _warn_of_losses(changes: list[Change], request: WriteOptions, file: str) -> 
     if unnamed:
         warn(f"{file}: left out {counted(len(unnamed), 'tensor')} with no name: {listing(unnamed)}")
     if values:
-        holder = format if request.folder is None else "a folder of shards"
+        holder = format if target.folder is None else "a folder of shards"
         warn(f"{file}: {holder} holds only tensors; left out {listing(values)}")
-    if spared := [c for c in changes if c.kind == "spared" and not c.detail.endswith(ASKED_FOR)]:
-        names = listing([change.name for change in spared])
-        warn(f"{file}: the cast spared {names}; the first {spared[0].detail}")
+    warn_of_spared(changes, file)
     cast = [change.name for change in changes if change.kind == "cast"]
-    if cast and request.layout.views == "keep":
+    if cast and target.layout.views == "keep":
         warn(f"{file}: a cast tensor is no view, so these lie on new storages: {listing(cast)}")
-    dropped = {change.name for change in changes if change.kind == "tie" and request.tied == "drop"}
-    if aliases := [name for name in metadata if name in dropped]:
+    if aliases := [name for name in metadata if name in planned.dropped]:
         warn(f"{file}: {format} has no metadata in which to note the tied {listing(aliases)}")
-    if others := [name for name in metadata if name not in dropped]:
+    if others := [name for name in metadata if name not in planned.dropped]:
         warn(f"{file}: {format} has no metadata; left out {listing(others)}")

@@ -54,15 +54,6 @@ class CheckedCast(CastTensor):
         return values.astype(numpy_dtype(self.dtype))
 
 
-class Rounded(CheckedCast):
-    """A sum in the type of its terms. A cast of it starts from the sum, and so rounds only once."""
-
-    __slots__ = ()
-
-    def _unrounded(self) -> Tensor:
-        return self.inner
-
-
 _LOSSES = (
     "too large for {}",
     "too small for {}, and became zero",
@@ -207,6 +198,9 @@ class RescaledToNorm(_Calculated):
         with np.errstate(all="ignore"):
             values *= factors[wanted].reshape(-1, *[1] * (self.ndim - self._axis - 1))
         return values
+
+    def _identity(self) -> object:
+        return RescaledToNorm, tuple(part._identity() for part in self._inputs), self._axis
 
     def _factors(self, reader: Reader) -> Array:
         import numpy as np

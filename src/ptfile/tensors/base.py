@@ -342,10 +342,6 @@ class Tensor:
         """The tensor whose elements are this one's stored bytes."""
         return self
 
-    def _unrounded(self) -> Tensor:
-        """What a cast should start from."""
-        return self
-
     def _with_values(self, compute: Callable[[Tensor], Tensor]) -> Tensor:
         """The same kind of tensor, with `compute` applied to the part that holds its values."""
         return compute(self)

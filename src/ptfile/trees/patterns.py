@@ -30,7 +30,7 @@ class Patterns:
     """
 
     def __init__(self, keyword: str, globs: Globs, *, subtrees: bool = False) -> None:
-        self._keyword = keyword
+        self.keyword = keyword
         self._tests: dict[str, re.Pattern[str]] = {}
         for glob in as_list(globs):
             if not isinstance(glob, str):
@@ -40,7 +40,7 @@ class Patterns:
             if subtrees:
                 forms += [translate(glob + ".*"), re.escape(glob + ".")]
             self._tests[glob] = re.compile("|".join(forms))
-        self._unused = dict.fromkeys(self._tests)
+        self.unused = dict.fromkeys(self._tests)
 
     def __bool__(self) -> bool:
         return bool(self._tests)
@@ -51,7 +51,7 @@ class Patterns:
     def matching(self, name: str) -> list[str]:
         matched = [glob for glob, test in self._tests.items() if test.match(name)]
         for glob in matched:
-            self._unused.pop(glob, None)
+            self.unused.pop(glob, None)
         return matched
 
     def match(self, name: str) -> bool:
@@ -61,8 +61,8 @@ class Patterns:
         return next(iter(self.matching(name)), None)
 
     def check_all_matched(self, names: Iterable[str], file: str) -> None:
-        if self._unused:
-            raise matches_nothing(self._keyword, next(iter(self._unused)), names, file)
+        if self.unused:
+            raise matches_nothing(self.keyword, next(iter(self.unused)), names, file)
 
 
 def matches_nothing(keyword: str, pattern: str, names: Iterable[str], file: str) -> UsageError:

@@ -70,6 +70,16 @@ def is_training_label(label: str) -> bool:
     return is_optimizer_label(label) or bool(_BOOKKEEPING.fullmatch(label))
 
 
+def find_training_state(names: Names) -> dict[str, str]:
+    """Find the tensors that a trainer keeps for itself: an "optimizer"'s, and "other" ones."""
+    optimizers = set(_torch_optimizers(names))
+    labels = {label for name in names.tensors for label in name.split(".", _LEVELS)[:_LEVELS]}
+    if not optimizers and not any(map(is_training_label, labels)):
+        return {}
+    kinds = {name: _labelled_role(name, optimizers).kind for name in names.tensors}
+    return {name: kind for name, kind in kinds.items() if kind in ("optimizer", "other")}
+
+
 def roles(names: Names) -> dict[Role, list[str]]:
     """Every name, by what its tensor is for. With no sign of anything else, it is the model's."""
     model_key = likely_model_key(names.root, names.survey)

@@ -10,8 +10,8 @@ from ptfile.errors import UnknownNameError, UsageError
 from ptfile.pickling import configs
 from ptfile.text import quoted, suggestion
 from ptfile.trees.children import LEAF, Edge, children, extras, kind_of, label_of, steps_of
-from ptfile.trees.editing import module_versions
 from ptfile.trees.names import ROOT_NAME
+from ptfile.trees.state_dicts import module_versions
 from ptfile.wording import option
 
 Key: TypeAlias = str | int | Sequence[object] | None

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Iterator, Mapping
 
 from ptfile.tensors.base import Tensor
-from ptfile.trees.children import BRANCH, children, extras, kind_of
-from ptfile.trees.names import Trail, trail_name
+from ptfile.trees.children import children, extras
+from ptfile.trees.walking import walk
 
 
 def has_placeholders(tree: object) -> bool:
@@ -47,17 +46,11 @@ def placeholders(tree: object, tensors: Mapping[str, Tensor]) -> list[str]:
     if not any(map(_is_empty, tensors.values())):
         return []
     found: set[int] = set()
-    seen, stack = {id(tree): tree}, [tree]
-    while stack:
-        node = stack.pop()
+    for node in (tree, *(visit.node for visit in walk(tree, edges=children))):
         if isinstance(node, dict):
             state = node["module"] if has_placeholders(node) else node
             if state is not node or (is_hollow(node) and _lacks_weights(node)):
                 found.update(id(value) for value in state.values() if _is_empty(value))
-        for _, child in children(node):
-            if id(child) not in seen and kind_of(child) == BRANCH:
-                seen[id(child)] = child
-                stack.append(child)
     return [name for name, tensor in tensors.items() if id(tensor) in found]
 
 
@@ -83,15 +76,11 @@ def _lacks_weights(state: Mapping[object, object]) -> bool:
 
 
 def bytes_values(tree: object) -> Iterator[tuple[str, bytes | bytearray]]:
-    """Each bytes value once, with its path."""
-    seen = {id(tree): tree}
-    queue: deque[tuple[object, Trail]] = deque([(tree, None)])
-    while queue:
-        node, trail = queue.popleft()
-        if isinstance(node, bytes | bytearray):
-            yield trail_name(trail), node
-        for key, child in (*children(node), *extras(node)):
-            is_bytes = type(child) in (bytes, bytearray)
-            if id(child) not in seen and (is_bytes or kind_of(child) == BRANCH):
-                seen[id(child)] = child
-                queue.append((child, (trail, key)))
+    """Find each bytes value, with its path."""
+    if isinstance(tree, bytes | bytearray):
+        yield "", tree
+    seen = set()
+    for visit in walk(tree, edges=lambda node: (*children(node), *extras(node))):
+        if type(visit.node) in (bytes, bytearray) and id(visit.node) not in seen:
+            seen.add(id(visit.node))
+            yield visit.path, visit.node

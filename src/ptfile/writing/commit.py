@@ -51,15 +51,14 @@ def refuse_existing(target: Location, options: StorageOptions) -> None:
         raise target_exists(display_name(target))
 
 
-def check_place(
-    files: Sequence[File], request: WriteOptions, options: StorageOptions, *, force: bool
-) -> None:
+def check_place(files: Sequence[File], request: WriteOptions) -> None:
     """Refuse, or warn of, what writing the files there would mean. It writes nothing."""
+    options, force = request.storage_options, request.force
     if not force and request.folder is not None:
         for file in files:
             refuse_existing(file.target, options)
         if not request.shard_bytes:
-            _refuse_to_shadow(request.folder, request.holds.file_name, options)
+            _refuse_to_shadow(request.folder, request.capabilities.file_name, options)
     old = home_at(request.target) if request.is_format_implied else None
     if old and old.format in FOREIGN and request.format.name == "zip":
         raise UsageError(
@@ -143,20 +142,14 @@ def _shards_named_by(index: str, options: StorageOptions) -> list[str]:
 
 
 def write_files(
-    files: Sequence[File],
-    request: WriteOptions,
-    options: StorageOptions,
-    threads: int | None,
-    progress: Progress | None,
-    *,
-    force: bool,
-    replacing: Collection[str] = (),
+    files: Sequence[File], request: WriteOptions, replacing: Collection[str] = ()
 ) -> None:
     """No file takes its name until all are written.
 
     Those in `replacing` need no `force`. They take the place of a link, not of the file that it
     leads to, which may be another model's.
     """
+    options, force, progress = request.storage_options, request.force, request.progress
     starts = [0, *accumulate(file.nbytes for file in files)] if progress else []
     with contextlib.ExitStack() as cleanup:
         outputs = []
@@ -169,7 +162,7 @@ def write_files(
             )
             cleanup.callback(outputs[-1].discard)
             report = partial(_overall, progress, starts[index], starts[-1]) if progress else None
-            write(segments, outputs[-1], threads, report)
+            write(segments, outputs[-1], request.threads, report)
             outputs[-1].finish()
         if len(outputs) == 1:
             outputs[0].commit()

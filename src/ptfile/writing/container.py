@@ -1,4 +1,4 @@
-"""The container in which kept objects are written, when no format is given."""
+"""Chooses the container in which kept objects are written, when no format is given."""
 
 from __future__ import annotations
 
@@ -16,51 +16,51 @@ from ptfile.writing.suffixes import PICKLE_SUFFIXES, suffix_of
 from ptfile.writing.target import WriteOptions
 
 
-def is_container_open(request: WriteOptions) -> bool:
-    return request.objects == "keep" and request.is_format_implied
+def follows_source(options: WriteOptions) -> bool:
+    """Whether the container is still to be chosen, after the source's."""
+    return options.objects == "keep" and options.is_format_implied
 
 
 def plan_in_container(
-    request: WriteOptions, home: SourceInfo | None, plan: Callable[[WriteOptions], Plan]
-) -> tuple[WriteOptions, Plan]:
-    """In the source's container, if the target is named like it: its program expects that."""
-    if not is_container_open(request):
-        return request, plan(request)
-    name = display_name(request.target)
-    if home is None or home.format == "compressed":
+    options: WriteOptions, source: SourceInfo | None, plan: Callable[[WriteOptions], Plan]
+) -> Plan:
+    """Plan in the source's container if the target is named like it, as its program expects that."""
+    if not follows_source(options):
+        return plan(options)
+    name = display_name(options.target)
+    if source is None or source.format == "compressed":
         if suffix_of(name) in PICKLE_SUFFIXES:
             advice = f"{option('format', 'pickle')} is for pickle.load"
             warn(f"{name}: it is written for torch.load; {advice}")
-        return request, plan(request)
-    row = table.BY_NAME.get(home.format)
-    is_alike = suffix_of(home.file) == suffix_of(name)
+        return plan(options)
+    row = table.BY_NAME.get(source.format)
+    is_alike = suffix_of(source.file) == suffix_of(name)
     if not is_alike or row is None or row.role == "wrapper" or row.module.startswith("sharded."):
-        return request, plan(request)
+        return plan(options)
     if row.holds is None and suffix_of(name) in row.suffixes:
         raise UnsupportedError(
             f"a {row.name} file cannot be written back, and its own program would not load a "
             f"torch zip; give the target another suffix, or {option('format', 'zip')}",
-            file=home.file,
+            file=source.file,
         )
     obstacle = ""
-    if row.holds is None and not home.is_part:
+    if row.holds is None and not source.is_part:
         obstacle = f"a {row.name} file cannot be written back"
     elif row.holds and row.is_foreign:
         obstacle = f"{row.name} cannot keep objects"
     elif row.holds and row.holds.nesting:
-        request = request.in_format(row.name)
+        options = options.in_format(row.name)
     try:
-        planned = plan(request)
+        planned = plan(options)
     except UnsupportedError as error:
-        if request.format.name == "zip":
+        if options.format.name == "zip":
             raise
-        request, obstacle = request.in_format("zip"), str(error).partition(";")[0]
-        planned = plan(request)
+        obstacle, planned = error._problem, plan(options.in_format("zip"))
     if obstacle:
         warn(f"{name}: it is written as a torch zip, unlike its source, since {obstacle}")
-    if home.wrappers:
-        warn(f"{name}: it is written without the source's {' and '.join(home.wrappers)}")
-    return request, planned
+    if source.wrappers:
+        warn(f"{name}: it is written without the source's {' and '.join(source.wrappers)}")
+    return planned
 
 
 def needs_own_suffix(source: str) -> bool:

@@ -1,38 +1,31 @@
-"""The steps that fit a tree to a format: objects become plain data, and nesting becomes names."""
+"""Fits a tree to a format: objects become plain data, and nesting becomes names."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from ptfile.formats.segments import cannot_hold
 from ptfile.limits import Limits
+from ptfile.pickling import spellings
 from ptfile.pickling.opaque import Opaque, name_of
 from ptfile.reports import Change
-from ptfile.tensors.base import Tensor
+from ptfile.tensors.base import PLAIN, STORAGE, Form, Tensor
 from ptfile.text import byte_size
 from ptfile.trees.children import children, label_of
 from ptfile.trees.names import ROOT_NAME, Names
-from ptfile.trees.plain import Simplifier
+from ptfile.trees.plain import Simplification, Simplifier
 from ptfile.trees.tensorless import plain_values
 from ptfile.wording import option
 
 
-class Step(NamedTuple):
-    """A tree on its way to a writer, and what the last step did to it."""
-
-    tree: Any
-    changes: list[Change]
-
-
-def sanitised(names: Names, limits: Limits, *, share: bool = True) -> Step:
-    """A new tree that `weights_only=True` accepts, with each named tensor under its name."""
+def make_plain(names: Names, limits: Limits, *, share: bool) -> tuple[Any, list[Change]]:
+    """Copy a tree into one that `weights_only=True` accepts, with each tensor under its name."""
     simplifier = Simplifier(names.root, limits, for_torch=True, share=share)
-    tree = simplifier.result
-    changes = [Change("object", c.path, f"{c.was} became {c.now}") for c in simplifier.changes]
-    unnamed = left_unnamed(names)
+    tree, changes = simplifier.result, list(map(describe_simplification, simplifier.changes))
+    unnamed = list_unnamed(names)
     if not unnamed and not names.has_all_tensors:
-        return Step(tree, changes)
+        return tree, changes
     present = Names(tree, limits).tensors  # an array of objects has become a list, for one
     changes += [change for change in unnamed if change.name not in present]
     added = {name: tensor for name, tensor in names.tensors.items() if name not in present}
@@ -40,10 +33,15 @@ def sanitised(names: Names, limits: Limits, *, share: bool = True) -> Step:
         if not isinstance(tree, dict):
             tree = {ROOT_NAME: tree} if isinstance(tree, Tensor) else dict(enumerate(tree))
         tree.update(Simplifier(added, limits, for_torch=True).result)
-    return Step(tree, changes)
+    return tree, changes
 
 
-def left_unnamed(names: Names) -> list[Change]:
+def describe_simplification(done: Simplification) -> Change:
+    return Change("object", done.path, f"{done.was} became {done.now}")
+
+
+def list_unnamed(names: Names) -> list[Change]:
+    """Report the tensors that have no name, and so no place in the output."""
     advice = f"{option('all_tensors', True)} keeps it"
     return [
         Change("unnamed", name, f"left out: {byte_size(tensor.nbytes)} that has no name; {advice}")
@@ -51,14 +49,23 @@ def left_unnamed(names: Names) -> list[Change]:
     ]
 
 
-def flattened(names: Names, *, tell_empty: bool = True) -> Step:
-    """The tensors alone, by name."""
-    changes = [
+def list_lost_values(names: Names, *, tell_empty: bool) -> list[Change]:
+    """Report all that is no tensor, which a flat format leaves out."""
+    return [
         Change("value", path, f"left out: {name_of(value)} is not a tensor")
         for path, value in plain_values(names.root, names.survey)
         if not _is_empty(value) or (tell_empty and path)
     ]
-    return Step(names.tensors, changes)
+
+
+def take_role(new: Tensor, old: Tensor | None) -> Tensor:
+    """Make a new tensor what another was to its program, such as a Parameter, or else a plain one."""
+    role, subclass, state, _ = old._form if old else PLAIN
+    new._form = Form() if role == STORAGE else Form(role, subclass, state)
+    new.requires_grad = bool(old and old.requires_grad) and new.dtype.kind in "fc"
+    if old and (spelling := spellings.spelling_of(old._form)):
+        spellings.note(new._form, spelling)
+    return new
 
 
 def refuse_all_but_tensors(names: Names, format: str) -> None:
@@ -71,7 +78,7 @@ def refuse_all_but_tensors(names: Names, format: str) -> None:
 
 
 def _first_entry(path: str, value: object) -> tuple[str, object]:
-    """In a container without tensors, the value itself is what a person looks for."""
+    """Find the first value in a container without tensors, which is what a person looks for."""
     for _ in range(32):
         if _is_empty(value) or not isinstance(value, Mapping | list | tuple):
             break

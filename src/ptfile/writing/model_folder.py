@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ptfile.checkpoint import Checkpoint
+from ptfile.dtypes import DType
 from ptfile.errors import CorruptError, Error, UsageError, warn
 from ptfile.formats.opener import Opener
 from ptfile.models import config as model_config
@@ -26,14 +27,14 @@ from ptfile.models.side_files import SideFiles
 from ptfile.sources.locations import child, display_name
 from ptfile.text import listing, quoted
 from ptfile.wording import option
-from ptfile.writing.side_copies import Copies, EarlierOutput
+from ptfile.writing.side_copies import Copies
 from ptfile.writing.target import WriteOptions
 
 _ADAPTER, _DIFFUSION = "adapter_model", "diffusion_pytorch_model"
 MOST_KEYS = 20
 
 
-class Publication:
+class ModelFolderWriter:
     """The files of a target folder that are no weights. For any other target it has none."""
 
     def __init__(
@@ -42,13 +43,14 @@ class Publication:
         found: SideFiles,
         source: Opener,
         target: Opener,
+        passed_over: Sequence[str],
         *,
         has_parts: bool,
     ) -> None:
         self._request, self._found, self._source, self._target = request, found, source, target
+        self.passed_over = passed_over  # the weights in the source that were not read
         self._has_modules = has_parts and MODULES in found.records
-        renewable = request.target.copies if isinstance(request.target, EarlierOutput) else ()
-        self._copies = Copies(request.folder or "", target, renewable)
+        self._copies = Copies(request.folder or "", target, request.own_copies)
         self._edited: dict[str, bytes] = {}
         self._fits: dict[str, bool] = {}
         self._config_names: dict[str, str] = {}
@@ -77,9 +79,11 @@ class Publication:
                 "adapter on top of the new weights; remove it, or choose another folder"
             )
         request = request._replace(folder=folder)
-        suffix = request.holds.file_name.rpartition(".")[2]
+        suffix = request.capabilities.file_name.rpartition(".")[2]
         if stem and suffix in ("safetensors", "bin"):
-            request = request._replace(holds=request.holds._replace(file_name=f"{stem}.{suffix}"))
+            request = request._replace(
+                capabilities=request.capabilities._replace(file_name=f"{stem}.{suffix}")
+            )
         if request.shard_bytes and is_adapter:
             warn(f"{display_name(folder)}: an adapter is one file, since PEFT reads no shards")
         # sentence-transformers' own modules, such as Dense, read none either.
@@ -94,6 +98,7 @@ class Publication:
         needed: Mapping[str, Any],
         asked: Mapping[str, Any],
         dtypes: Collection[str],
+        cast: DType | None,
         entry: str,
     ) -> Mapping[str, Any]:
         """Set the keys that the tensors need and those asked for. Returns the config to be.
@@ -101,7 +106,7 @@ class Publication:
         `dtypes` are those of the written tensors, and `entry` is the file that leads to them.
         """
         name = within(part, self._config_names.get(part, CONFIG))
-        target, cast = display_name(self._request.target), self._request.dtype
+        target = display_name(self._request.target)
         dtype = (
             cast.name if cast and cast.name in dtypes and not name.endswith(ADAPTER_CONFIG) else ""
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -91,18 +91,6 @@ def inherited_metadata(tree: object, limits: Limits) -> SourceInfo | None:
     if not homes or any(home.metadata != homes[0].metadata for home in homes):
         return None
     return homes[0]._replace(aliases={alias for home in homes for alias in home.aliases})
-
-
-def metadata_for(tree: object, home: SourceInfo | None) -> Mapping[str, str]:
-    """Without the notes of dropped ties that are not true of this tree's names."""
-    if home is None:
-        return {}
-    names = tree if isinstance(tree, Mapping) else {}
-    return {
-        key: value
-        for key, value in home.metadata.items()
-        if key not in home.aliases or (value in names and key not in names)
-    }
 
 
 def metadata_keys_at(targets: Iterable[Location], limits: Limits) -> set[str]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 
 from ptfile.dtypes import UINT8
 from ptfile.errors import Error, warn
@@ -20,21 +19,8 @@ from ptfile.tensors.strided import StridedTensor
 from ptfile.text import listing, quoted
 from ptfile.writing.commit import File
 
-COPIED, KEYS_SET = "copied", ", with keys set"
-SAME, REMOVED = "kept: the target has the same", "removed: no longer a side file of the source"
 _MEANS_MORE_IN_URLS = re.compile(r"[*?#\[]|::")  # to fsspec: a glob, a query or a chain
 _PIECE = 1 << 20
-
-
-@dataclass(frozen=True)
-class EarlierOutput:
-    """A target folder, with the side files in it that are ptfile's copies and no one's own work."""
-
-    folder: str
-    copies: Collection[str]
-
-    def __fspath__(self) -> str:
-        return self.folder
 
 
 class Copies:
@@ -69,27 +55,30 @@ class Copies:
             is_kept = self.stays(name)
             if name in edited:
                 self._write(name, edited[name], is_kept)
-                detail = ("kept" if is_kept else COPIED) + KEYS_SET
+                fate = "kept" if is_kept else "copied"
+                self._report(name, f"{fate}, with keys set", fate)
             elif not is_kept:
                 self._write(name, found.records[name], is_kept)
-                detail = COPIED
+                self._report(name, "copied", "copied")
             elif fits[name] if name in fits else self._has_same(name, found.records[name]):
-                detail = SAME
+                self._report(name, "kept: the target has the same", "same")
             else:
-                detail = "kept: the target has its own"
-                if name not in fits:
-                    differing.append(name)
-            self.changes.append(Change("file", name, detail))
+                self._report(name, "kept: the target has its own", "kept")
+                differing += [name] * (name not in fits)
         for name in sorted(self._renewable):
             if name not in found.records:
                 self.removing.append(child(self._folder, name))
-                self.changes.append(Change("file", name, REMOVED))
-        self.changes += [Change("file", n, f"left out: {why}") for n, why in left_out.items()]
+                self._report(name, "removed: no longer a side file of the source", "removed")
+        for name, why in left_out.items():
+            self._report(name, f"left out: {why}", "left out")
         if differing:
             warn(
                 f"{display_name(self._folder)}: it keeps its own {listing(differing, 20)}, unlike "
                 "the source's; remove a file to have it copied"
             )
+
+    def _report(self, name: str, detail: str, reason: str) -> None:
+        self.changes.append(Change("file", name, detail, reason))
 
     def _write(self, name: str, content: bytes | Record, is_kept: bool) -> None:
         target = child(self._folder, name)

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
-from typing import Literal, NamedTuple, TypeAlias
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
-from ptfile.dtypes import ALIASES, TORCH_DTYPES, DType
 from ptfile.errors import UsageError, check_choice
 from ptfile.formats import table
 from ptfile.formats.contract import Format, FormatCapabilities
 from ptfile.formats.layout import USUAL, Layout, checked_layout
-from ptfile.sources.locations import Location, display_name, is_url, local_path
-from ptfile.text import quoted
-from ptfile.trees.patterns import Globs, Patterns, as_list
+from ptfile.models.config import parse_config_edits
+from ptfile.models.folders import CONFIG
+from ptfile.sources.jobs import Progress, thread_count
+from ptfile.sources.locations import Location, StorageOptions, display_name, is_url, local_path
+from ptfile.trees.patterns import Patterns
 from ptfile.wording import option
 from ptfile.writing.suffixes import format_for
 
@@ -22,89 +23,101 @@ Tied: TypeAlias = Literal["copy", "drop"]
 
 
 class WriteOptions(NamedTuple):
-    target: Location
-    format: Format
-    holds: FormatCapabilities
-    objects: str
-    tied: str
-    dtype: DType | None
-    metadata: Mapping[str, str]
-    folder: str | None = None  # the target, if it is a model folder
-    shard_bytes: int = 0  # if it is one of shards
-    keep_dtype: tuple[str, ...] = ()
-    is_format_implied: bool = False
-    layout: Layout = USUAL
+    """Where a call writes, in which format, and how."""
 
-    @property
-    def has_levels(self) -> bool:
-        """Whether its nesting is made from the dots in whole names, and is not the tree's own."""
-        return self.holds.nesting and not self.holds.ties
+    target: Location
+    format: Format = table.WRITABLE["zip"]
+    capabilities: FormatCapabilities = FormatCapabilities("")
+    is_format_implied: bool = False
+    objects: str = "error"
+    tied: str = "copy"
+    metadata: Mapping[str, str] = {}
+    layout: Layout = USUAL
+    folder: str | None = None  # the target, if it is a model folder
+    shard_bytes: int = 0  # if that is one of shards
+    config: Mapping[str, Any] = {}  # the keys to set in its config
+    copy: Sequence[str] = ()  # globs for further side files
+    own_copies: Collection[str] = ()  # the side files there that an earlier run copied
+    force: bool = False
+    storage_options: StorageOptions = None
+    threads: int | None = None
+    progress: Progress | None = None
 
     def in_format(self, name: str) -> WriteOptions:
         row = table.WRITABLE[name]
-        return self._replace(format=row, holds=row.holds or self.holds, is_format_implied=False)
+        capabilities = row.holds or self.capabilities
+        return self._replace(format=row, capabilities=capabilities, is_format_implied=False)
 
 
-def checked_request(
-    target: Location,
-    *,
-    format: str | None,
-    objects: str,
-    tied: str,
-    dtype: object,
-    metadata: Mapping[str, str] | None,
-    max_shard_size: int | str | None,
-    keep_dtype: Globs = None,
-    layout: Layout | None = None,
-) -> WriteOptions:
-    check_choice("tied", tied, ("copy", "drop"))
-    if as_list(keep_dtype) and dtype is None:
-        raise UsageError(f"{option('keep_dtype')} names what {option('dtype')} spares; give both")
-    shard_bytes = 0 if max_shard_size is None else parse_size(max_shard_size, "max_shard_size")
+def parse_write_options(options: Mapping[str, Any]) -> WriteOptions:
+    """Check the keywords of a call that writes. One that the call does not have is None."""
+    target, format, objects = options["target"], options["format"], options["objects"]
+    check_choice("tied", options["tied"], ("copy", "drop"))
+    thread_count(options["threads"])
+    size = options["max_shard_size"]
+    shard_bytes = 0 if size is None else parse_size(size, "max_shard_size")
     folder = _folder_path(target) if shard_bytes or _ends_in_slash(target) else None
     is_implied = not format and folder is None
     format = format or (format_for(display_name(target)) if is_implied else "safetensors")
     check_choice("format", format, tuple(table.WRITABLE))
     row = table.WRITABLE[format]
-    holds = row.holds or FormatCapabilities("")
-    if objects == "keep" and folder is not None:
+    capabilities = row.holds or FormatCapabilities("")
+    if folder is not None:  # an index maps names to files
+        capabilities = capabilities._replace(nesting=False, ties=False)
+    checked = WriteOptions(
+        target,
+        row,
+        capabilities,
+        is_format_implied=is_implied,
+        objects=objects,
+        tied=options["tied"],
+        metadata=_check_metadata(options["metadata"]),
+        layout=checked_layout(options["layout"]),
+        folder=folder,
+        shard_bytes=shard_bytes,
+        config=parse_config_edits(options["config"]),
+        copy=list(Patterns("copy", options["copy"])),
+        own_copies=options["own_copies"] or (),
+        force=options["force"],
+        storage_options=options["storage_options"],
+        threads=options["threads"],
+        progress=options["progress"],
+    )
+    _refuse_conflicts(checked)
+    return checked
+
+
+def _refuse_conflicts(options: WriteOptions) -> None:
+    """Refuse an option that the target has no room for."""
+    format, capabilities, keep = (
+        options.format.name,
+        options.capabilities,
+        option("objects", "keep"),
+    )
+    if options.objects == "keep" and options.folder is not None:
         raise UsageError(
-            f"{option('objects', 'keep')} cannot be sharded or make a model folder, which holds only tensors"
+            f"{keep} cannot be sharded or make a model folder, which holds only tensors"
         )
-    if objects == "keep" and not holds.ties:
-        held = "tensors and plain values" if holds.nesting else "tensors"
-        problem = f"needs a torch container; {format} holds only {held}"
-        raise UsageError(f"{option('objects', 'keep')} {problem}")
-    if metadata and not holds.metadata:
-        raise UsageError(
-            f"only safetensors has {option('metadata')}; in {format}, put it in the tree"
-        )
-    layout = checked_layout(layout)
-    if layout.views == "keep" and shard_bytes:
+    if options.objects == "keep" and not capabilities.ties:
+        held = "tensors and plain values" if capabilities.nesting else "tensors"
+        raise UsageError(f"{keep} needs a torch container; {format} holds only {held}")
+    if options.metadata and not capabilities.metadata:
+        problem = f"only safetensors has {option('metadata')}"
+        raise UsageError(f"{problem}; in {format}, put it in the tree")
+    if options.layout.views == "keep" and options.shard_bytes:
         problem = "writes whole storages, which shards would repeat and outgrow"
         raise UsageError(f'views="keep" {problem}; save one file')
-    if folder is not None:  # an index maps names to files
-        holds = holds._replace(nesting=False, ties=False)
-    choices = (objects, tied, floating_dtype(dtype), _checked_metadata(metadata))
-    spared = tuple(as_list(keep_dtype))
-    return WriteOptions(
-        target, row, holds, *choices, folder, shard_bytes, spared, is_implied, layout
-    )
-
-
-def copy_globs(globs: Globs, request: WriteOptions) -> list[str]:
-    listed = list(Patterns("copy", globs))
-    if listed and request.folder is None:
-        problem = "adds files to a model folder; end the target with a slash"
-        raise UsageError(f"{option('copy')} {problem}")
-    return listed
+    if options.folder is None and (options.config or options.copy):
+        what = f"{option('config')} edits the {CONFIG} of" if options.config else ""
+        what = what or f"{option('copy')} adds files to"
+        raise UsageError(f"{what} a model folder; end the target with a slash")
 
 
 def _ends_in_slash(target: Location) -> bool:
     return isinstance(target, str) and display_name(target).endswith(("/", os.sep))
 
 
-def _checked_metadata(metadata: Mapping[str, str] | None) -> Mapping[str, str]:
+def _check_metadata(metadata: Mapping[str, str] | None) -> Mapping[str, str]:
     if not metadata:
         return {}
     if not isinstance(metadata, Mapping):
@@ -117,23 +130,8 @@ def _checked_metadata(metadata: Mapping[str, str] | None) -> Mapping[str, str]:
     return metadata
 
 
-def floating_dtype(wanted: object) -> DType | None:
-    if wanted is None:
-        return None
-    name = str(getattr(wanted, "__name__", wanted)).removeprefix("torch.").removeprefix("mlx.core.")
-    if name == "float":  # torch's word for float32, and Python's type for float64
-        name = "float64" if wanted is float else "float32"
-    dtype = TORCH_DTYPES.get(ALIASES.get(name, name))
-    if dtype is None or dtype.kind != "f":
-        choices = ", ".join(known.name for known in TORCH_DTYPES.values() if known.kind == "f")
-        raise UsageError(
-            f"{option('dtype')} must be a floating type ({choices}), not {quoted(name)}"
-        )
-    return dtype
-
-
 def parse_size(size: int | str, keyword: str) -> int:
-    """A number of bytes, or text such as 5GB (powers of 1000) or 512MiB (of 1024)."""
+    """Parse a number of bytes, or text such as 5GB (powers of 1000) or 512MiB (of 1024)."""
     found = re.fullmatch(
         r"\s*(\d{1,18}(?:\.\d+)?)\s*(?:([KMGT])(i?))?B?\s*", str(size), re.IGNORECASE
     )

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from ptfile.editing.adapters.names import NamePairing, is_embedding, is_head, is_in_layer
-from ptfile.editing.draft import Draft, Scene
+from ptfile.editing.draft import Draft
 from ptfile.errors import UnsupportedError
 from ptfile.tensors.comparing import same_bytes
 from ptfile.text import listing, quoted
@@ -16,18 +16,18 @@ TIE = "tie_word_embeddings"
 
 
 class Base:
-    """`modules` are the adapter's."""
+    """The base's tensors, and their names and ties. `modules` are those that the adapter changes."""
 
-    def __init__(self, draft: Draft, scene: Scene, modules: Collection[str]) -> None:
-        self.tensors, self.excluded = draft.tensors, set(draft.excluded)
-        self.config, self._aliases = scene.config, scene.checkpoint.metadata
+    def __init__(self, draft: Draft, modules: Collection[str]) -> None:
+        self.tensors, self.excluded = draft.tensors(), set(draft.excluded)
+        self.config, self._aliases = draft.context.config, draft.tie_notes
         self._by_identity: dict[object, list[str]] = {}
-        for name, tensor in draft.tensors.items():
+        for name, tensor in self.tensors.items():
             self._by_identity.setdefault(tensor._identity(), []).append(name)
         self._groups: dict[str, list[str]] = {}
         heads = [name for name in self.like_embedding if is_head(name)]
         heads += filter(is_head, draft.excluded)
-        names = dict.fromkeys([*draft.tensors, *draft.excluded])
+        names = dict.fromkeys([*self.tensors, *draft.excluded])
         self.pairing = NamePairing(modules, names, heads)
         self.own_name = self.pairing.own_name
 
@@ -62,7 +62,7 @@ class Base:
 
     def _stored_as(self, name: str) -> str:
         if name in self._aliases:  # which safetensors notes in its header
-            return str(self._aliases[name])
+            return self._aliases[name]
         if name.endswith(".decoder.bias") and is_head(name.removesuffix("bias") + "weight"):
             return name.removesuffix("decoder.bias") + "bias"  # a head lends its decoder its own
         if not self.embeddings or not (is_embedding(name) or (is_head(name) and self.may_be_tied)):

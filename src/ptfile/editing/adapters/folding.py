@@ -1,10 +1,9 @@
-"""The edit behind `lora`. It gives the weights that PEFT's `merge_and_unload` would."""
+"""`lora`: folds an adapter into its base, which gives the weights that PEFT's `merge_and_unload` would."""
 
 from __future__ import annotations
 
 import os
-from contextlib import ExitStack
-from typing import Any
+from functools import partial
 
 from ptfile import lazy
 from ptfile.editing.adapters.adapter import Adapter, Update, read_adapter
@@ -13,63 +12,55 @@ from ptfile.editing.adapters.mismatch import Mismatches
 from ptfile.editing.adapters.names import is_about_vocabulary, is_embedding, is_head, is_in_layer
 from ptfile.editing.adapters.orientation import Orientations
 from ptfile.editing.adapters.untying import untying
-from ptfile.editing.draft import Draft, Scene, refuse_quantized, replaced
+from ptfile.editing.draft import Draft
+from ptfile.editing.options import Options
+from ptfile.editing.pipeline import Edit
+from ptfile.editing.quantized import refuse_quantized
 from ptfile.errors import Error, UnsupportedError, UsageError, warn
-from ptfile.limits import Limits
 from ptfile.models.side_files import is_training_state
 from ptfile.opening.inputs import opened
 from ptfile.reports import Change
-from ptfile.sources.locations import Location, StorageOptions, display_name
-from ptfile.tensors.arithmetic import RescaledToNorm, Rounded
+from ptfile.tensors.arithmetic import RescaledToNorm
 from ptfile.tensors.base import Tensor
 from ptfile.text import listing, quoted
 from ptfile.wording import option
 
 
-class Folding(ExitStack):
-    """It holds the adapter's files from its first use until it is closed."""
+def prepare(options: Options) -> Edit:
+    if not isinstance(options["lora"], str | os.PathLike):
+        raise UsageError(f"{option('lora')} takes the path or URL of an adapter's folder")
+    return partial(_fold, options)
 
-    def __init__(
-        self, adapter: Location | None, limits: Limits | None, storage_options: StorageOptions
-    ) -> None:
-        super().__init__()
-        if adapter is not None and not isinstance(adapter, str | os.PathLike):
-            raise UsageError(f"{option('lora')} takes the path or URL of an adapter's folder")
-        self._adapter, self._limits, self._storage_options = adapter, limits, storage_options
 
-    def __bool__(self) -> bool:
-        return self._adapter is not None
-
-    def __call__(self, draft: Draft, scene: Scene) -> Draft:
-        if self._adapter is None:
-            return draft
-        refuse_quantized(draft.tensors, scene.home, "given an adapter")
-        files = opened(
-            self._adapter,
-            limits=self._limits,
-            storage_options=self._storage_options,
-            is_expected=is_training_state,
-        )
-        self.enter_context(files)
-        try:
-            adapter = read_adapter(files._checked())
-            return _Fold(adapter, display_name(self._adapter), draft, scene).result()
-        except Error as error:
-            raise error._at(file=display_name(self._adapter)) from None
+def _fold(options: Options, draft: Draft) -> None:
+    refuse_quantized(draft, "given an adapter")
+    files = opened(
+        options["lora"],
+        limits=options["limits"],
+        storage_options=options["storage_options"],
+        is_expected=is_training_state,
+    )
+    draft.context.held.enter_context(files)
+    try:
+        _Fold(read_adapter(files._checked()), files._file, draft).fold()
+    except Error as error:
+        raise error._at(file=files._file) from None
 
 
 class _Fold:
-    def __init__(self, adapter: Adapter, file: str, draft: Draft, scene: Scene) -> None:
-        self._adapter, self._draft, self._scene = adapter, draft, scene
-        self._base = Base(draft, scene, adapter.updates)
-        self._mismatches = Mismatches(adapter, self._base, file, scene.checkpoint._file)
+    """Works out the new values of a base's tensors, and puts them in the draft."""
+
+    def __init__(self, adapter: Adapter, file: str, draft: Draft) -> None:
+        self._adapter, self._draft = adapter, draft
+        self._base = Base(draft, adapter.updates)
+        self._mismatches = Mismatches(adapter, self._base, file, draft.context.file)
         self._orientations = Orientations(adapter, self._base)
         self._exact: dict[str, Tensor] = {}  # not yet rounded to the base's types
         self._changes: dict[str, Change] = {}
         self._renormed: dict[str, str] = {}  # the DoRA module that has changed each tensor
-        self._config: dict[str, Any] = {}
+        self._config = draft.config_changes
 
-    def result(self) -> Draft:
+    def fold(self) -> None:
         base, adapter, draft = self._base, self._adapter, self._draft
         self._mismatches.require_same_layers()
         for name, tensor in adapter.originals.items():
@@ -79,12 +70,11 @@ class _Fold:
             if base.weight_of(module) not in base.excluded:
                 self._add(module, update)
         copies = {base.own_name(name): tensor for name, tensor in adapter.copies.items()}
-        self._take_copies({n: t for n, t in copies.items() if self._scene.filters.passes(n)})
+        self._take_copies({name: t for name, t in copies.items() if draft.filters.passes(name)})
         if not self._exact:
             raise UsageError("the filters leave out every tensor that it changes")
-        changes = [*draft.changes, *self._changes.values()]
-        draft = draft._replace(changes=changes, config={**draft.config, **self._config})
-        return self._with_prefix(replaced(draft, self._scene, self._rounded()))
+        draft.changes += self._changes.values()
+        self._store()
 
     def _places(self, name: str) -> list[str]:
         if not (names := self._base.tied(name)):
@@ -170,28 +160,26 @@ class _Fold:
         for name, tensor in copies.items():
             self._take([name], tensor)
 
-    def _rounded(self) -> dict[str, Tensor]:
-        """A tensor that the base lacks takes the type of the first that it has."""
-        olds = self._base.tensors
-        usual = next(tensor.dtype for tensor in olds.values() if tensor.dtype.kind == "f")
-        rounded = {}
+    def _store(self) -> None:
+        """Put the new values in the draft. An added tensor takes the type of the base's first."""
+        draft, base = self._draft, self._base
+        usual = next(entry.dtype for entry in draft.entries.values() if entry.dtype.kind == "f")
+        added = [name for name in self._exact if name not in base.tensors]
+        if added:
+            draft.flatten("adding or untying a tensor")
         for name, tensor in self._exact.items():
-            dtype = olds[name].dtype if name in olds else usual
-            is_cast = tensor.dtype is not dtype and tensor.dtype.kind == dtype.kind == "f"
-            rounded[name] = Rounded(tensor, dtype) if is_cast else tensor
-        return rounded
+            dtype = draft.entries[name].dtype if name in base.tensors else usual
+            dtype = dtype if tensor.dtype.kind == dtype.kind == "f" else tensor.dtype
+            (draft.replace if name in base.tensors else draft.add)(name, tensor, dtype)
+        if added and (prefix := base.pairing.bare_prefix):
+            # A bare base that gains a head takes the prefix by which loaders tell the two apart.
+            inner = {base.own_name(n) for n in self._adapter.copies if n.startswith(prefix)}
+            heads = set(added) - inner
 
-    def _with_prefix(self, draft: Draft) -> Draft:
-        """A bare base that gains a head takes the prefix by which loaders tell the two apart."""
-        base, prefix = self._base, self._base.pairing.bare_prefix
-        heads = draft.tensors.keys() - base.tensors.keys()
-        if not (prefix and heads):
-            return draft
-        heads -= {base.own_name(n) for n in self._adapter.copies if n.startswith(prefix)}
-        names = {name: name if name in heads else prefix + name for name in draft.tensors}
-        tensors = {names[name]: tensor for name, tensor in draft.tensors.items()}
-        sources = {names[name]: source for name, source in draft.source_names.items()}
-        return draft._replace(tree=tensors, tensors=tensors, source_names=sources)
+            def add_prefix(name: str) -> str:
+                return name if name in heads else prefix + name
+
+            draft.restructure(lambda tree: {add_prefix(n): tree[n] for n in tree}, add_prefix)
 
 
 def _maybe_renamed(new: dict[str, Tensor], base: Base) -> list[str]:

@@ -1,56 +1,53 @@
-"""`map`: the edit that makes a draft's tensors anew, as a map says."""
+"""`map`: makes a draft's tensors anew, as a map says."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ptfile.editing.draft import Draft, Scene, flat
+from ptfile import lazy
+from ptfile.dtypes import DType
+from ptfile.editing.draft import Draft
 from ptfile.editing.maps import binding, reading, steps
 from ptfile.editing.maps.binding import Use
-from ptfile.editing.maps.document import Document, MapEntry, Recipe
+from ptfile.editing.maps.document import JOINS, Document, MapEntry, Recipe, Step
 from ptfile.editing.maps.templates import Index, Template
+from ptfile.editing.options import Options
+from ptfile.editing.pipeline import Edit
 from ptfile.errors import Error, UsageError, warn
 from ptfile.limits import DEFAULT_LIMITS, Allowance, Limits
-from ptfile.reports import Change
-from ptfile.sources.locations import Location, StorageOptions
 from ptfile.tensors.base import Tensor
 from ptfile.text import counted, listing, quoted, suggestion
 from ptfile.wording import option
-from ptfile.writing.plan import in_place_of
 
 
-class Remapping:
-    """It is read at once, so that a mistake in it is told before a source is opened."""
+def prepare(options: Options) -> Edit:
+    document = reading.read(options["map"], options["storage_options"])
+    limits = options["limits"] or DEFAULT_LIMITS
+    return partial(_apply_map, document, reading.name_of(options["map"]), limits)
 
-    def __init__(
-        self,
-        map: Location | Mapping[str, Any] | None,
-        limits: Limits | None,
-        storage_options: StorageOptions,
-    ) -> None:
-        self._document = None if map is None else reading.read(map, storage_options)
-        self._file = "" if map is None else reading.name_of(map)
-        self._limits = limits or DEFAULT_LIMITS
 
-    def __bool__(self) -> bool:
-        return self._document is not None
+def _apply_map(document: Document, file: str, limits: Limits, draft: Draft) -> None:
+    draft.flatten(option("map"))
+    mapper = _Mapper(document, file, draft, limits)
+    mapper.follow_entries()
+    if mapper.idle:
+        raise mapper.matches_nothing()
+    mapper.store_outputs()
 
-    def __call__(self, draft: Draft, scene: Scene) -> Draft:
-        if self._document is None:
-            return draft
-        flattened = flat(draft, scene, option("map"))
-        mapper = _Mapper(self._document, self._file, flattened, self._limits)
-        mapper.follow_entries()
-        if mapper.idle:
-            raise mapper.matches_nothing()
-        return mapper.finished()
+
+class _Values(NamedTuple):
+    """A tensor that an earlier edit may have left in a wider type than it is to be written in."""
+
+    tensor: Tensor
+    dtype: DType
 
 
 class _Output(NamedTuple):
-    tensor: Tensor
-    source: str  # the first of those that it is made from
+    values: _Values
+    source: str  # the first of the tensors that it is made from
     number: int  # of its entry; 0 if it is only kept
 
 
@@ -62,10 +59,10 @@ class _Mapper:
         self._search = Allowance(
             limits.names, limits, "names", "the patterns take too long to match"
         )
-        most = limits.aliases + limits.expansion * len(draft.tensors)
+        most = limits.aliases + limits.expansion * len(draft.entries)
         self._work = Allowance(most, limits, "aliases", "it makes too many tensors")
         self.idle: list[tuple[str, Template]] = []  # the entries that match nothing
-        self._index = Index(draft.tensors, self._search)
+        self._index = Index(draft.entries, self._search)
         self._dropped: set[str] = set()
         for pattern in document.drop:
             found = [name for name, _ in self._index.find(pattern)]
@@ -73,7 +70,7 @@ class _Mapper:
             if not found:
                 self.idle.append(('"drop"', pattern))
         if self._dropped:
-            self._index = Index((n for n in draft.tensors if n not in self._dropped), self._search)
+            self._index = Index((n for n in draft.entries if n not in self._dropped), self._search)
         self._read: set[str] = set()
         self._outputs: dict[str, _Output] = {}
 
@@ -87,7 +84,7 @@ class _Mapper:
                 try:
                     self._follow(entries[number - 1], number, made, read)
                 except Error as error:
-                    raise type(error)(f"{self._label(number)}: {error._problem}") from None
+                    raise _within(self._label(number), error) from None
             self._outputs.update(made)
             self._read.update(read)
 
@@ -112,9 +109,9 @@ class _Mapper:
             names_read = [name for group in sources.names.values() for name in group]
             read.update(names_read)
             try:
-                tensors, _ = self._made(entry.recipe, sources.names, self._label(number))
+                tensors, _ = self._make(entry.recipe, sources.names, self._label(number))
             except Error as error:
-                raise type(error)(f"from {listing(names_read, 3)}: {error._problem}") from None
+                raise _within(f"from {listing(names_read, 3)}", error) from None
             for name, tensor in zip(_names(entry, use, len(tensors)), tensors, strict=True):
                 if name in made:
                     first = made[name]
@@ -130,29 +127,29 @@ class _Mapper:
             fewest, most = (", ".join(f"{n} for {{{p}}}" for p, n in f(counts)) for f in (min, max))
             warn(f"{self._label(number)} gathers {most} in one place, but {fewest} in another")
 
-    def _made(
+    def _make(
         self, recipe: Recipe, names: Mapping[Template, list[str]], label: str
-    ) -> tuple[list[Tensor], int]:
-        """Also the size of their expressions, which each cut of a joined tensor multiplies."""
-        tensors: list[Tensor] = []
+    ) -> tuple[list[_Values], int]:
+        """Make a recipe's tensors. Also count their terms, which each cut of a join multiplies."""
+        tensors: list[_Values] = []
         size = 0
         for source in recipe.sources:
             if isinstance(source, Recipe):
-                parts, part_size = self._made(source, names, label)
+                parts, part_size = self._make(source, names, label)
             else:
-                parts = [self._draft.tensors[name] for name in names[source]]
+                parts = list(map(self._values_of, names[source]))
                 part_size = len(parts)
                 self._work.spend(part_size)
             tensors += parts
             size += part_size
         for step in recipe.steps:
-            growth = size * (max(steps.pieces(step, t) for t in tensors) - 1) + len(tensors)
+            growth = size * (max(steps.pieces(step, t.tensor) for t in tensors) - 1) + len(tensors)
             self._work.spend(growth)
             size += growth
             try:
-                tensors = steps.performed(step, tensors, label)
+                tensors = _perform(step, tensors, label)
             except Error as error:
-                raise type(error)(f'"{step.verb}": {error._problem}') from None
+                raise _within(f'"{step.verb}"', error) from None
         return tensors, size
 
     def matches_nothing(self) -> UsageError:
@@ -163,32 +160,32 @@ class _Mapper:
         elif any("*" in text for text in pattern.texts):
             hint = "; a map has no globs: write {*} for any text, and {n} for a number"
         else:
-            hint = suggestion(str(pattern), draft.tensors)
+            hint = suggestion(str(pattern), draft.entries)
         more = f" (nor do {len(self.idle) - 1:,} more)" if len(self.idle) > 1 else ""
         return UsageError(
             f"{self._file}: {label}: {quoted(str(pattern))} matches nothing{more}{hint}"
         )
 
-    def finished(self) -> Draft:
-        """Each output lies where its first source lay."""
-        draft = self._draft
+    def _values_of(self, name: str) -> _Values:
+        entry = self._draft.entries[name]
+        return _Values(entry.tensor, entry.dtype)
+
+    def store_outputs(self) -> None:
+        """Replace the draft's entries by the outputs. Each lies where its first source lay."""
+        draft, old = self._draft, dict(self._draft.entries)
         self._settle_others()
-        places = {name: at for at, name in enumerate(draft.tensors)}
+        places = {name: at for at, name in enumerate(old)}
         outputs = sorted(self._outputs.items(), key=lambda o: (places[o[1].source], o[1].number))
-        originals = set(map(id, draft.tensors.values()))
-        tensors, changes = {}, list(draft.changes)
-        for name, (tensor, source, number) in outputs:
-            old = draft.tensors[source]
-            if id(tensor) in originals:
-                tensors[name] = _twin(tensor) if number else tensor
-                continue
-            tensors[name] = in_place_of(old, tensor)
-            tensor.requires_grad = old.requires_grad and tensor.dtype.kind in "fc"
-            tensor._name = f"{name}, entry {number} of {self._file}"  # for faults found in reading
-            if tensor.dtype is not old.dtype:
-                changes.append(Change("cast", name, f"{old.dtype} became {tensor.dtype}"))
+        draft.remove(old)
+        for name, ((tensor, dtype), source, number) in outputs:
+            if tensor is not old[source].tensor:  # for faults that are found in reading
+                tensor._name = f"{name}, entry {number} of {self._file}"
+            draft.add(name, tensor, dtype, like=old[source])
+            if dtype is not old[source].dtype:
+                draft.report("cast", name, f"{old[source].dtype} became {dtype}")
+        draft.excluded += [old[name].source_name for name in old if name in self._dropped]
         missing = [name.filled({}) for name in self._document.missing]
-        if missing := [name for name in missing if name not in tensors]:
+        if missing := [name for name in missing if name not in draft.entries]:
             warn(
                 f"{self._file}: the output lacks {listing(missing, 20)}, which the map cannot make"
             )
@@ -197,14 +194,6 @@ class _Mapper:
                 f"{self._file}: it only guesses where {listing(guessed)} come from; check their "
                 'entries, and then remove "guessed"'
             )
-        dropped = [draft.source_names[name] for name in draft.tensors if name in self._dropped]
-        return draft._replace(
-            tree=tensors,
-            tensors=tensors,
-            source_names={name: draft.source_names[output.source] for name, output in outputs},
-            changes=changes,
-            excluded=[*draft.excluded, *dropped],
-        )
 
     def _settle_others(self) -> None:
         others = [name for name in self._index.names if name not in self._read]
@@ -222,7 +211,7 @@ class _Mapper:
                     f"{self._label(self._outputs[name].number)}: it makes {quoted(name)}, and a "
                     'tensor of that name is kept too; list that under "drop" to replace it'
                 )
-            self._outputs[name] = _Output(self._draft.tensors[name], name, 0)
+            self._outputs[name] = _Output(self._values_of(name), name, 0)
 
 
 def _names(entry: MapEntry, use: Use, count: int) -> list[str]:
@@ -237,7 +226,21 @@ def _names(entry: MapEntry, use: Use, count: int) -> list[str]:
     return [name.filled(use.binding) for name in entry.outputs]
 
 
-def _twin(tensor: Tensor) -> Tensor:
-    """Still tied, but an object of its own, so that later options can treat each name apart."""
-    twin = tensor._copy()
-    return twin if twin._identity() == tensor._identity() else tensor
+def _perform(step: Step, inputs: list[_Values], label: str) -> list[_Values]:
+    """Apply a step to unrounded values. Only a cast rounds them."""
+    tensors = [tensor for tensor, _ in inputs]
+    if step.verb == "cast":
+        return [_Values(tensor, tensor.dtype) for tensor in steps.performed(step, tensors, label)]
+    if step.verb not in JOINS:
+        parts = ((steps.performed(step, [tensor], label), dtype) for tensor, dtype in inputs)
+        return [_Values(part, dtype) for group, dtype in parts for part in group]
+    is_alike = len({dtype for _, dtype in inputs}) == 1  # if not, the join says so
+    widest = max((tensor.dtype for tensor in tensors), key=lambda dtype: dtype.itemsize)
+    for at, (tensor, dtype) in enumerate(inputs):
+        if tensor.dtype is not (wanted := widest if is_alike else dtype):
+            tensors[at] = lazy.cast(tensor, wanted)
+    return [_Values(steps.performed(step, tensors, label)[0], inputs[0].dtype)]
+
+
+def _within(place: str, error: Error) -> Error:
+    return type(error)(f"{place}: {error._problem}", advice=error._advice)

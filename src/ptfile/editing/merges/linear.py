@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
 
 from ptfile import lazy
-from ptfile.checkpoint import Checkpoint
-from ptfile.editing.draft import Draft, Scene, refuse_quantized, replaced
-from ptfile.editing.select import refuse_placeholders
+from ptfile.editing import rename
+from ptfile.editing.draft import Draft, EditContext, Entry
+from ptfile.editing.flatten import flatten_for_target
+from ptfile.editing.options import Options
+from ptfile.editing.pipeline import Edit
+from ptfile.editing.quantized import refuse_quantized
 from ptfile.errors import UnsupportedError, UsageError, warn
-from ptfile.models.config import DTYPE_KEYS, MODEL_DTYPES, dtype_keys, source_config
-from ptfile.reports import Change
-from ptfile.tensors.arithmetic import CheckedSum, Rounded
+from ptfile.models.config import DTYPE_KEYS, MODEL_DTYPES, dtype_keys
+from ptfile.tensors.arithmetic import CheckedSum
 from ptfile.tensors.base import Tensor
 from ptfile.text import counted, listing, quoted
-from ptfile.trees.names import Names
+from ptfile.trees.patterns import Globs
 from ptfile.trees.tensorless import plain_values
 from ptfile.wording import option
 
@@ -23,74 +27,78 @@ MOST_LISTED = 10
 _INCIDENTAL_KEYS = (*DTYPE_KEYS, "_name_or_path", "transformers_version", "_diffusers_version")
 
 
-def summed(
-    others: Sequence[Checkpoint], weights: Sequence[float], draft: Draft, scene: Scene
-) -> Draft:
-    """The draft is of the last source, and `others` are those before it."""
-    file = scene.checkpoint._file
-    own = {draft.source_names[name]: tensor for name, tensor in draft.tensors.items()}
-    models = [scene.filters.apply(other._tensors) for other in others]
-    for other, tensors in zip(others, models, strict=True):
-        refuse_placeholders(other, tensors)
-        _require_summable(tensors, other)
-        _require_alike(tensors, own, other._file, file)
-        if scene.request.folder is not None:
-            _warn_of_config(other, scene)
-    _require_summable(own, scene.home)
+class Merge(NamedTuple):
+    """What `merge` gives the pipeline, which runs on the last source."""
+
+    draft_others: Callable[[EditContext], list[Draft]]  # selected, and stripped of their prefix
+    weights: Sequence[float]
+    strip_prefix: Globs
+
+
+def prepare(options: Options) -> Edit:
+    merge: Merge = options["merge"]
+    return partial(_sum, merge, rename.prepare(Options({"strip_prefix": merge.strip_prefix})))
+
+
+def _sum(merge: Merge, strip_prefix: Edit, draft: Draft) -> None:
+    context, others = draft.context, merge.draft_others(draft.context)
+    flatten_for_target(draft)
+    if merge.strip_prefix:
+        strip_prefix(draft)
+    own = draft.tensors()
+    for other in others:
+        _require_summable(other)
+        _require_alike(other.tensors(), own, other.context.file, context.file)
+        if context.target and context.target.folder is not None:
+            _warn_of_config(other.context, context)
+    _require_summable(draft)
     if any(".lora_A." in name for name in own):
         warn(
-            f"{file}: a sum of adapters' factors is not the sum of their updates, and their scales "
-            f"may differ; for that, fold each with convert's {option('lora')} and merge the results"
+            f"{context.file}: a sum of adapters' factors is not the sum of their updates, and their "
+            f"scales may differ; for that, fold each with convert's {option('lora')} and merge the "
+            "results"
         )
-    sums: dict[str, Tensor] = {}
-    taken = []
-    for name, tensor in draft.tensors.items():
-        if tensor.dtype.kind not in "fc":
-            taken.append(name)
-            continue
-        terms = [*(model[draft.source_names[name]] for model in models), tensor]
-        total = CheckedSum(terms, weights, lazy.weighted_sum(terms, weights).dtype)
-        total._name = name
-        sums[name] = Rounded(total, terms[0].dtype)
-    if not sums:
-        raise UsageError("it has no floating tensor to sum", file=file)
-    config, dtype = dict(draft.config), _main_dtype(sums)
-    if scene.request.dtype is None and dtype in MODEL_DTYPES and dtype != _main_dtype(own):
-        config |= dtype_keys(scene.config, dtype)
-    if scene.request.holds.nesting:
-        names = Names(draft.tree, scene.checkpoint._limits)
-        taken += [path for path, _ in plain_values(names.root, names.survey)]
-    changes = [Change("last", name, "not summed, but taken from the last source") for name in taken]
-    return replaced(draft._replace(changes=draft.changes + changes, config=config), scene, sums)
+    taken = [name for name, tensor in own.items() if tensor.dtype.kind not in "fc"]
+    if len(taken) == len(own):
+        raise UsageError("it has no floating tensor to sum")
+    old_dtype = _main_dtype(draft.entries.values())
+    for name, tensor in own.items():
+        if tensor.dtype.kind in "fc":
+            terms = [*(other.entries[name].tensor for other in others), tensor]
+            total = CheckedSum(terms, merge.weights, lazy.weighted_sum(terms, merge.weights).dtype)
+            total._name = name
+            draft.replace(name, total, terms[0].dtype)
+    if (dtype := _main_dtype(draft.entries.values())) != old_dtype and dtype in MODEL_DTYPES:
+        draft.config_changes |= dtype_keys(context.config, dtype)
+    taken += [path for path, _ in plain_values(draft.tree, draft.names.survey)]
+    for name in taken:
+        draft.report("last", name, "not summed, but taken from the last source")
 
 
-def _warn_of_config(other: Checkpoint, scene: Scene) -> None:
+def _warn_of_config(other: EditContext, last: EditContext) -> None:
     ours, theirs = (
         {key: value for key, value in config.items() if key not in _INCIDENTAL_KEYS}
-        for config in (scene.config, source_config(other))
+        for config in (last.config, other.config)
     )
-    if (
-        ours
-        and theirs
-        and (keys := [key for key in ours | theirs if ours.get(key) != theirs.get(key)])
-    ):
+    keys = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
+    if ours and theirs and keys:
         warn(
-            f"{other._file}: its config differs from the last source's, which is the one that is "
+            f"{other.file}: its config differs from the last source's, which is the one that is "
             f"written, in {listing(keys, MOST_LISTED)}"
         )
 
 
-def _main_dtype(tensors: Mapping[str, Tensor]) -> str:
-    """The floating type that holds the most bytes."""
+def _main_dtype(entries: Iterable[Entry]) -> str:
+    """Find the floating type that holds the most bytes."""
     sizes: Counter[str] = Counter()
-    for tensor in tensors.values():
-        if tensor.dtype.kind == "f":
-            sizes[tensor.dtype.name] += tensor.nbytes
+    for entry in entries:
+        if entry.dtype.kind == "f":
+            sizes[entry.dtype.name] += entry.tensor.size * entry.dtype.itemsize
     return max(sizes, key=sizes.__getitem__, default="")
 
 
-def unshared(names: Collection[str], last: Collection[str]) -> list[str]:
-    """A clause for each of a source and the last source that has names of its own."""
+def list_unshared(names: Collection[str], last: Collection[str]) -> list[str]:
+    """Say, in a clause for each, which names only a source has, and which only the last source."""
     return [
         f"only {where} has {listing(alone, MOST_LISTED)}"
         for these, those, where in ((names, last, "it"), (last, names, "the last"))
@@ -98,14 +106,14 @@ def unshared(names: Collection[str], last: Collection[str]) -> list[str]:
     ]
 
 
-def _require_summable(tensors: Mapping[str, Tensor], source: Checkpoint) -> None:
-    refuse_quantized(tensors, source, "summed")
-    for name, tensor in tensors.items():
+def _require_summable(draft: Draft) -> None:
+    refuse_quantized(draft, "summed")
+    for name, tensor in draft.tensors().items():
         if tensor.dtype.kind in "fc" and (tensor.layout != "strided" or tensor._is_meta):
             kind = "meta" if tensor._is_meta else tensor.layout
             raise UnsupportedError(
                 f"a {kind} tensor cannot be summed; leave it out with {option('exclude')}",
-                file=source._file,
+                file=draft.context.file,
                 tensor=name,
             )
 
@@ -113,7 +121,7 @@ def _require_summable(tensors: Mapping[str, Tensor], source: Checkpoint) -> None
 def _require_alike(
     tensors: Mapping[str, Tensor], last: Mapping[str, Tensor], file: str, last_file: str
 ) -> None:
-    problems = unshared(tensors, last)
+    problems = list_unshared(tensors, last)
     unlike = [
         f"{quoted(name)} ({_form(tensor)} against {_form(last[name])})"
         for name, tensor in tensors.items()
@@ -125,7 +133,8 @@ def _require_alike(
     if problems:
         raise UsageError(
             f"it cannot be merged with the last source, {last_file}: {'; '.join(problems)}; "
-            f"{option('key')} and {option('exclude')} take a part",
+            f"{option('key')} and {option('exclude')} take a part, and {option('strip_prefix')} "
+            "makes names alike",
             file=file,
         )
 

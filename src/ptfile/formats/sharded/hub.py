@@ -156,7 +156,6 @@ def split(tensors: Mapping[str, Tensor], most_bytes: int, file_name: str) -> dic
     }
 
 
-def index_text(shards: Mapping[str, list[str]], total_bytes: int) -> bytes:
-    mapped = {name: file for file, names in shards.items() for name in names}
+def index_text(mapped: Mapping[str, str], total_bytes: int) -> bytes:
     document = {"metadata": {"total_size": total_bytes}, "weight_map": mapped}
     return json.dumps(document, indent=2).encode() + b"\n"

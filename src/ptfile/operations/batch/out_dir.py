@@ -14,13 +14,16 @@ from typing import Any
 
 from ptfile import checkpoint as checkpoints
 from ptfile.checkpoint import Checkpoint
+from ptfile.editing.options import Options
 from ptfile.errors import CorruptError, Error, UsageError, warn
 from ptfile.formats.opener import Opener
 from ptfile.formats.table import FOREIGN, FOREIGN_SUFFIXES, SUFFIXES, WRITABLE
 from ptfile.models.parts import parts_of
 from ptfile.operations.batch import receipts
 from ptfile.operations.batch.receipts import Receipt
-from ptfile.operations.convert import ConvertReport, convert
+from ptfile.operations.convert import convert
+from ptfile.operations.convert.conversion import run_conversion
+from ptfile.operations.convert.report import ConvertReport
 from ptfile.sources.downloads import sharing_downloads
 from ptfile.sources.locations import StorageOptions, child, display_name, is_url, local_path
 from ptfile.sources.places import is_stream
@@ -28,7 +31,6 @@ from ptfile.text import quoted
 from ptfile.wording import option
 from ptfile.writing.container import needs_own_suffix
 from ptfile.writing.provenance import home_at
-from ptfile.writing.side_copies import COPIED, SAME, EarlierOutput
 from ptfile.writing.suffixes import PICKLE_SUFFIXES, suffix_of
 
 _PLANNING: dict[str, Any] = {"dry_run": True, "force": True}
@@ -142,24 +144,26 @@ def convert_assigned(source: Assignment, **options: Any) -> ConvertReport:
         options["force"] = True
     if not (options["dry_run"] or is_url(target)):
         os.makedirs(os.path.dirname(local_path(target)), exist_ok=True)
-    report = convert(list(source), EarlierOutput(target, copies) if copies else target, **options)
+    report = run_conversion(
+        list(source), Options(options | {"target": target, "own_copies": copies})
+    )
     if not options["dry_run"]:
         receipt = receipts.receipt_for(origin, recipe, output_files(), storage)
         _keep(
-            target, receipt._replace(side_files=_stamps(target, report, COPIED, storage)), storage
+            target, receipt._replace(side_files=_stamps(target, report, "copied", storage)), storage
         )
     return report
 
 
 def _stamps(target: str, report: ConvertReport, fate: str, storage: StorageOptions) -> list[str]:
-    names = [c.name for c in report.changes if c.kind == "file" and c.detail.startswith(fate)]
+    names = [c.name for c in report.changes if c.kind == "file" and c.reason == fate]
     return [receipts.side_file_stamp(target, name, storage) for name in names]
 
 
 def _plan_if_complete(source: Assignment, options: dict[str, Any]) -> ConvertReport | None:
     """None if a side file is missing, or a config lacks what this conversion sets."""
     plan = convert(list(source), source.target, **options | _PLANNING)
-    if any(c.kind == "config" or (c.kind, c.detail) == ("file", COPIED) for c in plan.changes):
+    if any(c.kind == "config" or (c.kind, c.reason) == ("file", "copied") for c in plan.changes):
         return None
     return replace(plan, dry_run=False, skipped=True)
 
@@ -191,7 +195,7 @@ def _skipped(
     if options["max_shard_size"] is not None and not any(map(is_stream, source)):
         if (plan := _plan_if_complete(source, options)) is None:
             return None
-        same = _stamps(target, plan, SAME, storage)  # as good as copied
+        same = _stamps(target, plan, "same", storage)  # as good as copied
         report, now = plan, now._replace(side_files=sorted({*now.side_files, *same}))
     if not options["dry_run"]:
         _keep(target, now, storage)

@@ -3,34 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import ExitStack
 from typing import Any, Literal
 
-from ptfile.editing.adapters.folding import Folding
-from ptfile.editing.layers import LayerDrops
-from ptfile.editing.maps.applying import Remapping
-from ptfile.editing.options import Rules
-from ptfile.editing.rename import Renaming
-from ptfile.editing.set_values import Settings
-from ptfile.editing.transpose import Reshaping, concat_axes
+from ptfile.editing.options import Options
 from ptfile.errors import check_choice
 from ptfile.formats.table import WritableFormat
 from ptfile.limits import Limits
-from ptfile.models.config import config_edits
-from ptfile.models.source import ModelSource
 from ptfile.opening.inputs import Input
-from ptfile.operations.convert.conversion import run
-from ptfile.operations.convert.job import Conversion
-from ptfile.operations.convert.report import ConvertReport, Written
-from ptfile.reports import Change
-from ptfile.sources.jobs import Progress, thread_count
+from ptfile.operations.convert.conversion import run_conversion
+from ptfile.operations.convert.report import ConvertReport
+from ptfile.sources.jobs import Progress
 from ptfile.sources.locations import Location, StorageOptions
-from ptfile.trees.patterns import Filters, Globs
+from ptfile.trees.patterns import Globs, Rules
 from ptfile.trees.selection import Key
-from ptfile.writing.target import Tied, checked_request, copy_globs
-
-# Users' pickles name this module for the three classes.
-__all__ = ["Change", "ConvertReport", "Written", "convert"]
+from ptfile.writing.target import Tied
 
 
 def convert(
@@ -129,38 +115,4 @@ def convert(
         'embed.weight'
     """
     check_choice("objects", objects, ("plain", "keep"))
-    request = checked_request(
-        target,
-        format=format,
-        objects=objects,
-        tied=tied,
-        dtype=dtype,
-        keep_dtype=keep_dtype,
-        metadata=metadata,
-        max_shard_size=max_shard_size,
-    )
-    thread_count(threads)
-    with Folding(lora, limits, storage_options) as folding, ExitStack() as held:
-        steps = folding, LayerDrops(drop_layers), Remapping(map, limits, storage_options)
-        job = Conversion(
-            request,
-            key=key,
-            member=member,
-            all_tensors=all_tensors,
-            concat=concat_axes(concat, source),
-            salvage=salvage,
-            settings=Settings(set),
-            filters=Filters(include, exclude),
-            edits=[step for step in steps if step],
-            renaming=Renaming(strip_prefix, rename, reindex),
-            reshaping=Reshaping(transpose, densify),
-            config=config_edits(config, request),
-            copy=copy_globs(copy, request),
-            dry_run=dry_run,
-            force=force,
-            limits=limits,
-            storage_options=storage_options,
-            threads=threads,
-            progress=progress,
-        )
-        return run(ModelSource(source, job, held), job)
+    return run_conversion(source, Options(locals()))

@@ -1,20 +1,24 @@
-"""What `convert` and `merge` are about to write, and the report that is made of it."""
+"""The report of `convert` and `merge`, and how it is made from their drafts and plans."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ptfile.checkpoint import Checkpoint
+from ptfile.editing.draft import Draft
+from ptfile.editing.finishing import Rounding
+from ptfile.editing.options import Options
+from ptfile.errors import LimitError
 from ptfile.models.folders import within
 from ptfile.reports import Change, Problem, Report
 from ptfile.sources.locations import display_name
-from ptfile.tensors.base import Tensor
+from ptfile.trees.names import Names
+from ptfile.trees.roles import likely_model_key
 from ptfile.writing.plan import Plan
 from ptfile.writing.side_copies import Copies
-from ptfile.writing.target import WriteOptions
 
 
 @dataclass(frozen=True)
@@ -29,8 +33,9 @@ class Written:
 
 @dataclass(frozen=True)
 class ConvertReport(Report):
-    """`ok` is false if salvage lost tensors. `skipped` marks an output that was already there.
+    """What a conversion wrote, and each change that it made on the way.
 
+    `ok` is false if salvage lost tensors. `skipped` marks an output that was already there.
     `excluded` are the source's tensors that the key and the filters left out, and `passed_over`
     the files of weights beside it that were not read. `outputs` include side files, and `shards`
     counts the shards among them. In a model of several parts, a name begins with its subfolder.
@@ -57,67 +62,94 @@ class ConvertReport(Report):
         return not self.lost
 
 
-class Part(NamedTuple):
-    """A checkpoint that is ready to be written. A source that is only one has the name ""."""
+class PlannedPart(NamedTuple):
+    """A checkpoint that is ready to be written. One that the filters leave empty has no plan."""
 
-    name: str
-    request: WriteOptions
-    planned: Plan
-    written: Mapping[str, Tensor]
-    report: ConvertReport  # as far as it is known before writing
+    draft: Draft
+    rounding: Rounding
+    plan: Plan | None
 
 
-class Model(NamedTuple):
-    file: str
-    parts: list[Part]
-    excluded: list[str]  # the tensors of the parts that the filters leave empty
-    passed_over: Sequence[str]
+def make_report(
+    file: str,
+    parts: list[PlannedPart],
+    copies: Copies,
+    passed_over: Sequence[str],
+    options: Options,
+) -> ConvertReport:
+    """Report on a conversion. It knows what a cast lost only once the files are written."""
+    plans = [part.plan for part in parts if part.plan]
+    files = [*(file for plan in plans for file in plan.files), *copies.files]
 
+    def gather(names_of: Callable[[Draft], Iterable[str]]) -> tuple[str, ...]:
+        return tuple(
+            within(p.draft.context.part, name) for p in parts for name in names_of(p.draft)
+        )
 
-def report_of(model: Model, copies: Copies, *, dry_run: bool) -> ConvertReport:
-    files = [*(file for part in model.parts for file in part.planned.files), *copies.files]
-
-    def names(field: str) -> tuple[str, ...]:
-        return tuple(within(p.name, name) for p in model.parts for name in getattr(p.report, field))
-
-    changes = [
-        replace(change, name=within(part.name, change.name)) if part.name else change
-        for part in model.parts
-        for change in (*part.report.changes, *part.planned.casting.losses(part.written))
-    ]
-    return replace(
-        model.parts[-1].report,
-        file=model.file,
+    is_chosen = options["key"] is not None or options.is_given("include") or options.is_given("map")
+    return ConvertReport(
+        file=file,
+        target=display_name(options["target"]),
+        format=plans[-1].options.format.name,
         outputs=tuple(display_name(file.target) for file in files),
         nbytes=sum(file.nbytes for file in files),
-        tensors=tuple(tensor for part in model.parts for tensor in part.report.tensors),
-        changes=(*changes, *copies.changes),
-        lost=names("lost"),
-        problems=tuple(
-            replace(problem, tensors=tuple(within(part.name, name) for name in problem.tensors))
-            for part in model.parts
-            for problem in part.report.problems
-        ),
-        dry_run=dry_run,
-        excluded=(*names("excluded"), *model.excluded),
-        transposed=names("transposed"),
-        passed_over=tuple(model.passed_over),
-        shards=sum(len(p.planned.files) - 1 for p in model.parts if p.request.shard_bytes),
+        tensors=tuple(tensor for part in parts for tensor in _list_written(part)),
+        changes=(*(change for part in parts for change in _list_changes(part)), *copies.changes),
+        lost=gather(lambda draft: draft.lost),
+        problems=tuple(problem for part in parts for problem in _list_problems(part.draft)),
+        model_key=None if is_chosen else _find_model_key(parts[-1].draft.context.source),
+        dry_run=bool(options["dry_run"]),
+        excluded=gather(lambda draft: (*_list_outside_key(draft.context.source), *draft.excluded)),
+        transposed=gather(lambda draft: draft.transposed),
+        passed_over=tuple(passed_over),
+        shards=sum(len(plan.files) - 1 for plan in plans if plan.options.shard_bytes),
     )
 
 
-def device_changes(tensors: Mapping[str, Tensor]) -> list[Change]:
-    return [
-        Change("device", device, f"{count:,} tagged {device} became cpu")
-        for device, count in Counter(tensor.device for tensor in tensors.values()).items()
-        if device not in ("cpu", "meta")
-    ]
+def _list_written(part: PlannedPart) -> Iterator[Written]:
+    folder, dropped = part.draft.context.part, part.plan.dropped if part.plan else ()
+    for name, entry in part.draft.entries.items():
+        if name not in dropped:
+            source_name = within(folder, entry.source_name)
+            yield Written(within(folder, name), source_name, entry.dtype.name, entry.tensor.shape)
 
 
-def foreign_changes(checkpoint: Checkpoint, excluded: Sequence[str]) -> Iterator[Change]:
-    left_out = set(excluded)
-    for name, tensor in checkpoint.items():
+def _list_changes(part: PlannedPart) -> list[Change]:
+    draft, source = part.draft, part.draft.context.source
+    if part.plan is None or source is None:
+        return []
+    left_out, changes = set(draft.excluded), []
+    for name, tensor in source.items():
         if tensor.encoding and name not in left_out:
-            yield Change("decoded", name, f"{tensor.encoding} became {tensor.dtype}")
-    for key in checkpoint.metadata if checkpoint._contents.is_foreign else ():
-        yield Change("metadata", key, f"left out: it describes the {checkpoint.format} file")
+            changes.append(Change("decoded", name, f"{tensor.encoding} became {tensor.dtype}"))
+    for key in source.metadata if source._contents.is_foreign else ():
+        changes.append(Change("metadata", key, f"left out: it describes the {source.format} file"))
+    changes += [*draft.changes, *part.plan.changes]
+    for device, count in Counter(entry.leaf.device for entry in draft.entries.values()).items():
+        if device not in ("cpu", "meta"):
+            changes.append(Change("device", device, f"{count:,} tagged {device} became cpu"))
+    changes += part.rounding.list_losses()
+    folder = draft.context.part
+    return [replace(c, name=within(folder, c.name)) for c in changes] if folder else changes
+
+
+def _list_problems(draft: Draft) -> Iterator[Problem]:
+    for problem in draft.damage.problems() if draft.damage else ():
+        names = tuple(within(draft.context.part, name) for name in problem.tensors)
+        yield replace(problem, tensors=names)
+
+
+def _find_model_key(source: Checkpoint | None) -> str | None:
+    return None if source is None else likely_model_key(source.tree, source._name_tensors().survey)
+
+
+def _list_outside_key(source: Checkpoint | None) -> list[str]:
+    """List the tensors of the file that its `key` leaves aside, under their full names."""
+    if source is None or source._contents.tree is source.tree:
+        return []
+    taken = {id(tensor) for tensor in source.values()}
+    try:
+        every = Names(source._contents.tree, source._limits).tensors
+    except LimitError:  # a key is also the way around a part that is too large
+        return []
+    return [name for name, tensor in every.items() if id(tensor) not in taken]

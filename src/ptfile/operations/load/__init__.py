@@ -8,6 +8,8 @@ from typing import Any, Literal, get_args
 
 from ptfile import budget, collector
 from ptfile.checkpoint import Checkpoint, read
+from ptfile.editing.options import Options
+from ptfile.editing.pipeline import Pipeline, has_edits
 from ptfile.errors import Error, check_choice, require
 from ptfile.formats.opener import Opener
 from ptfile.limits import Limits
@@ -32,12 +34,16 @@ def load(
     source: AnySource,
     *,
     key: Key = None,
+    set: Rules = None,
     include: Globs = None,
     exclude: Globs = None,
+    lora: Location | None = None,
+    drop_layers: Rules = None,
     map: Location | Mapping[str, Any] | None = None,
     strip_prefix: Globs = None,
     rename: Rules = None,
     reindex: bool = False,
+    densify: bool = False,
     transpose: Rules = None,
     dtype: object = None,
     keep_dtype: Globs = None,
@@ -52,7 +58,7 @@ def load(
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> Any:
-    """What `torch.load` gives, with arrays for tensors and `Opaque`s for unknown objects.
+    """Read what `torch.load` would give, with arrays for tensors and `Opaque`s for unknown objects.
 
     The options from `key` to `keep_dtype` are `convert`'s, and apply in the order below.
 
@@ -60,13 +66,17 @@ def load(
         source: A path, a URL, bytes, a binary file object, or a list of the parts or ranks of one
             checkpoint.
         key: A dotted path, or a tuple of steps, to the subtree to take.
+        set: Rules, each "PATH=VALUE" or a pair, for values that are no tensors.
         include: Globs on dotted paths; only what they match is read, with all below it.
         exclude: Globs for what is left out.
+        lora: The folder of a PEFT adapter, to fold into the weights.
+        drop_layers: Rules, each such as "model.layers:8-11". The rest of that list is renumbered.
         map: A JSON file, or its content as a dict, that says how each tensor is made. The result
             is then one flat dict of tensors.
         strip_prefix: Text to take off the front of each dict's keys, such as "module.".
         rename: Rules, each "REGEX=REPLACEMENT" or a pair, applied to those one after another.
         reindex: Close the gaps in layer numbers.
+        densify: Make sparse and quantized tensors dense.
         transpose: Rules, each "GLOB" to reverse the axes, or "GLOB:2,3,1,0" to permute them.
         dtype: A floating type, or its name, to which floating tensors are cast, with a warning
             if values do not fit. What belongs to a quantizer or steers an optimizer is spared.
@@ -98,6 +108,8 @@ def load(
         >>> tree["epoch"], tree["state_dict"]["embed.weight"].shape
         (3, (20, 8))
     """
+    options = Options(locals())
+    pipeline = Pipeline(options) if has_edits(options) else None
     check_choice("framework", framework, get_args(Framework))
     jobs.thread_count(threads)
     if framework == "mlx":
@@ -108,53 +120,40 @@ def load(
         from ptfile.operations.load.devices import checked_device, on_device
 
         device = checked_device(device, framework)
-    edits = None
-    options = (include, exclude, map, strip_prefix, rename, transpose, dtype, keep_dtype)
-    if reindex or any(option is not None for option in options):
-        from ptfile.operations.load.edited import LoadEdits
-
-        edits = LoadEdits(
-            limits,
-            storage_options,
-            include=include,
-            exclude=exclude,
-            map=map,
-            strip_prefix=strip_prefix,
-            rename=rename,
-            reindex=reindex,
-            transpose=transpose,
-            dtype=dtype,
-            keep_dtype=keep_dtype,
-        )
     opener = Opener(member, limits, storage_options, verify=verify is not False)
     reader = Reader(check=not mmap if verify is None else verify)
     with ExitStack() as cleanup:
         with collector.Paused():
             checkpoint = cleanup.enter_context(
-                read(source, opener, key, all_tensors, enter_bytes=edits is not None)
+                read(source, opener, key, all_tensors, enter_bytes=bool(pipeline))
             )
             cleanup.enter_context(_naming_errors(checkpoint))
-            tree = edits.tree_of(checkpoint) if edits else checkpoint.tree
+            tree, rounding, buffers = checkpoint.tree, None, None
+            if pipeline:
+                from ptfile.operations.load.edits import edit_tree, hold_computed
+
+                tree, rounding = edit_tree(checkpoint, pipeline, options, cleanup)
             graph = Graph(tree, checkpoint._limits)
-            _check_growth(graph, checkpoint._limits, framework, is_edited=edits is not None)
+            _check_growth(graph, checkpoint._limits, framework, is_edited=bool(pipeline))
             partly_read = read_in_part(graph.tensors.values()) if verify else ()
             if device is None:
-                graph, holding = edits.held(graph, checkpoint._limits) if edits else (graph, None)
-                loading = Loading(graph, reader, holding, mmap=mmap, arrays=framework != "torch")
+                if pipeline:
+                    graph, buffers = hold_computed(graph, checkpoint._limits)
+                loading = Loading(graph, reader, buffers, mmap=mmap, arrays=framework != "torch")
         for record in partly_read:
             Reader().check(record)
         if device is None:
             loading.run(threads, progress)
-            result = _handed_to(loading, framework, checkpoint)
+            result = _hand_over(loading, framework, checkpoint)
         else:
             result = on_device(graph, device, home_to_remember(checkpoint), threads, progress)
-        if edits:
-            edits.warn_of_losses(checkpoint._file)
+        if rounding:
+            rounding.warn_of_losses(checkpoint._file)
         return result
 
 
 def _check_growth(graph: Graph, limits: Limits, framework: str, *, is_edited: bool) -> None:
-    """A view of stride 0 costs nothing while it stays a view. One that is filled in does."""
+    """Refuse to fill in far more memory than the file holds, as a view of stride 0 could."""
     tensors = graph.tensors.values()
     all_are_copied = framework in ("jax", "mlx")
     copied = [
@@ -179,10 +178,10 @@ def _naming_errors(checkpoint: Checkpoint) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        raise _with_name(error, checkpoint) from None
+        raise _name_error(error, checkpoint) from None
 
 
-def _handed_to(loading: Loading, framework: str, checkpoint: Checkpoint) -> Any:
+def _hand_over(loading: Loading, framework: str, checkpoint: Checkpoint) -> Any:
     if framework in ("jax", "mlx"):
         from ptfile.operations.load.frameworks import as_copies
 
@@ -196,8 +195,8 @@ def _handed_to(loading: Loading, framework: str, checkpoint: Checkpoint) -> Any:
         return as_torch(loading.graph, LoadedTensors(loading.arrays), home)
 
 
-def _with_name(error: Error, checkpoint: Checkpoint) -> Error:
-    """Names cost time, so they are worked out only when there is something to report."""
+def _name_error(error: Error, checkpoint: Checkpoint) -> Error:
+    """Add the tensor's name to an error. Names cost time, so they are worked out only now."""
     mark = error._tensor
     if mark and not mark.startswith("\0"):
         return error._at(file=checkpoint._file)

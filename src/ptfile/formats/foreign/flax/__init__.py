@@ -21,10 +21,11 @@ from ptfile.tensors.base import MOST_AXES, Array, Shape, Tensor, Unreadable, che
 from ptfile.tensors.blocks import EncodedTensor, Encoding
 from ptfile.tensors.strided import contiguous
 from ptfile.text import quoted
-from ptfile.trees.names import check_depth
+from ptfile.trees.names import Names, check_depth
 
 if TYPE_CHECKING:
     from ptfile.formats.segments import Segment
+    from ptfile.trees.plain import Simplification
 
 LOOK_AT = 8 << 10
 SURE_KEY_LETTERS = 4  # fewer turn up in random bytes
@@ -74,6 +75,18 @@ def segments(entries: dict[str, Any], choices: Choices) -> list[Segment]:
     from ptfile.formats.foreign.flax.writer import packed
 
     return packed(entries)
+
+
+def flatten(names: Names, limits: Limits, simplify: bool) -> tuple[Any, list[Simplification]]:
+    from ptfile.formats.foreign.flax import levels
+
+    return levels.flatten(names, limits, simplify)
+
+
+def name_in_index(tensors: dict[str, Tensor]) -> dict[str, str]:
+    """Spell the names for an index of shards, as transformers does for Flax."""
+    segments(tensors, Choices())  # names that cannot go together may fall into different shards
+    return {name: name.replace(".", "/") for name in tensors}
 
 
 class _Open(NamedTuple):

@@ -1,7 +1,7 @@
-"""The step that fits a tree to a format with levels: one dict, in which each name is whole.
+"""Flattens a tree into the one dict from which the writer makes levels: each name in it is whole.
 
-So a rename sees what a listing shows, and the writer makes a level of each dot. The containers go
-as in Flax's `to_state_dict`: all become dicts, with texts for keys.
+So a rename sees what a listing shows, and each dot becomes a level. The containers go as in Flax's
+`to_state_dict`: all become dicts, with texts for keys.
 """
 
 from __future__ import annotations
@@ -14,52 +14,50 @@ from ptfile.errors import UnsupportedError, warn
 from ptfile.limits import Limits
 from ptfile.pickling.opaque import name_of
 from ptfile.recursion import Recursion, unwind
-from ptfile.reports import Change
 from ptfile.tensors.nested import NestedTensor
 from ptfile.text import listing, quoted
 from ptfile.trees.children import LEAF, Edges, children, kind_of, label_of
 from ptfile.trees.names import ROOT_NAME, Names, Trail, check_depth, trail_name
-from ptfile.trees.plain import Simplifier
-from ptfile.writing.fit import Step
+from ptfile.trees.plain import Simplification, Simplifier
 
 _CONTAINERS = (Mapping, list, tuple, NestedTensor)
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, bytearray)
 
 
-def by_whole_names(names: Names, limits: Limits, *, simplify: bool) -> Step:
-    """A part without tensors is one entry, whose own keys stay as they are.
+def flatten(names: Names, limits: Limits, simplify: bool) -> tuple[Any, list[Simplification]]:
+    """Give each tensor its whole name. A part without tensors is one entry, and keeps its keys.
 
     `simplify` gives a plain form to what torch takes as it is, such as a set or a device. Any
     other object is left for the writer to refuse.
     """
-    speller, root = _Speller(names, limits, simplify), names.root
+    flattener, root = _Flattener(names, limits, simplify), names.root
     if isinstance(root, NestedTensor) or kind_of(root) == LEAF:
         root = {ROOT_NAME: root}
     elif not isinstance(root, _CONTAINERS):
         raise UnsupportedError(f"the tree is only the {name_of(root)}; put it in a dict")
-    unwind(speller.spell(root, "", None))
-    if speller.dotted:
-        warn(f"the dots in the keys of {listing(speller.dotted, 3)} become levels too")
-    return Step(speller.entries, speller.changes)
+    unwind(flattener.add(root, "", None))
+    if flattener.dotted:
+        warn(f"the dots in the keys of {listing(flattener.dotted, 3)} become levels too")
+    return flattener.entries, flattener.changes
 
 
-class _Speller:
+class _Flattener:
     def __init__(self, names: Names, limits: Limits, simplify: bool) -> None:
         self.entries: dict[str, Any] = {}
-        self.changes: list[Change] = []
+        self.changes: list[Simplification] = []
         self.dotted: list[str] = []  # containers whose own keys have dots
         self._limits, self._simplify, self._survey = limits, simplify, names.survey
         self._steps = names.survey.steps(price=budget.LINK)
         self._above: set[int] = set()
         self._repeats: dict[str, int] = {}
 
-    def spell(self, node: object, prefix: str, trail: Trail) -> Recursion:
+    def add(self, node: object, prefix: str, trail: Trail) -> Recursion:
         for label, child in self._enter(node, trail):
             name, place = prefix + label, (trail, label)
             self._survey.work.spend(budget.NAME + len(name) // budget.HELD_BYTES)
             if isinstance(child, _CONTAINERS) and id(child) in self._survey.leads_to_tensor:
                 self.dotted += [name] * ("." in label)
-                yield self.spell(child, name + ".", place)
+                yield self.add(child, name + ".", place)
             elif kind_of(child) == LEAF:
                 self.entries[self._unused(name)] = child
             elif name in self.entries:
@@ -69,7 +67,7 @@ class _Speller:
         self._above.remove(id(node))
 
     def _unused(self, name: str) -> str:
-        """A second tensor of one name gets the name that listings show."""
+        """Return the name, or for a second tensor of that name the one that listings show."""
         if name in self.entries and kind_of(self.entries[name]) != LEAF:
             raise _spelled_twice(name)
         unused = name
@@ -82,9 +80,7 @@ class _Speller:
         if self._simplify and not isinstance(value, (*_SCALARS, *_CONTAINERS)):
             plainer = Simplifier(value, self._limits, work=self._survey.work)
             path, value = trail_name(trail), plainer.result
-            self.changes += [
-                Change("object", path, f"{c.was} became {c.now}") for c in plainer.changes[-1:]
-            ]
+            self.changes += [done._replace(path=path) for done in plainer.changes[-1:]]
         if isinstance(value, str | bytes | bytearray):  # what is shared is written each time
             self._survey.work.spend(len(value) // budget.HELD_BYTES)
         if not isinstance(value, _CONTAINERS):

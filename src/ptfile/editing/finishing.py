@@ -1,0 +1,149 @@
+"""Ends the editing of a draft: rounds each tensor once, and puts it in its place in the tree."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from ptfile.editing.draft import Draft, Entry
+from ptfile.errors import Error, UnsupportedError, UsageError, warn
+from ptfile.reports import Change
+from ptfile.tensors.base import Box, Tensor
+from ptfile.tensors.computed import CastTensor, Losses
+from ptfile.text import listing, quoted
+from ptfile.trees.copying import copied
+from ptfile.writing.fit import take_role
+
+_LOSSES = (
+    ("overflow", "{:,} finite values are too large for {}"),
+    ("underflow", "{:,} values are too small for {}, and became zero"),
+    ("overflow", "{:,} values are infinite, which {} cannot hold"),
+)
+
+
+class Rounding:
+    """Casts tensors as they are read, and counts the values that do not fit."""
+
+    def __init__(self) -> None:
+        # By box, so that reading one twice counts once. Of tied tensors only one may be read.
+        self._counts: dict[object, dict[Box, Losses]] = {}
+        self._casts: list[tuple[str, Entry, dict[Box, Losses]]] = []
+
+    def round(self, name: str, entry: Entry) -> Tensor:
+        tensor, dtype = entry.tensor, entry.dtype
+        if tensor.dtype is dtype:
+            return tensor
+        counts = self._counts.setdefault((tensor._identity(), dtype), {})
+        self._casts.append((name or tensor._name, entry, counts))
+        return tensor._with_values(lambda values: CastTensor(values, dtype, counts.__setitem__))
+
+    def list_losses(self) -> list[Change]:
+        """List what has not fitted in the values that were read so far."""
+        lossy = [cast for cast in self._casts if cast[2]]
+        return [
+            Change(kind, name, detail.format(count, entry.dtype))
+            for index, (kind, detail) in enumerate(_LOSSES)
+            for name, entry, counts in lossy
+            if (count := sum(losses[index] for losses in counts.values()))
+        ]
+
+    def warn_of_losses(self, file: str) -> None:
+        """Tell the losses of a call that has no report."""
+        losses = self.list_losses()
+        for kind in ("overflow", "underflow"):
+            if found := [loss for loss in losses if loss.kind == kind]:
+                names = listing([loss.name for loss in found])
+                warn(f"{file}: {kind} in {names}; in the first, {found[0].detail}")
+
+
+def warn_of_spared(changes: list[Change], file: str) -> None:
+    """Tell a call without a report which tensors its cast spared, unless it asked for that."""
+    if spared := [c for c in changes if c.kind == "spared" and c.reason != "asked"]:
+        names = listing([change.name for change in spared])
+        warn(f"{file}: the cast spared {names}; the first {spared[0].detail}")
+
+
+class Finished(NamedTuple):
+    """A tree that is ready to be written or loaded. The draft's entries hold its tensors too."""
+
+    tree: Any
+    metadata: dict[str, str]
+    rounding: Rounding
+
+
+def finish(draft: Draft) -> Finished:
+    rounding = Rounding()
+    try:
+        for check in draft.final_checks:
+            check()
+        metadata = draft.metadata | _keep_true_notes(draft)
+        tree = _build_tree(draft, rounding) if draft.is_edited else draft.tree
+    except Error as error:
+        raise error._at(file=draft.context.file) from None
+    return Finished(tree, metadata, rounding)
+
+
+def _keep_true_notes(draft: Draft) -> dict[str, str]:
+    """Return the notes of ties that still hold, and report those whose tensor is gone."""
+    names = draft.names.tensors if draft.tie_notes else {}
+    notes = {alias: stored for alias, stored in draft.tie_notes.items() if alias not in names}
+    for alias, stored in notes.items():
+        if stored not in names:
+            draft.report("tie", alias, "left out: the tensor that it was tied to is gone")
+    return {alias: stored for alias, stored in notes.items() if stored in names}
+
+
+def _build_tree(draft: Draft, rounding: Rounding) -> Any:
+    """Replace each leaf by its entry's final tensor. Ties hold among those treated alike."""
+    if all(map(_is_untouched, draft.entries.values())) and all(map(_is_untouched, draft.unnamed)):
+        return draft.tree
+    _settle_nested_tensors(draft)
+    final: dict[int, tuple[str, Tensor]] = {}
+    taken = {id(entry.leaf) for entry in draft.entries.values()}
+    for name, entry in draft.all_entries():
+        tensor = rounding.round(name, entry)
+        if tensor is not entry.leaf:
+            tensor = take_role(tensor._copy() if id(tensor) in taken else tensor, entry.leaf)
+            taken.add(id(tensor))
+        first, entry.tensor = final.setdefault(id(entry.leaf), (name, tensor))
+        if entry.tensor is not tensor and entry.tensor._identity() != tensor._identity():
+            raise UsageError(
+                f"{quoted(name)} is the same object as {quoted(first)}, and only one of them is "
+                "changed; match both, or do not keep objects"
+            )
+    target = draft.context.target
+    if target and target.capabilities.ties:
+        draft.changes += _list_lost_sharing(draft.entries)
+    if target and not target.capabilities.nesting:
+        return draft.tensors()
+    return copied(draft.tree, lambda leaf: final.get(id(leaf), ("", leaf))[1])
+
+
+def _is_untouched(entry: Entry) -> bool:
+    return entry.tensor is entry.leaf and entry.dtype is entry.leaf.dtype
+
+
+def _settle_nested_tensors(draft: Draft) -> None:
+    """Give each nested tensor the dtype of its parts, which have the names and lie in one buffer."""
+    wholes = [entry for entry in draft.unnamed if entry.leaf.layout in ("nested", "jagged")]
+    by_leaf = {id(entry.leaf): entry for entry in draft.entries.values()} if wholes else {}
+    for whole in wholes:
+        parts = [by_leaf[id(part)] for part in whole.leaf if id(part) in by_leaf]
+        kind = f"a {whole.leaf.layout} tensor"
+        if any(part.tensor is not part.leaf for part in parts):
+            problem = f"the parts of {kind} cannot be transposed or summed while it stays one"
+            raise whole.leaf._blame(UnsupportedError(problem))
+        if len({part.dtype for part in parts}) > 1:
+            raise whole.leaf._blame(UsageError(f"the cast spares only some parts of {kind}"))
+        whole.dtype = parts[0].dtype if parts else whole.dtype
+
+
+def _list_lost_sharing(entries: Mapping[str, Entry]) -> Iterator[Change]:
+    """Report the views that leave their storage. Equal views that are treated alike stay tied."""
+    firsts: dict[object, str] = {}
+    for name, entry in entries.items():
+        first = firsts.setdefault(entry.leaf.storage or name, name)
+        ours, theirs = entry.tensor, entries[first].tensor
+        is_view = ours.storage and theirs.storage
+        if first != name and not is_view and ours._identity() != theirs._identity():
+            yield Change("tie", name, f"no longer shares a storage with {quoted(first)}", "untied")

@@ -1,0 +1,78 @@
+"""The one ordered list of edits, which `convert`, `merge`, `load` and `save` all apply.
+
+An edit is a module of this package with a function `prepare(options)`. That checks the edit's
+options before any file is opened, and returns a function that edits a `Draft`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+from ptfile.editing.options import Options
+from ptfile.errors import Error
+
+if TYPE_CHECKING:
+    from ptfile.editing.draft import Draft, EditContext
+
+Edit: TypeAlias = Callable[["Draft"], None]
+
+
+class Stage(NamedTuple):
+    """A line of the pipeline. Its module is imported only when one of its keywords is given."""
+
+    module: str
+    keywords: tuple[str, ...] = ()  # with none, it always runs
+    is_for_root: bool = False  # in a model of several parts, it edits only the one at the top
+
+
+PIPELINE = (
+    Stage("set_values", ("set",)),
+    Stage("objects"),
+    Stage("select", ("include", "exclude", "salvage")),
+    Stage("placeholders"),
+    Stage("merges.linear", ("merge",)),
+    Stage("adapters.folding", ("lora",), is_for_root=True),
+    Stage("layers", ("drop_layers",), is_for_root=True),
+    Stage("maps.applying", ("map",), is_for_root=True),
+    Stage("flatten"),
+    Stage("rename", ("strip_prefix", "rename", "reindex")),
+    Stage("densify", ("densify",)),
+    Stage("transpose", ("transpose",)),
+    Stage("cast", ("dtype", "keep_dtype")),
+)
+
+
+def has_edits(options: Options) -> bool:
+    return any(options.is_given(keyword) for stage in PIPELINE for keyword in stage.keywords)
+
+
+class Pipeline:
+    """The edits that one call asks for, with their options checked."""
+
+    def __init__(self, options: Options) -> None:
+        self._edits: dict[Stage, Edit] = {
+            stage: import_module(f"ptfile.editing.{stage.module}").prepare(options)
+            for stage in PIPELINE
+            if not stage.keywords or any(map(options.is_given, stage.keywords))
+        }
+        self.has_edits = has_edits(options)
+        self.root_keywords = [stage.keywords[0] for stage in self._edits if stage.is_for_root]
+
+    def apply(self, tree: object, context: EditContext) -> Draft:
+        """Make a draft of a tree, and edit it. The caller checks `context.matches` afterwards."""
+        from ptfile.editing.draft import Draft  # which a `load` without edits does without
+
+        draft = Draft(tree, context, is_edited=self.has_edits)
+        try:
+            for stage, edit in self._edits.items():
+                if context.has_parts and draft.excluded and not draft.entries:
+                    break  # the filters take nothing of this part
+                if not (stage.is_for_root and context.part):
+                    edit(draft)
+        except Error as error:
+            if not context.has_parts:
+                context.matches.check()  # a mistyped pattern explains whatever went wrong after it
+            raise error._at(file=context.file) from None
+        return draft
