@@ -19,6 +19,7 @@ from safetensors.torch import load as load_safetensors
 
 import ptfile
 from ptfile import lazy
+from ptfile.sources import jobs
 from ptfile.tensors import streaming, structural
 from tests.oracle import saved
 from tests.support import CountingFile, flipped, put
@@ -267,6 +268,38 @@ def test_each_chunk_of_a_dask_array_is_computed_once(chunks, axes, monkeypatch):
     found = READERS["zip"](written({"w": lazy.permute(array, axes)}))
     assert_same(found, 2 * values.transpose(axes))
     assert sum(computed) == values.size
+
+
+def run_with_overtaking(work, *_):
+    """`jobs.run` as two threads may do it: the third box is produced before the second."""
+    work = list(work)
+    _, second, third, *_ = (job for job in work if job.size >= jobs.BATCH_BYTES)
+    early = None
+    for job in work:
+        if job is second and third.produce:
+            early = third.produce()
+        result = early if job is third else job.produce and job.produce()
+        if job.consume:
+            job.consume(result)
+
+
+@pytest.mark.parametrize("chunks", [(700, 900), None], ids=["tiles", "bands"])
+def test_a_box_that_overtakes_another_has_no_chunk_computed_again(chunks, monkeypatch):
+    monkeypatch.setattr(structural, "BAND", 700 * 900 * 4)
+    monkeypatch.setattr(jobs, "run", run_with_overtaking)
+    values, first_rows = np.arange(1_800_000, dtype="f4").reshape(2000, 900), []
+
+    class Costly:
+        shape, dtype = values.shape, values.dtype
+
+        def __getitem__(self, index):
+            first_rows.append(index[0].start)
+            return values[index]
+
+    Costly.chunks = chunks
+    found = READERS["zip"](written({"w": lazy.slice(Costly(), np.s_[:, 1:])}))
+    assert np.array_equal(found, values[:, 1:])
+    assert first_rows == [0, 700, 1400]
 
 
 def test_chunks_that_lie_side_by_side_are_not_held_together(monkeypatch):

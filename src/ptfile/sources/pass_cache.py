@@ -6,11 +6,17 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-MOST_EACH = 2  # threads on both sides of a boundary need the one before it and the one after
+MOST_EACH = 2  # a box across a boundary needs the value before it and the one after
 T = TypeVar("T")
 
 
 class PassCache:
+    """Keeps the last `MOST_EACH` values that were made for each owner.
+
+    It cannot know what a slower thread still needs. So a tensor with more values than that says
+    `_wants_boxes_in_order`, or else they may be made twice.
+    """
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._owners: dict[object, tuple[threading.Lock, dict[object, Any]]] = {}

@@ -299,6 +299,13 @@ class Tensor:
             StorageOrder(whole(self.shape), tuple(a for a, n in enumerate(self.shape) if n > 1))
         ]
 
+    def _wants_boxes_in_order(self) -> bool:
+        """Whether a pass must read its boxes one after another.
+
+        So it is where a box may evict from the `PassCache` what the box before it still needs.
+        """
+        return any(part._wants_boxes_in_order() for part in self._parts())
+
     def _is_remote(self) -> bool:
         return any(part._is_remote() for part in self._parts())
 

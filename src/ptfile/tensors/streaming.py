@@ -231,13 +231,16 @@ def _needs_spool(tensor: Tensor, grains: list[StorageOrder], most_elements: int)
 
 
 def _is_sequential(tensor: Tensor) -> bool:
-    return any(not record.is_stored or record.source.sequential for record in tensor._records())
+    """Whether a read that overtakes another restarts a stream, or evicts what the other needs."""
+    return tensor._wants_boxes_in_order() or any(
+        not record.is_stored or record.source.sequential for record in tensor._records()
+    )
 
 
 def _job(
     size: int, produce: Callable[[], T], consume: Callable[[T], object] | None, in_turn: bool
 ) -> Job:
-    """A compressed stream starts over when a read overtakes another, so those wait their turn."""
+    """A job that produces on any thread or, with `in_turn`, only after all the jobs before it."""
     if not in_turn:
         return Job(size, produce, consume)
 

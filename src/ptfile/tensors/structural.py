@@ -8,6 +8,7 @@ from functools import partial
 from math import prod
 from typing import TYPE_CHECKING
 
+from ptfile.sources.pass_cache import MOST_EACH
 from ptfile.sources.records import Record
 from ptfile.tensors.base import Array, Box, Shape, StorageOrder, Tensor, box_shape, c_strides, whole
 from ptfile.tensors.computed import Computed, ReshapedTensor
@@ -172,11 +173,18 @@ class RowCached(Computed):
     def __init__(self, inner: Tensor) -> None:
         super().__init__(inner, inner.dtype, inner.shape)
 
+    def _wants_boxes_in_order(self) -> bool:
+        rows = self._band_rows()
+        outgrows_cache = rows > 1 and self.ndim > 0 and self.shape[0] > MOST_EACH * rows
+        return outgrows_cache or super()._wants_boxes_in_order()
+
+    def _band_rows(self) -> int:
+        return BAND // max(prod(self.shape[1:]) * self._cost().item_bytes, 1)
+
     def _read(self, box: Box, reader: Reader) -> Array:
         from ptfile.kernels.arrays import bits_of
 
-        row = prod(self.shape[1:]) * self._cost().item_bytes
-        rows = BAND // max(row, 1)
+        rows = self._band_rows()
         is_small = bool(box) and box[0].step == 1 and 0 < len(box[0]) < min(rows, self.shape[0])
         if reader.kept is None or not is_small:
             return self.inner._read(box, reader)

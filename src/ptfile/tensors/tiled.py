@@ -39,6 +39,9 @@ class Tiled(Computed):
         last_cut = max((axis for axis, edges in enumerate(self._edges) if edges[2:]), default=0)
         self._is_in_order = all(_longest(edges) == 1 for edges in self._edges[:last_cut])
 
+    def _wants_boxes_in_order(self) -> bool:
+        return self._is_in_order and prod(len(edges) - 1 for edges in self._edges) > MOST_EACH
+
     def _read(self, box: Box, reader: Reader) -> Array:
         if reader.kept is None or box == whole(self.shape) or 0 in box_shape(box):
             return self.inner._read(box, reader)
