@@ -1,8 +1,10 @@
 """What holds for every kind of tensor: its hooks all tell of the same values."""
 
+import inspect
 import io
 import itertools
 import pkgutil
+import re
 from functools import cache
 from importlib import import_module
 
@@ -35,7 +37,7 @@ from ptfile.tensors.live import DeviceTensor
 from ptfile.tensors.structural import Flattened, RowCached, SlicedTensor
 from ptfile.tensors.tiled import Tiled
 from tests.oracle import saved
-from tests.support import members, quiet, written, zipped
+from tests.support import ROOT, members, quiet, written, zipped
 
 CUBE = torch.arange(60.0).reshape(3, 4, 5)
 
@@ -170,3 +172,20 @@ def test_every_kind_is_held_to_the_contract_or_has_no_box_to_read():
         *("SparseTensor", "NestedTensor", "PackedTensor", "_Unpacked", "_Calculated"),
         *("_Blocks", "_Bits", "UndecodedTensor"),
     }
+
+
+def hooks():
+    """The private methods of `Tensor`, except the helpers that no kind overrides."""
+    methods = {name for name, value in vars(Tensor).items() if inspect.isfunction(value)}
+    helpers = {"_blame", "_component", "_fetch", "_lacks", "_mark"}
+    return {name for name in methods if re.match("_[a-z]", name)} - helpers - {"_unrounded"}
+
+
+def test_the_table_of_hooks_names_every_hook_once():
+    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    table = page.partition("| Hook |")[2].partition("\n\n")[0]
+    assert sorted(re.findall(r"^\| `(\w+)\(", table, re.M)) == sorted(hooks())
+
+
+def test_every_hook_has_a_docstring():
+    assert [name for name in hooks() if not getattr(Tensor, name).__doc__] == []

@@ -270,13 +270,13 @@ class Tensor:
         return ()
 
     def _array(self, box: Box, reader: Reader) -> Array:
-        """As `_read`, but always in the NumPy or ml_dtypes type that a caller expects."""
+        """The values in `box`, always in the NumPy or ml_dtypes type that a caller expects."""
         from ptfile.kernels.arrays import as_numpy
 
         return as_numpy(self._read(box, reader), self.dtype)
 
     def _borrow(self, box: Box, reader: Reader) -> Array:
-        """The same as `_read`, for a caller that will not change the array."""
+        """The values in `box`, for a caller that will not change them, which may spare a copy."""
         return self._read(box, reader)
 
     def _stored_at(self, box: Box) -> tuple[Record, int] | None:
@@ -284,14 +284,18 @@ class Tensor:
         return None
 
     def _stored_bytes(self) -> int:
-        """Less than `nbytes` if it has an `encoding`."""
+        """Its size in the file, which differs from `nbytes` if it has an `encoding`."""
         return self.nbytes
 
     def _cost(self) -> Cost:
+        """The working memory that reading an element takes, which sets the size of its boxes."""
         return Cost(max([self.dtype.itemsize, *(p._cost().item_bytes for p in self._parts())]))
 
     def _storage_orders(self) -> list[StorageOrder]:
-        """They tile a tensor that has no fault. A wrong order costs time, and never wrong data."""
+        """The order in which each region of it is stored.
+
+        The regions tile a tensor that has no fault. A wrong order costs time, and never wrong data.
+        """
         parts = self._parts()
         if parts and parts[0].shape == self.shape:
             return parts[0]._storage_orders()
@@ -302,20 +306,21 @@ class Tensor:
     def _wants_boxes_in_order(self) -> bool:
         """Whether a pass must read its boxes one after another.
 
-        So it is where a box may evict from the `PassCache` what the box before it still needs.
+        It must if a box may evict from the `PassCache` what the box before it still needs.
         """
         return any(part._wants_boxes_in_order() for part in self._parts())
 
     def _is_remote(self) -> bool:
+        """Whether reading it waits on a network."""
         return any(part._is_remote() for part in self._parts())
 
     def _records(self, *, opened_only: bool = False) -> Iterator[Record]:
-        """The records behind it. With `opened_only`, finding them reads nothing."""
+        """The records that hold its bytes. With `opened_only`, finding them reads nothing."""
         for part in self._parts():
             yield from part._records(opened_only=opened_only)
 
     def _identity(self) -> object:
-        """Equal for tensors that are the same data seen in the same way."""
+        """A key that is equal only for tensors that are the same data, seen in the same way."""
         return id(self)
 
     def _parameters(self) -> object:
@@ -323,7 +328,10 @@ class Tensor:
         return None
 
     def _checksum(self) -> object:
-        """Equal for copies of one tensor in different files, if that is known without reading."""
+        """A key that is equal for copies of one tensor in different files.
+
+        It is None where finding one would take reading the values.
+        """
         return None
 
     def _fault(self) -> Error | None:
@@ -334,7 +342,10 @@ class Tensor:
         """Check whatever can only be checked by reading, checksums aside."""
 
     def _damage(self) -> Error | None:
-        """The fault, unless it is sound but not all here: a meta tensor, or a rank's shard."""
+        """The error that shows it to be damaged, as far as is known without reading.
+
+        That is its `_fault`, unless it is sound but not all here: a meta tensor, or a rank's shard.
+        """
         fault = self._fault()
         return fault if isinstance(fault, CorruptError) else None
 
@@ -358,14 +369,21 @@ class Tensor:
         return compute(self)
 
     def _place(self) -> MemoryPosition | None:
-        """None if it can share a storage with its equals alone."""
+        """Where it lies in the memory that it is a view of, so that views can share a storage.
+
+        It is None if the tensor can share a storage with its equals alone.
+        """
         return None
 
     def _flat_from_start(self, length: int) -> Tensor:
-        """For a tensor with a `_place`: that many elements of its space, from its first on."""
+        """A flat tensor of `length` elements of the same memory, from its own first element on.
+
+        A kind that has a `_place` must have this too.
+        """
         raise NotImplementedError
 
     def _copy(self) -> Self:
+        """A second object on the same data, which can be given another `_name` or `_form`."""
         import copy
 
         return copy.copy(self)
