@@ -11,32 +11,51 @@ from typing import Self
 from ptfile import wording
 from ptfile.text import printable, quoted, shorten
 
-_INSTALL = "; run: pip install "
-
 
 class Error(Exception):
     """The base of all that a file or a wrong call can cause.
 
-    The layer that meets a fault states the problem; the layers above add where it lies.
+    The layer that meets a fault states the problem and its advice; the layers above add where it
+    lies. `salvage_advice` is kept apart, since only they know whether anything is left to recover.
     """
 
     def __init__(
-        self, problem: str, *, advice: str = "", file: str = "", record: str = "", tensor: str = ""
+        self,
+        problem: str,
+        *,
+        advice: str = "",
+        salvage_advice: str = "",
+        file: str = "",
+        record: str = "",
+        tensor: str = "",
     ) -> None:
         super().__init__(problem)
-        self._problem, self._advice = problem, advice
+        self._problem, self._advice, self._salvage_advice = problem, advice, salvage_advice
         self._file, self._record, self._tensor = file, record, tensor
 
     def _at(self, *, file: str = "", record: str = "", tensor: str = "") -> Self:
+        """Add where the fault lies, as far as that is not known yet."""
         self._file = self._file or file
         self._record = self._record or record
         self._tensor = self._tensor or tensor
         return self
 
     def _again(self) -> Self:
-        """A fresh copy, for a fault that is noted once and raised at every read."""
-        twin = type(self)(self._problem, advice=self._advice)
+        """Make a fresh copy, for a fault that is noted once and raised at every read."""
+        twin = self._reword(self._problem)
         return twin._at(file=self._file, record=self._record, tensor=self._tensor)
+
+    def _reword(self, problem: str) -> Self:
+        """Make an error of this class and with this advice that states another problem."""
+        return type(self)(problem, advice=self._advice, salvage_advice=self._salvage_advice)
+
+    def _drop_salvage_advice(self) -> Self:
+        self._salvage_advice = ""
+        return self
+
+    @property
+    def _all_advice(self) -> str:
+        return printable(", or ".join(filter(None, (self._advice, self._salvage_advice))))
 
     def __str__(self) -> str:
         subject = f"record {quoted(self._record)}" if self._record else ""
@@ -44,9 +63,9 @@ class Error(Exception):
             subject = ""
         if self._tensor:
             subject = f"tensor {quoted(self._tensor)}" + (f" ({subject})" if subject else "")
-        text = f"{self._problem}; {self._advice}" if self._advice else self._problem
-        parts = (self._file, subject, shorten(text, 4000))
-        return printable(": ".join(part for part in parts if part))
+        parts = (self._file, subject, shorten(self._problem, 4000))
+        text = printable(": ".join(part for part in parts if part))
+        return f"{text}; {self._all_advice}" if self._all_advice else text
 
 
 class NotACheckpointError(Error):
@@ -81,6 +100,14 @@ class UnknownNameError(UsageError, KeyError):
     """A name or key that the checkpoint does not have."""
 
 
+class MissingPackageError(UsageError):
+    """An optional package that the call needs is not installed."""
+
+
+# These say that a file cannot be read here, and not that it is damaged.
+UNREADABLE_HERE = (UnsupportedError, LimitError, MissingPackageError)
+
+
 class FileWarning(UserWarning):
     """Something about a file that does not stop it from being read or written."""
 
@@ -105,15 +132,5 @@ def require(module: str, purpose: str, package: str = "") -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         package = package or module.partition(".")[0]
-        raise UsageError(f"{purpose} needs {package}{_INSTALL}{package}") from error
-
-
-def lacks_package(kind: str, message: str) -> bool:
-    """Whether an error is `require`'s. It may have come from another process, in a report."""
-    _, advice, package = message.rpartition(_INSTALL)
-    return kind == UsageError.__name__ and bool(advice) and " " not in package
-
-
-def is_beyond_us(kind: str, message: str) -> bool:
-    """Whether an error says that a sound file cannot be read here, and not that it is damaged."""
-    return kind in (UnsupportedError.__name__, LimitError.__name__) or lacks_package(kind, message)
+        advice = f"run: pip install {package}"
+        raise MissingPackageError(f"{purpose} needs {package}", advice=advice) from error

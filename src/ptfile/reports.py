@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, TypeVar
 
 from ptfile import budget
-from ptfile.errors import Error
+from ptfile.errors import UNREADABLE_HERE, Error, UsageError
 from ptfile.limits import Allowance
 from ptfile.text import natural_order, shorten
 
@@ -35,19 +35,25 @@ class Report:
         """A notebook stores this beside a table, and a large model's would take megabytes."""
         printer.text(shorten(repr(self), LONGEST_REPR))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """One that an earlier release pickled lacks the later fields."""
-        made = {f.name: f.default_factory() for f in fields(self) if callable(f.default_factory)}
-        vars(self).update(made | state)
-
 
 @dataclass(frozen=True)
 class Problem:
-    """`kind` is the name of the error's class; `tensors` are those that it affects."""
+    """An error as a finding: `kind` is the name of its class, and `tensors` are those it affects.
+
+    `message` is the whole text. It ends with the `advice`, if there is any.
+    """
 
     kind: str
     message: str
     tensors: tuple[str, ...] = ()
+    advice: str = field(default="", compare=False)
+    # The file may be sound, but this installation cannot read it.
+    _is_unreadable_here: bool = field(default=False, repr=False, compare=False, kw_only=True)
+
+    @property
+    def without_advice(self) -> str:
+        """The part of `message` that says what is wrong, and where."""
+        return self.message.removesuffix(f"; {self.advice}") if self.advice else self.message
 
 
 @dataclass(frozen=True)
@@ -66,12 +72,14 @@ class Change:
 
 
 def problem_of(error: BaseException, tensors: tuple[str, ...] = ()) -> Problem:
-    kind = (
-        "UsageError"
-        if isinstance(error, Error) and isinstance(error, KeyError)
-        else type(error).__name__
+    """Turn an error into a finding. Its `kind` names a public class."""
+    return Problem(
+        (UsageError if isinstance(error, UsageError) else type(error)).__name__,
+        str(error),
+        tensors,
+        error._all_advice if isinstance(error, Error) else "",
+        _is_unreadable_here=isinstance(error, UNREADABLE_HERE),
     )
-    return Problem(kind, str(error), tensors)
 
 
 def strict(value: Any, work: Allowance | None = None) -> Any:

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 
 from ptfile.reports import Problem
 from ptfile.text import counted, listing
 
 MOST_ALIKE = 5
-_PARTICULARS = r"'[^']*'|\b[0-9a-f]{8}\b|\d[\d,]*"
 
 
 def problem_lines(problems: Sequence[Problem], file: str) -> Iterator[str]:
-    groups: dict[tuple[str, str], list[Problem]] = {}
+    """Make the lines. Problems are alike in their kind, their advice, and in affecting tensors."""
+    groups: dict[tuple[str, str, bool], list[Problem]] = {}
     for problem in problems:
-        wording = re.sub(_PARTICULARS, "", problem.message).rpartition(": ")[2]
-        groups.setdefault((problem.kind, wording), []).append(problem)
+        groups.setdefault((problem.kind, problem.advice, bool(problem.tensors)), []).append(problem)
     for group in groups.values():
         shown = group if len(group) <= MOST_ALIKE else group[:2]
         for problem in shown:

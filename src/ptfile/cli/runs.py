@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from ptfile.cli import terminal
-from ptfile.errors import Error, UsageError, is_beyond_us, warn
+from ptfile.errors import Error, UsageError, warn
 from ptfile.operations.batch import Failure, batch
 from ptfile.operations.batch.search import Wanted, is_model, search
 from ptfile.reports import Problem
@@ -23,7 +23,10 @@ from ptfile.wording import as_command
 
 
 class Run:
-    """Takes the options for many files out of `options`, which go on to the operation."""
+    """One command's run over many files. It takes its own options out of `options`.
+
+    The others go on to the operation.
+    """
 
     def __init__(self, options: dict[str, Any]) -> None:
         self._options = options
@@ -43,7 +46,10 @@ class Run:
     def sources(
         self, arguments: tuple[str, ...], wanted: Wanted = is_model, *, whole: bool = False
     ) -> list[Any]:
-        """A search takes the files that are `wanted`. With `whole`, a missing shard is a problem."""
+        """Expand the arguments' globs, and with --recursive find the files that are `wanted`.
+
+        With `whole`, a missing shard is a problem.
+        """
         storage, found = self._options["storage_options"], list[Any]()
         for argument in arguments:
             try:
@@ -69,7 +75,7 @@ class Run:
         return found.paths
 
     def reachable(self, path: str) -> str:
-        """Workers on a cluster have working directories of their own."""
+        """Spell a path so that workers find it: a cluster's have their own working directories."""
         if path == "-" and (self._scheduler or self._jobs > 1):
             raise UsageError("standard input cannot be read with --jobs or --scheduler")
         return os.path.abspath(path) if self._scheduler and "://" not in path else path
@@ -113,7 +119,7 @@ class Run:
             elif not self.as_json:
                 show(report)
 
-        line = _Line(sources, finished)
+        ordered = _InOrder(sources, finished)
         with self._executor() as executor:
             if executor is None and bar:
                 operation = _with_bar(operation, bar)
@@ -121,11 +127,11 @@ class Run:
                 partial(as_command, operation),
                 sources,
                 executor,
-                on_result=line.arrive if in_order else finished,
+                on_result=ordered.arrive if in_order else finished,
                 **self._options,
             )
         if in_order:
-            line.finish(results)
+            ordered.finish(results)
         if self._outcomes["failed"]:
             status = terminal.FAILED
         else:
@@ -153,7 +159,7 @@ class Run:
         return Workers(self._jobs)
 
 
-class _Line:
+class _InOrder:
     """Holds each result back until those of the sources before it have been passed on."""
 
     def __init__(self, sources: list[Any], pass_on: Callable[[Any], None]) -> None:
@@ -174,8 +180,9 @@ class _Line:
 
 
 def _is_only_unreadable(report: Any) -> bool:
+    """Whether all that is wrong with a file is that this installation cannot read it."""
     problems = getattr(report, "problems", ())
-    if not problems or not all(is_beyond_us(each.kind, each.message) for each in problems):
+    if not problems or not all(each._is_unreadable_here for each in problems):
         return False
     if hasattr(report, "has_code") and any(each.kind == "LimitError" for each in problems):
         return False  # code could lie in what was not scanned

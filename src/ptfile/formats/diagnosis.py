@@ -38,7 +38,14 @@ def diagnose(source: Source) -> Error:
     head = source.peek(0, LOOK_AT)
     if needed := _needed_to_tell(head):
         return source.truncated(needed)
-    return NotACheckpointError(_describe(head, source), file=source.name)
+    if head and not head.strip(b"\0"):
+        extent = "all" if len(head) == source.size else f"at least the first {len(head)} of"
+        problem = (
+            f"{extent} its {source.size} bytes are zero: space was reserved for it, but the "
+            "download or the save never filled it"
+        )
+        return NotACheckpointError(problem, advice="fetch or save it again", file=source.name)
+    return NotACheckpointError(_describe(head), file=source.name)
 
 
 def _needed_to_tell(head: bytes) -> int:
@@ -56,15 +63,9 @@ def _needed_to_tell(head: bytes) -> int:
     return 0
 
 
-def _describe(head: bytes, source: Source) -> str:
+def _describe(head: bytes) -> str:
     if not head:
         return "the file is empty (0 bytes): the save or the download did not finish"
-    if not head.strip(b"\0"):
-        extent = "all" if len(head) == source.size else f"at least the first {len(head)} of"
-        return (
-            f"{extent} its {source.size} bytes are zero: space was reserved for it, but the "
-            "download or the save never filled it; fetch or save it again"
-        )
     for pattern, what in _OTHER_FORMATS:
         if re.match(pattern, head, re.DOTALL):
             return f"this is not a PyTorch checkpoint but {what}"

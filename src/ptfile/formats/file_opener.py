@@ -31,7 +31,6 @@ from ptfile.sources.folders import Archive, Folder
 from ptfile.sources.locations import StorageOptions
 from ptfile.sources.reader import Reader
 from ptfile.sources.records import Record
-from ptfile.sources.salvage import without_salvage_advice
 from ptfile.text import listing, quoted
 from ptfile.wording import option
 
@@ -103,7 +102,7 @@ class FileOpener(ABC):
         try:
             return Machine(stream, dialect, self.work, census).load()
         except Error as error:
-            without_salvage_advice(error)  # nothing is recovered from half a pickle
+            error._drop_salvage_advice()  # nothing is recovered from half a pickle
             if self.is_thorough:  # an unpickler that is less strict would go on to further names
                 stream.seek(start)
                 with suppress(Error):

@@ -7,13 +7,7 @@ from contextlib import suppress
 from functools import partial
 
 from ptfile import collector
-from ptfile.errors import (
-    CorruptError,
-    Error,
-    LimitError,
-    is_beyond_us,
-    warn,
-)
+from ptfile.errors import UNREADABLE_HERE, CorruptError, Error, LimitError, warn
 from ptfile.formats import members, table
 from ptfile.formats.contract import HEAD, Contents, ReaderContext, parent_of
 from ptfile.formats.file_opener import FileOpener, several
@@ -23,7 +17,6 @@ from ptfile.formats.survey import MOST_LOOKS, FolderSurvey, passed_over_by_name,
 from ptfile.sources.base import Source
 from ptfile.sources.folders import Archive, Directory, Folder
 from ptfile.sources.locations import AnySource, OneSource, display_name
-from ptfile.sources.salvage import without_salvage_advice
 from ptfile.text import natural_order, quoted
 from ptfile.trees.surprises import is_hollow
 
@@ -48,7 +41,7 @@ class Opener(FileOpener):
                 contents = contents._replace(torch_objection=NOT_ONE_FILE)
         except Error as error:
             if self._tolerant:  # this is how salvage opens a file
-                without_salvage_advice(error)
+                error._drop_salvage_advice()
             raise error._at(file=display_name(location)) from None
         self._check_member_taken(contents, display_name(location))
         return contents._replace(torch_objection=NOT_ONE_FILE) if contents.wrappers else contents
@@ -166,7 +159,7 @@ class Opener(FileOpener):
             trial.damaged(error)
         for fault in trial.damage:
             may_hide_code = self.seeks_code and isinstance(fault, LimitError)
-            if is_beyond_us(type(fault).__name__, str(fault)) and not may_hide_code:
+            if isinstance(fault, UNREADABLE_HERE) and not may_hide_code:
                 warn(f"skipped {fault._at(file=f'{folder.name}/{member.path}')}")
                 contents = contents if self.seeks_code else Contents("", {})
             else:

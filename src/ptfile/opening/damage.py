@@ -13,12 +13,14 @@ from ptfile.sources import jobs
 from ptfile.sources.jobs import Job, Progress
 from ptfile.sources.reader import Reader, is_small, threads_for
 from ptfile.sources.records import Record
-from ptfile.sources.salvage import without_salvage_advice
 from ptfile.tensors.base import Tensor
 
 
 class Damage:
-    """`faults` are by name. `records` are those that hold tensor data; `also` are checked too."""
+    """The result of reading all of a checkpoint's records, and those in `also`.
+
+    `faults` has the error of each damaged tensor, by name. `records` hold the tensors' data.
+    """
 
     def __init__(
         self,
@@ -45,7 +47,7 @@ class Damage:
         return record not in self._errors
 
     def problems(self, *, advise_salvage: bool = False) -> tuple[Problem, ...]:
-        """What the readers met, then each fault once, with the tensors that it affects."""
+        """List what the readers met, then each fault once, with the tensors that it affects."""
         affected: dict[str, tuple[Error, list[str]]] = {}
         for name, fault in self.faults.items():
             affected.setdefault(str(fault), (fault, []))[1].append(name)
@@ -60,7 +62,7 @@ class Damage:
             for error, names in affected.values()
         ]
         problems = (
-            problem_of(error if advise_salvage else without_salvage_advice(error), names)
+            problem_of(error if advise_salvage else error._drop_salvage_advice(), names)
             for error, names in found
         )
         return tuple(dict.fromkeys(problems))
@@ -109,7 +111,7 @@ class Damage:
 
 
 def _records_of(tensor: Tensor) -> list[Record]:
-    """This opens the chunks of a distributed checkpoint. One that fails is reported later."""
+    """List a tensor's records. A distributed chunk that fails to open is reported later."""
     try:
         return list(tensor._records())
     except Error:

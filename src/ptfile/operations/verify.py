@@ -13,7 +13,6 @@ from ptfile.opening.damage import Damage
 from ptfile.reports import Problem, Report, problem_of
 from ptfile.sources.jobs import Progress, thread_count
 from ptfile.sources.locations import AnySource, StorageOptions, display_name
-from ptfile.sources.salvage import without_salvage_advice
 from ptfile.tensors.base import Tensor
 from ptfile.text import counted, listing
 
@@ -76,7 +75,7 @@ def verify(
         raise
     except Error as error:
         # Salvage opens a file in this same way, and so would fail too.
-        problems = (problem_of(without_salvage_advice(each)) for each in (*opener.damage, error))
+        problems = (problem_of(each._drop_salvage_advice()) for each in (*opener.damage, error))
         return VerifyReport(display_name(source), problems=tuple(dict.fromkeys(problems)))
 
 

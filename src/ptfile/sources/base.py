@@ -68,8 +68,9 @@ class Source:
 
     def truncated(self, needed: int) -> TruncatedError:
         return TruncatedError(
-            f"the file is truncated: it has {self.size} bytes and needs at least {needed}; "
-            f"fetch it again, or recover what is there with {convert_with('salvage')}",
+            f"the file is truncated: it has {self.size} bytes and needs at least {needed}",
+            advice="fetch it again",
+            salvage_advice=f"recover what is there with {convert_with('salvage')}",
             file=self.name,
         )
 

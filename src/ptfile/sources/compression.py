@@ -112,8 +112,8 @@ def decompressed(
             piece = decompressor.decompress(data, PIECE)
         except Exception as error:  # each library has a class of its own
             kind = ChecksumError if "check" in str(error) else CorruptError
-            problem = f"the {codec} stream is damaged ({error}); fetch the file again"
-            raise kind(problem, file=source.name) from None
+            problem = f"the {codec} stream is damaged ({error})"
+            raise kind(problem, advice="fetch the file again", file=source.name) from None
         if allowance:
             allowance.spend(len(piece))
         yield piece

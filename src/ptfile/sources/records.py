@@ -106,11 +106,8 @@ class Record:
             raise self._mismatch(*self.digest, found)
 
     def _mismatch(self, algorithm: str, stored: str, found: str) -> Error:
-        problem = (
-            f"checksum mismatch: the stored {algorithm} is {stored}, the bytes give {found}; "
-            f"fetch the file again, or recover the rest with {convert_with('salvage')}"
-        )
-        return self.blame(ChecksumError(problem))
+        problem = f"the stored {algorithm} is {stored}, the bytes give {found}"
+        return self.blame(checksum_mismatch(problem))
 
     def __repr__(self) -> str:
         return f"<storage {self.key!r}: {self.nbytes} bytes>"
@@ -145,6 +142,14 @@ class DigestedRecord(Record):
     ) -> None:
         super().__init__(source, position, nbytes, name)
         self.digest = digest
+
+
+def checksum_mismatch(detail: str) -> ChecksumError:
+    return ChecksumError(
+        f"checksum mismatch: {detail}",
+        advice="fetch the file again",
+        salvage_advice=f"recover the rest with {convert_with('salvage')}",
+    )
 
 
 def lose_overlapping(stored: Iterable[tuple[Record, int]]) -> None:

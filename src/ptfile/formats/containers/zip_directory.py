@@ -191,8 +191,9 @@ def read_directory(source: Source, end: End, *, keep_crcs: bool) -> list[Record]
 
 def damaged_directory(source: Source) -> CorruptError:
     return CorruptError(
-        "the zip's central directory is damaged or missing; fetch the file again, or recover its "
-        f"tensors with {convert_with('salvage')}",
+        "the zip's central directory is damaged or missing",
+        advice="fetch the file again",
+        salvage_advice=f"recover its tensors with {convert_with('salvage')}",
         file=source.name,
     )
 

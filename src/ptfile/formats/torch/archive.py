@@ -110,7 +110,8 @@ class TorchArchive:
 
     def _lost(self, name: str, nbytes: int, problem: str) -> Record:
         self._has_faults = True
-        error = CorruptError(f"{problem}; {convert_with('salvage')} recovers the other tensors")
+        advice = f"{convert_with('salvage')} recovers the other tensors"
+        error = CorruptError(problem, salvage_advice=advice)
         return lost_record(self.file, self.root + shorten(name), nbytes, error)
 
     def embedded(self, record: Record) -> Any:

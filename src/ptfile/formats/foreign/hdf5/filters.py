@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ptfile.errors import ChecksumError, CorruptError, Error, TruncatedError, UnsupportedError
+from ptfile.errors import CorruptError, Error, TruncatedError, UnsupportedError
 from ptfile.sources.base import MemorySource, Source, Window
 from ptfile.sources.compression import PIECE, decompressed
 from ptfile.sources.files import spool
-from ptfile.wording import convert_with
+from ptfile.sources.records import checksum_mismatch
 
 GZIP, SHUFFLE, FLETCHER32, LZF = 1, 2, 3, 32000
 _OTHERS = {4: "szip", 5: "n-bit", 6: "scale-offset", 307: "bzip2", 32001: "Blosc", 32015: "zstd"}
@@ -136,10 +136,8 @@ def _without_fletcher32(data: Source, check: bool) -> Source:
     content = Window(data, 0, data.size - 4)
     stated = int.from_bytes(data.read(content.size, 4), "little")
     if check and (found := _fletcher32(content)) != stated:
-        raise ChecksumError(
-            f"checksum mismatch: a chunk's Fletcher-32 is {stated:08x}, its bytes give {found:08x}; "
-            f"fetch the file again, or recover the rest with {convert_with('salvage')}"
-        )
+        detail = f"a chunk's Fletcher-32 is {stated:08x}, its bytes give {found:08x}"
+        raise checksum_mismatch(detail)
     return content
 
 

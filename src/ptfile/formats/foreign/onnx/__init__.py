@@ -103,7 +103,9 @@ class _Model:
         if needs_opsets and "opset_import" not in self.facts:
             raise TruncatedError(
                 "the file is truncated, or was written without the opset_import that follows an "
-                f"ONNX graph; fetch it again, or take its tensors with {convert_with('salvage')}"
+                "ONNX graph",
+                advice="fetch it again",
+                salvage_advice=f"take its tensors with {convert_with('salvage')}",
             )
 
     def _field(self, key: int, start: int, stop: int, walk: Walk) -> None:

@@ -18,7 +18,6 @@ from ptfile.sources.base import Source
 from ptfile.sources.digests import Digest
 from ptfile.sources.folders import Folder
 from ptfile.sources.records import DigestedRecord, Record
-from ptfile.sources.salvage import without_salvage_advice
 from ptfile.tensors.base import Unreadable, checked_shape
 from ptfile.text import counted, listing
 
@@ -58,7 +57,7 @@ def read(source: Source, opening: ReaderContext) -> Contents:
     try:
         manifest = parse_cbor(described, opening)
     except Error as error:
-        raise without_salvage_advice(error) from None  # without it, nothing can be found
+        raise error._drop_salvage_advice() from None  # without it, nothing can be found
     with malformed(_PROBLEM, described):
         objects, metadata = named(manifest["objects"]), named(manifest.get("attributes") or {})
         blobs = Blobs(described, version, named(manifest.get("shards", {})), opening)
@@ -121,7 +120,8 @@ def _footer(source: Source, layout: Struct, magic: bytes) -> tuple[int, ...]:
     if start < MAGIC_SIZE or not (footer := source.read(start, layout.size)).endswith(magic):
         raise TruncatedError(
             f"the file is truncated, or its end is damaged: its {source.size} bytes do not end "
-            "with the footer that says where the tensors are; fetch it again"
+            "with the footer that says where the tensors are",
+            advice="fetch it again",
         )
     return layout.unpack(footer)
 

@@ -70,7 +70,7 @@ def _decoded(packed: SourceFile | memoryview, size: int) -> Iterator[bytes]:
             yield piece
     except zstd.ZstdError as error:
         kind = ChecksumError if "checksum" in str(error) else CorruptError
-        raise kind(f"its zstd data is damaged ({error}); fetch the file again") from None
+        raise kind(f"its zstd data is damaged ({error})", advice="fetch the file again") from None
 
 
 def _checked_pieces(stored: Record, size: int) -> Iterator[bytes]:
@@ -138,7 +138,9 @@ class _Frames(Source):
 
 def _seek_table(packed: Source, size: int) -> tuple[array[int], array[int]]:
     """Where each frame, or run of small ones, begins, and the last one ends: as stored, and as decoded."""
-    damaged = CorruptError("the seek table of its zstd frames is damaged; fetch the file again")
+    damaged = CorruptError(
+        "the seek table of its zstd frames is damaged", advice="fetch the file again"
+    )
     end = packed.size - TABLE_FOOTER.size
     if end < TABLE_HEADER:
         raise damaged
