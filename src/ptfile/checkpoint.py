@@ -12,7 +12,7 @@ from ptfile import collector
 from ptfile.errors import CorruptError, Error, UnknownNameError, UsageError, warn
 from ptfile.formats.contract import Contents
 from ptfile.formats.opener import Opener
-from ptfile.formats.sniffing import by_name, holds_tensors
+from ptfile.formats.sniffing import SHORT_LOOK, by_name, is_checkpoint
 from ptfile.limits import Limits
 from ptfile.pickling import opcodes
 from ptfile.sources.folders import Folder, whole_file
@@ -35,7 +35,6 @@ from ptfile.trees.surprises import bytes_values, has_placeholders
 from ptfile.trees.tensorless import plain_values
 from ptfile.wording import either, option
 
-SIGNS_WITHIN = 1 << 16
 _error_of = attrgetter("error")
 _BYTES_OPCODES = {opcodes.BINBYTES, opcodes.BINBYTES8, opcodes.BYTEARRAY8, opcodes.BINSTRING}
 
@@ -138,7 +137,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def _open_bytes(self, data: bytes | bytearray) -> object:
         """The tree of a checkpoint that this one holds as a bytes value, or None."""
-        if not holds_tensors(bytes(data[:SIGNS_WITHIN])):
+        if not is_checkpoint(bytes(data[:SHORT_LOOK])):
             return None
         inner = self._opener.read(whole_file(memory_record(data, file=self._file).source, ""))
         self._contents = self._contents.including(inner._replace(traits=()))
@@ -202,7 +201,7 @@ class Checkpoint(Mapping[str, Tensor]):
         census = self._opener.open_files.census
         if "_codecs.encode" in census.globals or not census.opcodes.isdisjoint(_BYTES_OPCODES):
             values = bytes_values(self.tree)
-            places = (path for path, data in values if holds_tensors(bytes(data[:SIGNS_WITHIN])))
+            places = (path for path, data in values if is_checkpoint(bytes(data[:SHORT_LOOK])))
             for place in islice(places, 5):
                 warn(
                     f"{self._file}: the bytes at {quoted(place)} are a checkpoint themselves; "

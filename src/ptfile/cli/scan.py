@@ -13,7 +13,7 @@ from ptfile.cli import hints, options, terminal
 from ptfile.cli.problems import problem_lines
 from ptfile.cli.runs import Run
 from ptfile.limits import DEFAULT_LIMITS
-from ptfile.operations.batch.scan_search import might_be_unpickled
+from ptfile.operations.batch.search import might_be_unpickled
 from ptfile.operations.scan import POLICIES, ScanReport, scan, torch_rules
 from ptfile.operations.scan.allow_lists import globs_in
 from ptfile.text import listing

@@ -7,7 +7,7 @@ import click
 from ptfile.cli import options, terminal
 from ptfile.cli.problems import problem_lines
 from ptfile.cli.runs import Run
-from ptfile.operations.batch.scan_search import can_be_verified
+from ptfile.operations.batch.search import can_be_verified
 from ptfile.operations.verify import VerifyReport, verify
 from ptfile.text import byte_size, counted
 

@@ -155,7 +155,7 @@ def litter(folder: Folder) -> list[Record]:
 
 
 def sort_loose(folder: Folder, names: list[str], opening: ReaderContext) -> LooseFiles:
-    """Which of these single files are checkpoints."""
+    """Sort single files by how likely each is to be the checkpoint that is meant."""
     loose = LooseFiles([], [], [], [], [])
     for name in names:
         if not (record := folder.record(name)):
@@ -163,10 +163,7 @@ def sort_loose(folder: Folder, names: list[str], opening: ReaderContext) -> Loos
         opening.work.spend(LOOK_COST)
         named = sniffing.by_name(name)
         try:
-            format = sniffing.format_inside(record)
-            if sniffing.foreign_inside(record, format, name, opening):
-                loose.foreign.append(name)
-                continue
+            kind = sniffing.classify(record, name, opening)
         except UnsupportedError:  # it is encrypted; reading it will say so
             if named in ("weights", "bin"):
                 loose.likely.append(name)
@@ -176,22 +173,18 @@ def sort_loose(folder: Folder, names: list[str], opening: ReaderContext) -> Loos
         except CorruptError as error:
             opening.damaged(error)
             continue
-        if format is None and sniffing.foreign_by_name(name):
-            loose.doubtful.append(name)
-            loose.others.append(record)
-            continue
-        if format is None:
+        if kind.is_foreign:
+            loose.foreign.append(name)
+        elif kind.format:
+            is_likely = kind.format.role != "values" or kind.names_arrays(sniffing.SHORT_LOOK)
+            (loose.likely if is_likely else loose.possible).append(name)
+        elif named in ("weights", "pickle"):  # whatever it holds: it may be the damaged one
             is_likely = name.endswith(_MODEL_SUFFIXES) or name in table.MODEL_FILES
+            (loose.likely if is_likely else loose.possible).append(name)
         else:
-            is_values = format.role == "values"
-            is_likely = not is_values or sniffing.has_arrays(record.as_source().peek(0, 1 << 16))
-        # A file with such a name counts whatever it holds: it may be the one that is damaged.
-        if format is None and named not in ("weights", "pickle"):
             loose.others.append(record)
-        elif not is_likely:
-            loose.possible.append(name)
-        else:
-            loose.likely.append(name)
+            if sniffing.foreign_by_name(name):
+                loose.doubtful.append(name)
     return loose
 
 

@@ -1,19 +1,27 @@
-"""What a loose file seems to be, without opening it: by its name, and by its first bytes."""
+"""What a file seems to be, without opening it: `by_name`, and by its content with `classify`."""
 
 from __future__ import annotations
 
 import re
+from contextlib import suppress
+from functools import cached_property
 from typing import Literal
 
-from ptfile.errors import Error
+from ptfile import budget
+from ptfile.errors import Error, LimitError
 from ptfile.formats import table
 from ptfile.formats.contract import HEAD, Format, ReaderContext
+from ptfile.limits import DEFAULT_LIMITS
+from ptfile.pickling.harmful import is_dangerous
+from ptfile.pickling.machine import Census, Dialect, Machine
+from ptfile.pickling.stream import Stream
 from ptfile.sources import compression
-from ptfile.sources.base import Source
+from ptfile.sources.base import MemorySource, Source, Window
 from ptfile.sources.folders import Folder
 from ptfile.sources.records import Record
 
-LOOK_INTO = 1 << 20
+SHORT_LOOK, LONG_LOOK = 1 << 16, 1 << 20
+LONGEST_TRIAL = 128 << 20  # of a file that has no signature, but that torch would try as a pickle
 _ARRAY_SIGNS = (b"_rebuild_", b"_reconstruct", b"_frombuffer", b"joblib", b"Storage")
 _TORCH_SIGNS = (b"data.pkl", b"_rebuild_tensor")
 _PICKLE = r"\.(pkl|pickle|joblib|dill)(\.(gz|bz2|xz|zst|lz4|z))?$"
@@ -29,7 +37,7 @@ _RANDOM_STATE = r"rng_state(_[0-9]+)?\.pth|random_states_[0-9]+\.pkl"
 
 
 def by_name(name: str) -> Literal["weights", "bin", "pickle", "foreign", "other"]:
-    """Many programs use .bin, so it promises nothing. "foreign" are other frameworks'."""
+    """Tell what a name promises. "foreign" is another framework's; many programs use "bin"."""
     leaf = _leaf(name)
     if leaf.startswith("._"):  # macOS names it after another file
         return "other"
@@ -44,82 +52,137 @@ def _leaf(name: str) -> str:
     return name.rpartition("/")[2].lower()
 
 
-def format_inside(record: Record) -> Format | None:
-    source = record.as_source()
-    head = source.peek(0, HEAD)
-    format, codec = table.identify(head), compression.codec_of(head)
-    if codec and format and format.role == "wrapper":
-        return table.identify(compression.compressed_head(source, codec, HEAD))
-    return format
-
-
 def foreign_by_name(name: str) -> Format | None:
+    """Find the other framework's format that files of this name have."""
     leaf = re.sub(_FLAX_STEP + "$", ".msgpack", _leaf(name))
     rows = (row for row in table.FOREIGN.values() if leaf.endswith(row.suffixes))
     return None if leaf.startswith("._") else next(rows, None)
 
 
-def foreign_inside(
-    record: Record, found: Format | None, name: str, opening: ReaderContext
-) -> Format | None:
-    """Another framework's format.
+class FileKind:
+    """What `classify` says of a file. All but `format` is read only when it is asked for."""
 
-    `found` is `format_inside`. Where that tells nothing, the name says which content to test for.
+    def __init__(self, source: Source) -> None:
+        self._source, self._head = source, source.peek(0, HEAD)
+        self.format = table.identify(self._head)  # of the content, if the file is compressed
+        self._codec = compression.codec_of(self._head) if self._has_role("wrapper") else None
+        if self._codec:
+            self.format = table.identify(compression.compressed_head(source, self._codec, HEAD))
+
+    def _has_role(self, role: str) -> bool:
+        return self.format is not None and self.format.role == role
+
+    @cached_property
+    def content(self) -> Source:
+        """The file; of a compressed one, only the start, so that a large table is not unpacked."""
+        start = self._codec and compression.compressed_head(self._source, self._codec, SHORT_LOOK)
+        return MemorySource(start) if start else self._source
+
+    @property
+    def is_foreign(self) -> bool:
+        return self.format is not None and self.format.is_foreign
+
+    @property
+    def is_checkpoint(self) -> bool:
+        """Whether its first bytes leave no doubt. A plain pickle may be anything."""
+        return bool(self.format) and not self._has_role("values") and is_checkpoint(self._head)
+
+    @property
+    def may_hide_files(self) -> bool:
+        """Whether it is an archive, or a damaged stream. zlib's two bytes can be chance."""
+        is_damaged = self._codec not in (None, "zlib") and self.content is self._source
+        return is_damaged or self._has_role("wrapper")
+
+    @cached_property
+    def tensors(self) -> Literal["some", "unseen", "none"]:
+        """Whether it has tensors. "unseen" means that its start shows none, but more may follow."""
+        if self.format is None:
+            return "none"
+        if self.format.name not in ("pickle", "legacy", "zip archive") or self.names_arrays():
+            return "some"
+        is_legible = not self._codec
+        if self.format.name == "zip archive":  # a stored torch.save
+            start = self._source.peek(0, 1024)
+            is_legible = start[8:10] == b"\0\0" and b"/data.pkl" in start
+        return "none" if is_legible and self._source.size <= LONG_LOOK else "unseen"
+
+    def names_arrays(self, within: int = LONG_LOOK) -> bool:
+        """Whether its first bytes have the name of something that rebuilds an array."""
+        start = self._source.peek(0, within)
+        return any(sign in start for sign in _ARRAY_SIGNS)
+
+    @cached_property
+    def is_pickle(self) -> bool:
+        """Whether the file itself could be unpickled, even with no signature or another format's."""
+        if self.format and not self.is_foreign:
+            return self.format.name == "pickle"
+        return _try_unpickling(self.content)
+
+
+def classify(record: Record, name: str = "", opening: ReaderContext | None = None) -> FileKind:
+    """Tell a file's format, whether it has tensors, and whether it could be unpickled.
+
+    Some frameworks' formats have no signature. With `opening`, the one that `name` suggests is tried.
     """
-    named = foreign_by_name(name)
-    if named and found is None and named.recognises:
-        found = named if table.module_of(named).recognise(record.as_source(), opening) else None
-    elif named and found and found.name == "zip archive" and named.markers and not named.magic:
-        found = named
-    return found if found and found.is_foreign else None
+    kind = FileKind(source := record.as_source())
+    if opening and (named := foreign_by_name(name)):
+        if kind.format is None and named.recognises:
+            kind.format = named if table.module_of(named).recognise(source, opening) else None
+        elif kind.format is table.BY_NAME["zip archive"] and named.markers and not named.magic:
+            kind.format = named
+    return kind
+
+
+def format_inside(record: Record) -> Format | None:
+    return classify(record).format
+
+
+def _try_unpickling(source: Source) -> bool:
+    """Tell whether unpickling would import anything. Protocols 0 and 1 have no signature."""
+    stream = Stream(Window(source, 0, min(source.size, LONGEST_TRIAL)), DEFAULT_LIMITS)
+    census = Census()
+    try:
+        Machine(stream, Dialect(), budget.new_work(DEFAULT_LIMITS), census).load()
+    except LimitError:
+        return True
+    except Error as error:
+        if isinstance(error, OSError):
+            raise
+        # Any text that begins with "c" seems to name a global.
+        real = [name for name in census.globals if all(map(str.isidentifier, name.split(".")))]
+        return any(map(is_dangerous, real))
+    return bool(census.globals)
 
 
 def could_be_pickle(format: Format | None) -> bool:
-    """Whatever it is read as. A length, or the G of GGUF, may be a pickle's first opcode."""
+    """Whether a file of this format may be a pickle too: a length, or GGUF's G, is an opcode."""
     return format is None or format.name == "safetensors" or format.is_foreign
 
 
 def could_hold_code(source: Source, opening: ReaderContext) -> bool:
-    """For a file with no magic, however it is named: its framework's loader ignores the name."""
+    """Whether a loader that runs code would take this file, however it is named."""
     rows = (row for row in table.FOREIGN.values() if row.holds_code)
     return any(table.module_of(row).recognise(source, opening) for row in rows)
 
 
-def weights_in(folder: Folder | None, name: str) -> Literal["some", "unseen", "none"]:
-    """By the name alone where there is no `folder`, or where a look costs a request or fails."""
+def find_weights(folder: Folder | None, name: str) -> Literal["some", "unseen", "none"]:
+    """Tell whether a file has weights.
+
+    The name decides where there is no `folder`, or where a look costs a request or fails.
+    """
     leaf, named = _leaf(name), by_name(name)
     if re.fullmatch(_RANDOM_STATE, leaf):
         return "none"
-    try:
+    with suppress(Error, OSError):
         if folder and (record := folder.record(name)) and not record.source.remote:
-            if format := format_inside(record):
-                return _weights_seen(record, format)
-            return "some" if named in ("weights", "foreign") else "none"
-    except (Error, OSError):
-        pass
+            kind = classify(record)
+            return "some" if not kind.format and named in ("weights", "foreign") else kind.tensors
     if re.fullmatch(_SETTINGS, leaf) or leaf.startswith("._"):
         return "none"
     return "none" if named == "other" and not leaf.endswith(".npy") else "some"
 
 
-def _weights_seen(record: Record, format: Format) -> Literal["some", "unseen", "none"]:
-    if format.name not in ("pickle", "legacy", "zip archive"):
-        return "some"
-    start = record.as_source().peek(0, LOOK_INTO)
-    if has_arrays(start):
-        return "some"
-    if format.name == "zip archive":
-        is_legible = start[8:10] == b"\0\0" and b"/data.pkl" in start[:1024]  # a stored save
-    else:
-        is_legible = table.identify(start[:HEAD]) == format  # not compressed
-    return "none" if is_legible and record.nbytes <= LOOK_INTO else "unseen"
-
-
-def has_arrays(start: bytes) -> bool:
-    return any(sign in start for sign in _ARRAY_SIGNS)
-
-
-def holds_tensors(start: bytes) -> bool:
+def is_checkpoint(start: bytes) -> bool:
     """Whether a file that begins so is surely a checkpoint, and not just any archive or pickle."""
     format = table.identify(start[:HEAD])
     if format is None or format.is_foreign:

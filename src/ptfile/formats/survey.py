@@ -121,7 +121,7 @@ class FolderSurvey:
         others = [member for member in self.claimed if member.path != chosen.path]
         names = self._distinct(chosen.without_own(self.names), [chosen, *others])
         folder = None if len(names) > MOST_LOOKS else self._folder
-        names = [name for name in names if sniffing.weights_in(folder, name) != "none"]
+        names = [name for name in names if sniffing.find_weights(folder, name) != "none"]
         return [*(name for member in others for name in _weights_of(member)), *names]
 
 
@@ -131,13 +131,13 @@ def _weights_of(member: Member) -> Collection[str]:
 
 
 def passed_over_by_name(names: Collection[str], chosen: Member) -> list[str]:
-    """The same where a look into each file would cost too much."""
+    """List the weights that are no part of `chosen`, where a look into each file costs too much."""
     own = {chosen.path, *chosen.fellows}
     found = []
     for name in chosen.without_own(name for name in names if name not in own):
         if name.endswith(("/.metadata", "/data.pkl")):
             found.append(name.rpartition("/")[0])
-        elif sniffing.weights_in(None, name) != "none":
+        elif sniffing.find_weights(None, name) != "none":
             found.append(name)
     return found
 

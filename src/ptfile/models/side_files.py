@@ -13,7 +13,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
-from ptfile.errors import CorruptError, LimitError, warn
+from ptfile.errors import CorruptError, warn
 from ptfile.formats import members, sniffing
 from ptfile.formats.contract import parent_of
 from ptfile.formats.opener import Opener
@@ -190,7 +190,7 @@ def _inspect(
         return record
     if not folder.is_archive and record.source.name in weights:
         return WEIGHTS
-    return _describe_content(folder, name, record) or record
+    return _describe_content(name, record) or record
 
 
 def _check_link(folder: Folder, name: str, parts: Collection[str], is_asked: bool) -> str:
@@ -209,20 +209,16 @@ def _check_link(folder: Folder, name: str, parts: Collection[str], is_asked: boo
     return "" if is_alike or is_asked else "a link to a file that no loader reads"
 
 
-def _describe_content(folder: Folder, name: str, record: Record) -> str:
+def _describe_content(name: str, record: Record) -> str:
     """Tell a pickle or weights that hide under the name of a side file."""
-    from ptfile.operations.batch.scan_search import is_unmarked_pickle
-
-    if format := sniffing.format_inside(record):
-        if format.name == "npy" and name.endswith(".npy"):  # such as a speaker's embedding
-            return _PICKLE if b"|O" in record.as_source().peek(0, 1 << 16).split(b"\n")[0] else ""
-        seen = sniffing.weights_in(folder, name)
-        is_pickle = seen == "none" or (seen == "unseen" and format.name == "pickle")
-        return _PICKLE if is_pickle else WEIGHTS
-    try:
-        return _PICKLE if is_unmarked_pickle(record.as_source()) else ""
-    except LimitError:
-        return _PICKLE
+    kind = sniffing.classify(record)
+    if kind.format is None:
+        return _PICKLE if kind.is_pickle else ""
+    if kind.format.name == "npy" and name.endswith(".npy"):  # such as a speaker's embedding
+        header = kind.content.peek(0, sniffing.SHORT_LOOK).partition(b"\n")[0]
+        return _PICKLE if b"|O" in header else ""
+    is_pickle = kind.tensors == "none" or (kind.tensors == "unseen" and kind.is_pickle)
+    return _PICKLE if is_pickle else WEIGHTS
 
 
 def _fold_subfolders(found: SideFiles, homes: Collection[str]) -> dict[str, str]:

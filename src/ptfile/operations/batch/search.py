@@ -5,21 +5,35 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 from ptfile.checkpoint import read
-from ptfile.errors import Error, UsageError
-from ptfile.formats import members, sniffing
-from ptfile.formats.contract import HEAD, ReaderContext
+from ptfile.errors import Error, NotACheckpointError, UsageError
+from ptfile.formats import members, table
+from ptfile.formats.contract import ReaderContext
 from ptfile.formats.opener import Opener
+from ptfile.formats.sniffing import (
+    FileKind,
+    by_name,
+    classify,
+    could_hold_code,
+    find_weights,
+    foreign_by_name,
+)
 from ptfile.formats.survey import FolderSurvey
 from ptfile.reports import Problem, problem_of
 from ptfile.sources.folders import Folder
 from ptfile.sources.locations import StorageOptions, child, display_name, is_url, local_path
 from ptfile.text import listing, natural_order
 
+if TYPE_CHECKING:
+    from ptfile.operations.scan import ScanReport
 
-class Candidate(NamedTuple):
+
+@dataclass
+class Candidate:
     """A file under the folder. One that is not `is_loose` is part of a checkpoint of many files."""
 
     folder: Folder
@@ -28,6 +42,23 @@ class Candidate(NamedTuple):
     options: StorageOptions
     is_loose: bool
     opening: ReaderContext
+
+    def classify(self) -> FileKind | None:
+        """Look into the file. None stands for a link that leads nowhere."""
+        record = self.folder.record(self.name)
+        return classify(record, self.name, self.opening) if record else None
+
+    @cached_property
+    def is_foreign(self) -> bool:
+        """Whether it is another framework's, by content: other programs use those suffixes too."""
+        if is_url(self.path) and not foreign_by_name(self.name):
+            return False
+        with suppress(Error, OSError):
+            return (kind := self.classify()) is not None and kind.is_foreign
+        return False
+
+    def is_named_as(self, *kinds: str) -> bool:
+        return by_name(self.name) in kinds
 
 
 class SearchResult(NamedTuple):
@@ -41,7 +72,10 @@ Wanted = Callable[[Candidate], bool]
 
 
 def search(location: str, options: StorageOptions, wanted: Wanted, *, whole: bool) -> SearchResult:
-    """A checkpoint that is made of many files counts once. `whole` asks for the `gaps`."""
+    """Find the files that are `wanted`, and each checkpoint of many files once.
+
+    `whole` asks for the `gaps`.
+    """
     if not is_url(location) and not os.path.isdir(local_path(location)):
         return SearchResult([location], [], {}, [])
     opener = Opener(storage_options=options, tolerant=True)
@@ -61,7 +95,11 @@ def search(location: str, options: StorageOptions, wanted: Wanted, *, whole: boo
             if name not in claimed
         )
         taken = {file.name: file for file in files if wanted(file)}
-        foreign = {name for name, file in taken.items() if _is_foreign(file)}
+        foreign = {
+            name
+            for name, file in taken.items()
+            if file.is_named_as("foreign", "other") and file.is_foreign
+        }
         paths = (*(member.path for member in held.claimed), *taken)
         above = {each for path in paths for each in members.parents_of(path) if each != path}
         for member in held.claimed:
@@ -73,7 +111,7 @@ def search(location: str, options: StorageOptions, wanted: Wanted, *, whole: boo
         gaps = held.gaps(sorted(taken, key=natural_order)) if whole else {}
     finally:
         opener.open_files.close()
-    links, hidden = _not_entered(location)
+    links, hidden = _find_unentered_folders(location)
     skipped = [*links, *sorted(loose - taken.keys(), key=natural_order), *hidden]
     if not (names := sorted({*claimed, *taken, *foreign}, key=natural_order)):
         others = f"; skipped {listing(skipped, 3)}" if skipped else ""
@@ -88,43 +126,25 @@ def search(location: str, options: StorageOptions, wanted: Wanted, *, whole: boo
     )
 
 
-def _is_foreign(file: Candidate) -> bool:
-    return sniffing.by_name(file.name) in ("foreign", "other") and is_foreign_model(file)
-
-
 def is_model(file: Candidate) -> bool:
-    """By its suffix, so that a damaged one is found too; or locally, by a sure signature."""
+    """Take a file by its suffix, so that a damaged one is found too; or locally, by a signature."""
     if not file.is_loose or members.is_litter(file.name):
         return False
-    if sniffing.by_name(file.name) in ("weights", "bin") or is_foreign_model(file):
+    if file.is_named_as("weights", "bin") or file.is_foreign:
         return True
     try:
-        record = None if is_url(file.path) else file.folder.record(file.name)
-        format = sniffing.format_inside(record) if record else None
-        if record is None or format is None or format.role == "values":
-            return False
-        return sniffing.holds_tensors(record.as_source().peek(0, HEAD))
+        kind = None if is_url(file.path) else file.classify()
     except (Error, OSError):
         return False
-
-
-def is_foreign_model(file: Candidate) -> bool:
-    """Another framework's, by its content: other programs use some of their suffixes too."""
-    if is_url(file.path) and not sniffing.foreign_by_name(file.name):
-        return False
-    with suppress(Error, OSError):
-        if record := file.folder.record(file.name):
-            found = sniffing.format_inside(record)
-            return bool(sniffing.foreign_inside(record, found, file.name, file.opening))
-    return False
+    return kind is not None and kind.is_checkpoint
 
 
 def is_model_with_tensors(file: Candidate) -> bool:
-    """Only a file that opens, and proves to have no tensor, is left out."""
+    """Take a model, unless it opens and proves to have no tensor."""
     if not is_model(file):
         return False
-    is_foreign = sniffing.foreign_by_name(file.name)  # as a GGUF vocabulary, it may have none
-    if not is_foreign and sniffing.weights_in(file.folder, file.name) == "some":
+    # Another framework's file may have none, as a GGUF vocabulary has.
+    if not foreign_by_name(file.name) and find_weights(file.folder, file.name) == "some":
         return True
     try:
         with read(file.path, Opener(storage_options=file.options), all_tensors=True) as checkpoint:
@@ -133,8 +153,63 @@ def is_model_with_tensors(file: Candidate) -> bool:
         return True
 
 
-def _not_entered(location: str) -> tuple[list[str], list[str]]:
-    """The subfolders that are symbolic links, and those of git and of caches."""
+def can_be_verified(file: Candidate) -> bool:
+    """Take all that a reader takes. In a store, where each look is a request, the names must do."""
+    if not file.is_loose or members.is_litter(file.name):
+        return False
+    if file.is_named_as("weights", "bin", "pickle") or file.is_foreign:
+        return True
+    if is_url(file.path):
+        return file.name.endswith(".npy")
+    try:
+        kind = file.classify()
+        return bool(kind and kind.format and (not kind.may_hide_files or _holds_anything(file)))
+    except (Error, OSError):
+        return True  # verifying will say why it cannot be read
+
+
+def might_be_unpickled(file: Candidate) -> bool:
+    """Take also pickles with no signature, and those that hide among a checkpoint's own files."""
+    if file.is_loose and (file.is_named_as("weights", "bin", "pickle") or file.is_foreign):
+        return True
+    if not (file.is_loose or _may_be_stray(file.name)):
+        return False
+    try:
+        if (kind := file.classify()) is None:
+            return False
+        if kind.may_hide_files:
+            return file.is_loose and _holds_anything(file)
+        if kind.format and not kind.is_foreign:
+            return file.is_loose or kind.is_pickle
+        return kind.is_pickle or (
+            could_hold_code(kind.content, file.opening) and _scan(file).has_code
+        )
+    except (Error, OSError):
+        return True  # the scan will say why it cannot be read
+
+
+def _may_be_stray(name: str) -> bool:
+    """Whether a file in a checkpoint's folder is, by its name, none of that checkpoint's own."""
+    base = name.rpartition("/")[2]
+    is_own = base.isdecimal() or base.endswith((".distcp", ".metadata", ".debug_pkl"))
+    return not is_own and not any(base in format.markers for format in table.FORMATS)
+
+
+def _holds_anything(archive: Candidate) -> bool:
+    """Whether an archive has a checkpoint, a pickle or damage in it."""
+    report = _scan(archive)
+    is_other = all(problem.kind == NotACheckpointError.__name__ for problem in report.problems)
+    return bool(report.format or report.foreign or report.dangerous) or not is_other
+
+
+def _scan(file: Candidate) -> ScanReport:
+    from ptfile.operations.scan import scan  # which most searches do not need
+
+    return scan(file.path, storage_options=file.options)
+
+
+def _find_unentered_folders(location: str) -> tuple[list[str], list[str]]:
+    """List the subfolders that are symbolic links, and those of git and of caches."""
     links: list[str] = []
     hidden: list[str] = []
     if is_url(location):
