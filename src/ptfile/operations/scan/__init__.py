@@ -16,10 +16,10 @@ from ptfile.operations.scan import places, torch_rules
 from ptfile.operations.scan.allow_lists import AllowFiles, globs_in
 from ptfile.operations.scan.leftovers import search_the_rest
 from ptfile.operations.scan.places import Place
+from ptfile.pickling.harmful import is_dangerous
 from ptfile.pickling.tracing import Tracer
 from ptfile.reports import Problem, Report, problem_of
 from ptfile.sources.locations import AnySource, StorageOptions, display_name
-from ptfile.sources.salvage import without_salvage_advice
 from ptfile.trees.names import Names
 from ptfile.trees.patterns import Globs, Patterns, as_list
 
@@ -118,7 +118,7 @@ def scan(
         except Error as error:
             opener.damage.append(error)
         if not (contents and contents.storages):  # salvage would find no more than this did
-            opener.damage[:] = map(without_salvage_advice, opener.damage)
+            opener.damage[:] = [error._drop_salvage_advice() for error in opener.damage]
         reasons = [str(error) for error in opener.damage]
         unjoined = _unjoined(contents, opener.budget()) if contents else ()
         if contents:
@@ -134,10 +134,10 @@ def scan(
         is_wanted = accepted.match(name) or (takes_script and torch_rules.is_torchscript(name))
         if name in torch_rules.ALLOWED:
             groups["allowed"].append(name)
-        elif name in globs or (is_wanted and not torch_rules.is_dangerous(name)):
+        elif name in globs or (is_wanted and not is_dangerous(name)):
             groups["accepted"].append(name)
         else:
-            groups["dangerous" if torch_rules.is_dangerous(name) else "foreign"].append(name)
+            groups["dangerous" if is_dangerous(name) else "foreign"].append(name)
     suspects, tree = groups["dangerous"] + groups["foreign"], contents.tree if contents else None
     return ScanReport(
         file,

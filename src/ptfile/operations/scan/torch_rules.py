@@ -1,4 +1,4 @@
-"""What torch 2.13 accepts under `weights_only=True`, and which names are known to do harm."""
+"""What torch 2.13 accepts under `weights_only=True`, and which names load code."""
 
 from __future__ import annotations
 
@@ -57,28 +57,6 @@ ALLOWED_OPCODES = frozenset(
     )
 )  # fmt: skip
 
-_HARMFUL_MODULES = frozenset(
-    (
-        "os", "posix", "nt", "sys", "subprocess", "_posixsubprocess", "commands", "popen2", "pty",
-        "shutil", "tempfile", "glob", "fileinput", "socket", "_socket", "ssl", "http", "httplib",
-        "urllib", "urllib2", "requests", "httpx", "aiohttp", "ftplib", "smtplib", "telnetlib",
-        "webbrowser", "runpy", "importlib", "imp", "pkgutil", "zipimport", "pydoc", "ctypes",
-        "cffi", "pickle", "_pickle", "cPickle", "marshal", "shelve", "code", "codeop", "pdb",
-        "bdb", "timeit", "profile", "cProfile", "trace", "pip", "venv", "ensurepip", "distutils",
-        "multiprocessing", "asyncio", "signal", "winreg", "_winapi", "sqlite3",
-    )
-)  # fmt: skip
-_HARMFUL_NAMES = frozenset(
-    (
-        "eval", "exec", "execfile", "compile", "open", "file", "__import__", "breakpoint", "input",
-        "system", "popen", "FileIO", "FileHandler", "__globals__", "__builtins__",
-        "__subclasses__", "FunctionType", "CodeType", "_create_function", "_create_code",
-        "_make_function", "_import_module", "_create_filehandle", "_eval_repr", "runstring",
-        "load", "loads", "save", "loadtxt", "savetxt", "fromfile", "from_file", "memmap",
-        "load_library", "load_inline", "download_url_to_file", "write_text", "write_bytes",
-        "read_text", "read_bytes", "unlink", "ZipFile", "TarFile",
-    )
-)  # fmt: skip
 # By their last part, since these libraries are often carried inside others.
 _CODE_LOADERS = frozenset(
     (
@@ -100,13 +78,6 @@ def loads_code(name: str) -> bool:
 def is_torchscript(name: str) -> bool:
     """Whether it is a class that a TorchScript file's code defines, or a helper of its loader."""
     return name.startswith(("__torch__.", "torch.jit._pickle."))
-
-
-def is_dangerous(name: str) -> bool:
-    """A sorting aid, not a defence: any name outside torch's list makes the scan fail."""
-    first, *middle, last = name.split(".")
-    reaches_shell = not {"os", "sys", "subprocess"}.isdisjoint(middle)
-    return first in _HARMFUL_MODULES or reaches_shell or last in _HARMFUL_NAMES
 
 
 def refusals(contents: Contents, census: Census, file: str, unjoined: Sequence[str]) -> list[str]:
