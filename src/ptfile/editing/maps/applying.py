@@ -87,7 +87,7 @@ class _Mapper:
                 try:
                     self._follow(entries[number - 1], number, made, read)
                 except Error as error:
-                    raise type(error)(f"{self._label(number)}: {error._problem}") from None
+                    raise error._reword(f"{self._label(number)}: {error._problem}") from None
             self._outputs.update(made)
             self._read.update(read)
 
@@ -114,7 +114,7 @@ class _Mapper:
             try:
                 tensors, _ = self._made(entry.recipe, sources.names, self._label(number))
             except Error as error:
-                raise type(error)(f"from {listing(names_read, 3)}: {error._problem}") from None
+                raise error._reword(f"from {listing(names_read, 3)}: {error._problem}") from None
             for name, tensor in zip(_names(entry, use, len(tensors)), tensors, strict=True):
                 if name in made:
                     first = made[name]
@@ -152,7 +152,7 @@ class _Mapper:
             try:
                 tensors = steps.performed(step, tensors, label)
             except Error as error:
-                raise type(error)(f'"{step.verb}": {error._problem}') from None
+                raise error._reword(f'"{step.verb}": {error._problem}') from None
         return tensors, size
 
     def matches_nothing(self) -> UsageError:
