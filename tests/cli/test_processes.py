@@ -227,6 +227,21 @@ def test_a_batch_gives_each_warning_once_on_any_executor():
             assert not any(r.ok for r in ptfile.batch("info", models_that_warn(), processes))
 
 
+@pytest.mark.parametrize("option", ["include", "exclude"])
+def test_a_batch_gives_every_source_all_of_an_iterator(option):
+    files = [put(name, written()) for name in ("a.pt", "b.pt")]
+    wanted = ptfile.hash(files[0], **{option: ["stem.*"]}).digest
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as processes:
+        for executor in (None, processes):
+            reports = ptfile.batch("hash", files, executor, **{option: (g for g in ["stem.*"])})
+            assert [report.digest for report in reports] == [wanted, wanted]
+
+
+def test_a_batch_passes_an_open_file_on_as_it_is():
+    with open(put("log.txt", b"a line")) as file:
+        assert ptfile.batch(lambda _, log: log, ["a.pt"], log=file) == [file]
+
+
 def test_jobs_give_each_warning_once():
     err = run("convert", *models_that_warn(), "--out-dir", "out", "--jobs", 2)[1]
     assert err.count("omits") == 3

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
@@ -49,7 +49,8 @@ def batch(
         sources: The checkpoints.
         executor: Any `concurrent.futures.Executor`; by default all runs here, in order.
         on_result: Called with each result as it finishes.
-        options: Passed on to `operation`.
+        options: Passed on to `operation`. An iterator is made a list, so that each source gets all
+            of it.
 
     Returns:
         Each source's result, in order; a `Failure` for one that raised.
@@ -68,6 +69,7 @@ def batch(
     if isinstance(sources, str | bytes | os.PathLike):
         raise UsageError("sources must be a list of checkpoints, not a single one")
     listed, results = list(sources), {}
+    options = {name: _make_reusable(value) for name, value in options.items()}
 
     def finish(index: int, result: Any) -> None:
         results[index] = result
@@ -78,19 +80,25 @@ def batch(
         for index, source in enumerate(listed):
             finish(index, _attempt(operation, source, options))
     else:
-        with closing(_spread(operation, listed, options, executor)) as finished:
+        with closing(_run_on_executor(operation, listed, options, executor)) as finished:
             for index, result in finished:
                 finish(index, result)
     return [results[index] for index in range(len(listed))]
 
 
-def _spread(
+def _make_reusable(value: object) -> object:
+    """Turn an iterator into a list. A file is an iterator too, but is not given for its lines."""
+    is_file = hasattr(value, "read") or hasattr(value, "write")
+    return list(value) if isinstance(value, Iterator) and not is_file else value
+
+
+def _run_on_executor(
     operation: Callable[..., Any],
     sources: list[AnySource],
     options: dict[str, Any],
     executor: Executor,
 ) -> Generator[tuple[int, Any], None, None]:
-    """Each source's position and result, as they finish."""
+    """Run the operation on the executor, and yield each source's position and result when done."""
     futures: dict[Future[Outcome], int] = {}
     # Not `as_completed`, which waits for ever for a future that a shutdown has cancelled.
     done: SimpleQueue[Future[Outcome]] = SimpleQueue()
@@ -98,7 +106,7 @@ def _spread(
         for index, source in enumerate(sources):
             try:
                 future = executor.submit(
-                    _task, operation, source, options, worker_warnings.this_process()
+                    _run_in_worker, operation, source, options, worker_warnings.this_process()
                 )
             except BrokenExecutor as error:
                 yield index, _failure(source, error)
@@ -117,7 +125,7 @@ def _spread(
             future.cancel()
 
 
-def _task(
+def _run_in_worker(
     operation: Callable[..., Any], source: AnySource, options: dict[str, Any], asker: object
 ) -> Outcome:
     issued: list[Warning] = []
