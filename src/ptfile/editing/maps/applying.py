@@ -84,7 +84,7 @@ class _Mapper:
                 try:
                     self._follow(entries[number - 1], number, made, read)
                 except Error as error:
-                    raise _within(self._label(number), error) from None
+                    raise error._reword(f"{self._label(number)}: {error._problem}") from None
             self._outputs.update(made)
             self._read.update(read)
 
@@ -111,7 +111,7 @@ class _Mapper:
             try:
                 tensors, _ = self._make(entry.recipe, sources.names, self._label(number))
             except Error as error:
-                raise _within(f"from {listing(names_read, 3)}", error) from None
+                raise error._reword(f"from {listing(names_read, 3)}: {error._problem}") from None
             for name, tensor in zip(_names(entry, use, len(tensors)), tensors, strict=True):
                 if name in made:
                     first = made[name]
@@ -149,7 +149,7 @@ class _Mapper:
             try:
                 tensors = _perform(step, tensors, label)
             except Error as error:
-                raise _within(f'"{step.verb}"', error) from None
+                raise error._reword(f'"{step.verb}": {error._problem}') from None
         return tensors, size
 
     def matches_nothing(self) -> UsageError:
@@ -240,7 +240,3 @@ def _perform(step: Step, inputs: list[_Values], label: str) -> list[_Values]:
         if tensor.dtype is not (wanted := widest if is_alike else dtype):
             tensors[at] = lazy.cast(tensor, wanted)
     return [_Values(steps.performed(step, tensors, label)[0], inputs[0].dtype)]
-
-
-def _within(place: str, error: Error) -> Error:
-    return type(error)(f"{place}: {error._problem}", advice=error._advice)
