@@ -129,8 +129,8 @@ def test_what_cannot_be_merged_is_refused(message, sources, options, tmp_path):
 
 def test_a_sum_too_large_for_its_type_is_told():
     large = {"w": torch.full((2,), 6e4, dtype=torch.float16)}
-    with pytest.warns(ptfile.FileWarning, match="w: some values are too large for float16"):
-        ptfile.merge([large, large], "out.pt", [1, 1])
+    report = ptfile.merge([large, large], "out.pt", [1, 1])
+    assert [(change.kind, change.name) for change in report.changes] == [("overflow", "w")]
 
 
 @pytest.mark.parametrize("value", [-np.inf, np.finfo("f4").min])

@@ -20,6 +20,7 @@ from tests.support import ROOT
 PAGES = [
     ROOT / "README.md",
     ROOT / "CONTRIBUTING.md",
+    ROOT / "CHANGELOG.md",
     ROOT / "SECURITY.md",
     *sorted(ROOT.glob("docs/*.md")),
 ]

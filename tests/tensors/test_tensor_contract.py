@@ -177,7 +177,7 @@ def hooks():
     """The private methods of `Tensor`, except the helpers that no kind overrides."""
     methods = {name for name, value in vars(Tensor).items() if inspect.isfunction(value)}
     helpers = {"_blame", "_component", "_fetch", "_lacks", "_mark"}
-    return {name for name in methods if re.match("_[a-z]", name)} - helpers - {"_unrounded"}
+    return {name for name in methods if re.match("_[a-z]", name)} - helpers
 
 
 def test_the_table_of_hooks_names_every_hook_once():

@@ -72,7 +72,7 @@ def show_written(report: ConvertReport, has_plan: bool = True) -> None:
     _show_side_files(report.changes)
     for problem in report.problems:
         if not problem.tensors:
-            terminal.note(f"damage: {problem.message.partition('; fetch')[0]}", "yellow")
+            terminal.note(f"damage: {problem.without_advice}", "yellow")
     for name in report.lost:
         terminal.note(f"lost: {name}", "red")
     if report.model_key:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ptfile.editing.draft import Draft, Entry
@@ -37,9 +37,9 @@ class Rounding:
         self._casts.append((name or tensor._name, entry, counts))
         return tensor._with_values(lambda values: CastTensor(values, dtype, counts.__setitem__))
 
-    def list_losses(self) -> list[Change]:
+    def list_losses(self, unwritten: Container[str] = ()) -> list[Change]:
         """List what has not fitted in the values that were read so far."""
-        lossy = [cast for cast in self._casts if cast[2]]
+        lossy = [cast for cast in self._casts if cast[2] and cast[0] not in unwritten]
         return [
             Change(kind, name, detail.format(count, entry.dtype))
             for index, (kind, detail) in enumerate(_LOSSES)

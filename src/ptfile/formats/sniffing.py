@@ -133,10 +133,6 @@ def classify(record: Record, name: str = "", opening: ReaderContext | None = Non
     return kind
 
 
-def format_inside(record: Record) -> Format | None:
-    return classify(record).format
-
-
 def _try_unpickling(source: Source) -> bool:
     """Tell whether unpickling would import anything. Protocols 0 and 1 have no signature."""
     stream = Stream(Window(source, 0, min(source.size, LONGEST_TRIAL)), DEFAULT_LIMITS)

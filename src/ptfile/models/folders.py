@@ -95,7 +95,7 @@ def config_has(folder: Folder, keys: Collection[str], opener: Opener) -> bool:
 
 
 def _archive_in(source: Source, opener: Opener) -> Archive | None:
-    format = sniffing.format_inside(whole_file(source, ""))
+    format = sniffing.classify(whole_file(source, "")).format
     return opener.archive_in(source) if format and format.name in _ARCHIVES else None
 
 

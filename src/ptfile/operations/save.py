@@ -116,7 +116,7 @@ def save(
         raise error._at(file=file) from None
     _warn_of_losses(draft.changes + planned.changes, planned, file)
     if metadata is None:
-        replaced = provenance.metadata_keys_at((path for path, _ in planned.files), limits)
+        replaced = provenance.read_metadata_keys((path for path, _ in planned.files), limits)
         # A name in the tree is written as a tensor, or noted anew as a dropped tie.
         names = finished.tree if replaced and isinstance(finished.tree, Mapping) else ()
         if lost := sorted(replaced.difference(finished.metadata, names)):
@@ -135,11 +135,11 @@ def save(
 def _find_origin(tree: object, target: WriteOptions, limits: Limits) -> SourceInfo | None:
     """Find the file whose container or metadata is carried over."""
     if isinstance(tree, Checkpoint):
-        return provenance.home_of_checkpoint(tree)
+        return provenance.describe_source(tree)
     if follows_source(target):
-        found = provenance.container_home(tree, target.target, limits)
+        found = provenance.find_container_source(tree, target.target, limits)
         return found and found._replace(metadata={})
-    return provenance.inherited_metadata(tree, limits) if target.capabilities.metadata else None
+    return provenance.find_metadata_source(tree, limits) if target.capabilities.metadata else None
 
 
 def _is_bare(tensor: object) -> bool:

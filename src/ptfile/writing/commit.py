@@ -28,7 +28,7 @@ from ptfile.sources.output import Output, target_exists
 from ptfile.sources.places import exists, names_in, open_output, remove, small_file
 from ptfile.text import counted, listing
 from ptfile.wording import option
-from ptfile.writing.provenance import home_at
+from ptfile.writing.provenance import identify_file
 from ptfile.writing.target import WriteOptions
 
 _INDEX = ".index.json"
@@ -59,7 +59,7 @@ def check_place(files: Sequence[File], request: WriteOptions) -> None:
             refuse_existing(file.target, options)
         if not request.shard_bytes:
             _refuse_to_shadow(request.folder, request.capabilities.file_name, options)
-    old = home_at(request.target) if request.is_format_implied else None
+    old = identify_file(request.target) if request.is_format_implied else None
     if old and old.format in FOREIGN and request.format.name == "zip":
         raise UsageError(
             f"a torch zip would replace this {old.format} file, which ptfile does not write; if "

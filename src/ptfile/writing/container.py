@@ -11,7 +11,7 @@ from ptfile.sources.locations import display_name
 from ptfile.tensors.source_info import SourceInfo
 from ptfile.wording import option
 from ptfile.writing.plan import Plan
-from ptfile.writing.provenance import home_at
+from ptfile.writing.provenance import identify_file
 from ptfile.writing.suffixes import PICKLE_SUFFIXES, suffix_of
 from ptfile.writing.target import WriteOptions
 
@@ -65,7 +65,7 @@ def plan_in_container(
 
 def needs_own_suffix(source: str) -> bool:
     """Whether an output that is named .pt would lose this source's container."""
-    home = home_at(source)
-    if home is None and not os.path.isdir(source):
+    origin = identify_file(source)
+    if origin is None and not os.path.isdir(source):
         return suffix_of(display_name(source)) in PICKLE_SUFFIXES
-    return home is not None and home.format in ("legacy", "pickle")
+    return origin is not None and origin.format in ("legacy", "pickle")

@@ -1,4 +1,4 @@
-"""What `save` carries over from the file that a tree came from, and what was edited since."""
+"""Finds the file that a tree came from, whose container and metadata `save` carries over."""
 
 from __future__ import annotations
 
@@ -35,31 +35,31 @@ _ADVICE = "a checkpoint is saved as its tensors alone; save checkpoint.tree to w
 _USUAL_METADATA = {("format", "pt")}
 
 
-def home_of_checkpoint(checkpoint: Checkpoint) -> SourceInfo:
-    """Another framework's metadata describes its own file, and is not carried over."""
+def describe_source(checkpoint: Checkpoint) -> SourceInfo:
+    """Describe a checkpoint. Another framework's metadata is about its own file, and is left out."""
     own = {} if checkpoint._contents.is_foreign else dict(checkpoint.metadata)
-    home = _home_in(checkpoint._contents._replace(metadata=own), checkpoint._file)
-    return home._replace(is_part=checkpoint._key is not None)
+    origin = _describe_contents(checkpoint._contents._replace(metadata=own), checkpoint._file)
+    return origin._replace(is_part=checkpoint._key is not None)
 
 
-def home_to_remember(checkpoint: Checkpoint) -> SourceInfo | None:
-    """For `load`: the source, if `save` has something to carry over from it."""
+def describe_unusual_source(checkpoint: Checkpoint) -> SourceInfo | None:
+    """Describe a source of `load`, if `save` has something to carry over from it."""
     is_usual = checkpoint.format in ("zip", "safetensors", "npz", "huggingface")
     if checkpoint._contents.is_foreign or (
         is_usual and checkpoint.metadata.items() <= _USUAL_METADATA
     ):
         return None
-    return home_of_checkpoint(checkpoint)
+    return describe_source(checkpoint)
 
 
-def _home_in(contents: Contents, file: str) -> SourceInfo:
+def _describe_contents(contents: Contents, file: str) -> SourceInfo:
     names = contents.tree if isinstance(contents.tree, dict) else {}
     aliases = {key for key, value in contents.metadata.items() if value in names}
     return SourceInfo(file, contents.format, contents.wrappers, contents.metadata, aliases)
 
 
-def home_at(location: object) -> SourceInfo | None:
-    """The container of a local file, as far as its first bytes tell."""
+def identify_file(location: object) -> SourceInfo | None:
+    """Tell the container of a local file, as far as its first bytes tell."""
     path = _local_file(location)
     format = _format_of(path)
     if format == "zip archive" and suffix_of(path) == ".pt2":
@@ -67,34 +67,36 @@ def home_at(location: object) -> SourceInfo | None:
     return SourceInfo(path, format) if format else None
 
 
-def container_home(tree: object, target: Location, limits: Limits) -> SourceInfo | None:
-    """The one file that the tree came from. Failing that, it is taken for the target's, edited."""
+def find_container_source(tree: object, target: Location, limits: Limits) -> SourceInfo | None:
+    """Find the one file that a tree came from. Failing that, take it for an edit of the target."""
     if isinstance(tree, Checkpoint):
-        return home_of_checkpoint(tree)
+        return describe_source(tree)
     graph = Graph(tree, limits)
     # A nested checkpoint has a name of its own, which is no file's.
-    lazy = filter(None, map(home_at, {source.name for source in _sources(graph)}))
-    homes = {(home.file, home.format): home for home in (*lazy, *_loaded_homes(graph))}
-    home = homes.popitem()[1] if len(homes) == 1 else None
-    return home if home and suffix_of(home.file) else home_at(target) or home
+    lazy = filter(None, map(identify_file, {source.name for source in _list_files(graph)}))
+    origins = {
+        (origin.file, origin.format): origin for origin in (*lazy, *_list_sources_of_arrays(graph))
+    }
+    origin = origins.popitem()[1] if len(origins) == 1 else None
+    return origin if origin and suffix_of(origin.file) else identify_file(target) or origin
 
 
-def inherited_metadata(tree: object, limits: Limits) -> SourceInfo | None:
-    """The source of the tree's tensors that has metadata, unless several disagree."""
+def find_metadata_source(tree: object, limits: Limits) -> SourceInfo | None:
+    """Find the source of the tree's tensors that has metadata, unless several disagree."""
     graph = Graph(tree, limits)
-    lazy = (_safetensors_home(source, limits) for source in _sources(graph))
-    homes = [
-        home
-        for home in (*_loaded_homes(graph), *lazy)
-        if home and not home.metadata.items() <= _USUAL_METADATA
+    lazy = (_describe_safetensors(source, limits) for source in _list_files(graph))
+    origins = [
+        origin
+        for origin in (*_list_sources_of_arrays(graph), *lazy)
+        if origin and not origin.metadata.items() <= _USUAL_METADATA
     ]
-    if not homes or any(home.metadata != homes[0].metadata for home in homes):
+    if not origins or any(origin.metadata != origins[0].metadata for origin in origins):
         return None
-    return homes[0]._replace(aliases={alias for home in homes for alias in home.aliases})
+    return origins[0]._replace(aliases={alias for origin in origins for alias in origin.aliases})
 
 
-def metadata_keys_at(targets: Iterable[Location], limits: Limits) -> set[str]:
-    """Those of the local safetensors files that are about to be replaced."""
+def read_metadata_keys(targets: Iterable[Location], limits: Limits) -> set[str]:
+    """Read the metadata keys of the local safetensors files that are about to be replaced."""
     keys: set[str] = set()
     for path in map(_local_file, targets):
         if _format_of(path) == "safetensors":
@@ -104,20 +106,22 @@ def metadata_keys_at(targets: Iterable[Location], limits: Limits) -> set[str]:
     return keys
 
 
-def _loaded_homes(graph: Graph) -> Iterable[SourceInfo]:
-    return {id(home): home for home in map(source_of_array, graph.values.values()) if home}.values()
+def _list_sources_of_arrays(graph: Graph) -> Iterable[SourceInfo]:
+    return {
+        id(origin): origin for origin in map(source_of_array, graph.values.values()) if origin
+    }.values()
 
 
-def _sources(graph: Graph) -> set[Source]:
+def _list_files(graph: Graph) -> set[Source]:
     return {r.source for t in graph.tensors.values() for r in t._records(opened_only=True)}
 
 
-def _safetensors_home(source: Source, limits: Limits) -> SourceInfo | None:
-    """Read from the file that the tensors hold open, whatever has its path by now."""
+def _describe_safetensors(source: Source, limits: Limits) -> SourceInfo | None:
+    """Describe the file that the tensors hold open, whatever has its path by now."""
     opener = Opener(limits=limits, tolerant=True)
     with suppress(Error), closing(opener.open_files):
         if table.identify(source.peek(0, HEAD)) is table.BY_NAME["safetensors"]:
-            return _home_in(opener.unwrap(source), source.name)
+            return _describe_contents(opener.unwrap(source), source.name)
     return None
 
 
@@ -137,7 +141,7 @@ def _format_of(path: str) -> str:
 
 
 def current_tensors(checkpoint: Checkpoint, target: Location, *, keep: bool) -> dict[str, Any]:
-    """The mapping as its tree now is. It has no room for other values, so those may not differ."""
+    """Name the tensors of a checkpoint's tree as it is now, and refuse to lose its other edits."""
     pairs = () if checkpoint._contents.is_foreign else checkpoint.metadata.items()
     if not all(isinstance(text, str) for pair in pairs for text in pair):
         raise UsageError("checkpoint.metadata must map strings to strings")
@@ -167,7 +171,7 @@ def is_own_source(checkpoint: Checkpoint, target: Location) -> bool:
 
 
 def _is_edited(checkpoint: Checkpoint) -> bool | None:
-    """None if the source cannot be read again to tell."""
+    """Compare a tree with its file. Return None if that cannot be read again."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FileWarning)
@@ -191,7 +195,7 @@ def _read_again(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _structure(tree: object) -> bytearray:
-    """All of a tree but its tensors, in a form that can be compared."""
+    """Spell all of a tree but its tensors, in a form that can be compared."""
 
     def without_tensors(value: object) -> Reduction:
         if isinstance(value, Tensor) or kind_of(value) == LEAF:

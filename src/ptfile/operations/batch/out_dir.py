@@ -30,7 +30,7 @@ from ptfile.sources.places import is_stream
 from ptfile.text import quoted
 from ptfile.wording import option
 from ptfile.writing.container import needs_own_suffix
-from ptfile.writing.provenance import home_at
+from ptfile.writing.provenance import identify_file
 from ptfile.writing.suffixes import PICKLE_SUFFIXES, suffix_of
 
 _PLANNING: dict[str, Any] = {"dry_run": True, "force": True}
@@ -106,8 +106,8 @@ def _is_foreign(source: str) -> bool:
     """People also call torch checkpoints .t7 and .h5, so a local file's content has the last word."""
     if not re.search(_FOREIGN_SUFFIX, display_name(source)):
         return False
-    home = home_at(source)
-    return home is None or home.format in FOREIGN or source.endswith(".keras")
+    origin = identify_file(source)
+    return origin is None or origin.format in FOREIGN or source.endswith(".keras")
 
 
 class Assignment(tuple[Any, ...]):

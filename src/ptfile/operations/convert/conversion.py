@@ -29,7 +29,7 @@ from ptfile.writing import commit
 from ptfile.writing.container import plan_in_container
 from ptfile.writing.model_folder import ModelFolderWriter, side_files_of
 from ptfile.writing.plan import plan
-from ptfile.writing.provenance import home_of_checkpoint
+from ptfile.writing.provenance import describe_source
 from ptfile.writing.target import WriteOptions, parse_write_options
 
 
@@ -65,25 +65,29 @@ def _draft_parts(
         side_files.warn_of_unread([] if model.is_open else passed_over, model.file)
     else:
         opened = {"": model.open("")}
-        home, is_folder = opened[""][1], target.folder is not None
-        found, name = side_files_of(home, target.copy) if is_folder else (SideFiles({}, {}), "")
-        weights, passed_over, opener = {"": name}, list(home._contents.passed_over), home._opener
+        original, is_folder = opened[""][1], target.folder is not None
+        found, name = side_files_of(original, target.copy) if is_folder else (SideFiles({}, {}), "")
+        weights, passed_over, opener = (
+            {"": name},
+            list(original._contents.passed_over),
+            original._opener,
+        )
     folder = ModelFolderWriter(target, found, opener, existing, passed_over, has_parts=bool(parts))
-    for part, (checkpoint, home) in opened.items():
+    for part, (checkpoint, original) in opened.items():
         context = EditContext(
             checkpoint._file,
             checkpoint._limits,
             target.objects,
             held,
             source=checkpoint,
-            opened=home,
-            origin=home_of_checkpoint(checkpoint),
+            opened=original,
+            origin=describe_source(checkpoint),
             part=part,
             model=model,
             matches=matches,
         )
         config = {} if target.folder is None else context.config
-        folder.warn_of_stray_config(home._file, config)
+        folder.warn_of_stray_config(original._file, config)
         context.target = folder.request_for(part, weights[part], config)
         drafts.append(pipeline.apply(checkpoint.tree, context))
     matches.check()

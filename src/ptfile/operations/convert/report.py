@@ -128,7 +128,7 @@ def _list_changes(part: PlannedPart) -> list[Change]:
     for device, count in Counter(entry.leaf.device for entry in draft.entries.values()).items():
         if device not in ("cpu", "meta"):
             changes.append(Change("device", device, f"{count:,} tagged {device} became cpu"))
-    changes += part.rounding.list_losses()
+    changes += part.rounding.list_losses(part.plan.dropped)
     folder = draft.context.part
     return [replace(c, name=within(folder, c.name)) for c in changes] if folder else changes
 

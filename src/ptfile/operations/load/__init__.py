@@ -25,7 +25,7 @@ from ptfile.trees.loading import Loading
 from ptfile.trees.names import Names
 from ptfile.trees.patterns import Globs, Rules
 from ptfile.trees.selection import Key
-from ptfile.writing.provenance import home_to_remember
+from ptfile.writing.provenance import describe_unusual_source
 
 Framework = Literal["numpy", "torch", "jax", "mlx"]
 
@@ -146,7 +146,9 @@ def load(
             loading.run(threads, progress)
             result = _hand_over(loading, framework, checkpoint)
         else:
-            result = on_device(graph, device, home_to_remember(checkpoint), threads, progress)
+            result = on_device(
+                graph, device, describe_unusual_source(checkpoint), threads, progress
+            )
         if rounding:
             rounding.warn_of_losses(checkpoint._file)
         return result
@@ -187,12 +189,12 @@ def _hand_over(loading: Loading, framework: str, checkpoint: Checkpoint) -> Any:
 
         return as_copies(loading.graph, loading.arrays, framework, checkpoint._file)
     with collector.Paused():
-        home = home_to_remember(checkpoint)
+        origin = describe_unusual_source(checkpoint)
         if framework == "numpy":
-            return loading.as_numpy(home)
+            return loading.as_numpy(origin)
         from ptfile.operations.load.frameworks import LoadedTensors, as_torch
 
-        return as_torch(loading.graph, LoadedTensors(loading.arrays), home)
+        return as_torch(loading.graph, LoadedTensors(loading.arrays), origin)
 
 
 def _name_error(error: Error, checkpoint: Checkpoint) -> Error:

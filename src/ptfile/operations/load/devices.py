@@ -49,13 +49,13 @@ def checked_device(device: object, framework: str) -> Any:
 def on_device(
     graph: Graph,
     device: Any,
-    home: SourceInfo | None,
+    origin: SourceInfo | None,
     threads: int | None,
     progress: Progress | None,
 ) -> Any:
     maker = _DeviceTensors(graph.tensors.values(), device)
     fill(maker.targets, read_in_part(maker.targets), threads, progress)
-    return as_torch(graph, maker, home)
+    return as_torch(graph, maker, origin)
 
 
 class _DeviceTensors(TorchTensors):

@@ -18,7 +18,7 @@ from ptfile.text import listing
 from ptfile.trees.copying import copied
 from ptfile.trees.graph import Graph
 from ptfile.trees.names import Names
-from ptfile.writing.provenance import home_of_checkpoint
+from ptfile.writing.provenance import describe_source
 
 
 def edit_tree(
@@ -29,7 +29,7 @@ def edit_tree(
     objects = "plain" if is_mapped else "load"  # a map leaves no object
     context = EditContext(file, checkpoint._limits, objects, held)
     context.source = context.opened = checkpoint
-    context.origin = home_of_checkpoint(checkpoint)
+    context.origin = describe_source(checkpoint)
     draft = pipeline.apply(checkpoint.tree, context)
     context.matches.check()
     tree, _, rounding = finish(draft)

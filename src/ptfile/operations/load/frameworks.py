@@ -30,14 +30,14 @@ _NARROWED = {
 }
 
 
-def as_torch(graph: Graph, maker: TorchTensors, home: SourceInfo | None) -> Any:
+def as_torch(graph: Graph, maker: TorchTensors, origin: SourceInfo | None) -> Any:
     made = {number: _converted(maker.tensor, t) for number, t in graph.tensors.items()}
     tree = graph.replace(made | _torch_values(maker.torch, graph), keys_too=True)
     for number, tensor in graph.tensors.items():
         if tensor._form.state is not None:
             _hang(made[number], tensor.attributes)
-        if home:
-            source_info.remember(made[number], home)
+        if origin:
+            source_info.remember(made[number], origin)
     return tree
 
 
