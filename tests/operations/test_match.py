@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import ptfile
-from ptfile.operations.match import trials
+from ptfile.operations.match import sampling
 from tests.support import run
 
 WIDTH, HEADS, LAYERS = 32, 4, 3
@@ -183,7 +183,7 @@ def assert_holds(path, expected):
 def test_a_learnt_map_converts_another_checkpoint(name, is_fresh, monkeypatch):
     make, port, most_rules = PORTS[name]
     if is_fresh:  # which also samples by single reads
-        monkeypatch.setattr(trials, "SMALL", 0)
+        monkeypatch.setattr(sampling, "SMALL", 0)
     store(make(0, is_fresh), "a.pt"), store(port(make(0, is_fresh)), "b.pt")
     store(make(1), "tuned.pt")
     report = ptfile.match("a.pt", "b.pt", write="map.json")

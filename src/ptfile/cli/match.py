@@ -1,4 +1,4 @@
-"""`ptfile match`."""
+"""`ptfile match`: prints the rules, what they leave unexplained, and the command that uses them."""
 
 from __future__ import annotations
 
@@ -14,8 +14,9 @@ from ptfile.cli import hints, options, terminal
 from ptfile.cli.arguments import source_of
 from ptfile.errors import UsageError
 from ptfile.operations.match import MatchReport, Origin, match
-from ptfile.operations.match.naming import skeleton
-from ptfile.operations.match.rules import percent
+from ptfile.operations.match.name_similarity import mask_numbers
+from ptfile.operations.match.report import is_stray_scalar
+from ptfile.operations.match.rules import format_percent
 from ptfile.text import counted, listing
 from ptfile.writing.suffixes import suffix_of
 
@@ -61,19 +62,22 @@ def command(a: str, b: str, join: bool, as_json: bool, **rest: Any) -> int:
     if as_json:
         terminal.print_json(report.to_dict())
     else:
-        _show(report)
+        _show_report(report)
         _advise(report, [a if join else report.file, *["--join"] * join], rest)
     return terminal.FINE if report.ok else terminal.FINDING
 
 
-def _show(report: MatchReport) -> None:
-    _section(report, "mismatched", "shapes differ", "red")
+def _show_report(report: MatchReport) -> None:
+    """Print the rules, the tensors that need a look, and how much of B is explained."""
+    _show_findings(report, "mismatched", "shapes differ", "red")
     for rule in report.rules[: 5 * MOST_LINES]:
         terminal.say(str(rule))
     if more := report.rules[5 * MOST_LINES :]:
         terminal.say(f"... and {counted(len(more), 'more rule')}; --json has them all")
-    _section(report, "ambiguous", "ambiguous, so check these before you rely on the map", "yellow")
-    _section(report, "unexplained", "unexplained", "red")
+    _show_findings(
+        report, "ambiguous", "ambiguous, so check these before you rely on the map", "yellow"
+    )
+    _show_findings(report, "unexplained", "unexplained", "red")
     if report.unused:
         terminal.say(f"{len(report.unused):,} of A's not used: {listing(report.unused)}", "dim")
     explained = len(report.tensors) - len(report.unexplained)
@@ -81,12 +85,13 @@ def _show(report: MatchReport) -> None:
     terminal.say(f"{explained:,} of B's {total} explained by {report.by}", "bold")
 
 
-def _section(report: MatchReport, status: str, title: str, colour: str) -> None:
-    """Of tensors that differ only in their numbers, the one with the largest error stands for all."""
+def _show_findings(report: MatchReport, status: str, title: str, colour: str) -> None:
+    """Print the tensors of one status. Of like layers, the largest error stands for all."""
     kinds: dict[object, list[Origin]] = {}
     for origin in (origin for origin in report.tensors if origin.status == status):
-        is_trifle = prod(origin.shapes[-1]) == 1 and not origin.sources  # a graph's constant
-        kind = None if is_trifle else (skeleton(origin.name), bool(origin.sources))
+        kind = (
+            None if is_stray_scalar(origin) else (mask_numbers(origin.name), bool(origin.sources))
+        )
         kinds.setdefault(kind, []).append(origin)
     if kinds:
         terminal.say(f"{title}:", colour)
@@ -94,12 +99,13 @@ def _section(report: MatchReport, status: str, title: str, colour: str) -> None:
         origin = max(alike, key=lambda each: each.error or 0)
         more = f" (and {len(alike) - 1:,} like it)" if alike[1:] else ""
         shape = terminal.shape_text(origin.shapes[-1])
-        terminal.say(f"  {origin.name} {shape}{''.join(_details(origin))}{more}")
+        terminal.say(f"  {origin.name} {shape}{''.join(_describe_origin(origin))}{more}")
     if len(kinds) > MOST_LINES:
         terminal.say(f"  ... and {len(kinds) - MOST_LINES:,} more; --json has them all")
 
 
-def _details(origin: Origin) -> Iterator[str]:
+def _describe_origin(origin: Origin) -> Iterator[str]:
+    """Yield the clauses that say what is wrong with a tensor's origin."""
     source = listing(origin.sources, 3)
     if origin.status == "mismatched":
         is_alike = len(set(origin.shapes)) == 1
@@ -108,20 +114,20 @@ def _details(origin: Origin) -> Iterator[str]:
     elif origin.status == "ambiguous":
         yield f": taken from {source}"
     elif origin.sources:
-        yield f": nearest is {source}, which differs by {percent(origin.error or 0)}"
+        yield f": nearest is {source}, which differs by {format_percent(origin.error or 0)}"
     if origin.rivals:
         yield f"; it could be {listing(origin.rivals, 3)}"
 
 
 def _advise(report: MatchReport, source: list[str], given: dict[str, Any]) -> None:
+    """Print the options that may explain more, and the `convert` command that applies the map."""
     sizes = {origin.name: prod(origin.shapes[-1]) for origin in report.tensors}
-    if report.by == "values" and 2 * sum(sizes[n] for n in report.unexplained) > sum(
-        sizes.values()
-    ):
+    unexplained = [sizes[name] for name in report.unexplained]
+    if report.by == "values" and 2 * sum(unexplained) > sum(sizes.values()):
         terminal.say("if B has other values, as a fresh or retrained model does, try --by names")
     if any(origin.rivals and origin.status == "unexplained" for origin in report.tensors):
         terminal.say("if A holds several models, pick one with --key-a or --exclude")
-    if report.rules and 0 < max((sizes[name] for name in report.unexplained), default=0) <= TINY:
+    if report.rules and 0 < max(unexplained, default=0) <= TINY:
         terminal.say("all that is unexplained is tiny, as a graph's constants are; see --exclude")
     if not report.rules:
         return

@@ -1,10 +1,15 @@
-"""`match`: how each tensor of B is made from A's, and the map that does it."""
+"""`match`: finds how each tensor of B is made from A's, and writes the map that does it.
+
+Throughout this package, a source is a tensor of A (the old side) and a target is a tensor of B
+(the new side). A `Derivation` says how a target is made, and is a candidate until it is accepted.
+`by_values` or `by_names` finds the derivations, `map_entries` folds them into a map, and `rules`
+puts that map into words.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Literal, TypeAlias, get_args
+from typing import get_args
 
 from ptfile.checkpoint import Checkpoint
 from ptfile.editing.maps.document import Document, as_text
@@ -12,12 +17,12 @@ from ptfile.editing.maps.templates import literal
 from ptfile.errors import UsageError, check_choice
 from ptfile.limits import Limits
 from ptfile.opening.inputs import Input, both_opened
-from ptfile.operations.match import patterns, recipes
-from ptfile.operations.match.by_names import ByNames
-from ptfile.operations.match.by_values import ByValues
-from ptfile.operations.match.rules import Rule, rules
-from ptfile.operations.match.ways import Finding, Status, Tensors
-from ptfile.reports import Report
+from ptfile.operations.match import map_entries
+from ptfile.operations.match.by_names import NameMatcher
+from ptfile.operations.match.by_values import ValueMatcher
+from ptfile.operations.match.derivations import Derivation, Explanation, Tensors
+from ptfile.operations.match.report import By, MatchReport, Origin
+from ptfile.operations.match.rules import Rule, build_rules
 from ptfile.sources.jobs import Progress, thread_count
 from ptfile.sources.locations import Location, StorageOptions
 from ptfile.sources.places import write_small_file
@@ -30,45 +35,6 @@ from ptfile.writing import commit
 from ptfile.writing.provenance import is_own_source
 
 __all__ = ["MatchReport", "Origin", "Rule", "match"]
-By: TypeAlias = Literal["values", "names"]
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Where one tensor of B comes from.
-
-    `status` is "exact", "lossy" or, by names, "named". One that is "ambiguous" could as well come
-    from `rivals`, in which a remark has brackets. One that is "unexplained", or by names "mismatched" in shape, is not made: its
-    `sources` are only the nearest. `error` is the norm of the difference over that of B's tensor.
-    """
-
-    name: str
-    status: Status
-    sources: tuple[str, ...]
-    shapes: tuple[tuple[int, ...], ...]  # of the sources, and last its own
-    error: float | None
-    rivals: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class MatchReport(Report):
-    """`ok` if all of B is explained. `unused` are A's tensors that no rule reads."""
-
-    other: str
-    by: By
-    rules: tuple[Rule, ...]
-    tensors: tuple[Origin, ...]
-    unexplained: tuple[str, ...]
-    unused: tuple[str, ...]
-
-    @property
-    def ok(self) -> bool:
-        return not self.unexplained
-
-    def _repr_html_(self) -> str:
-        from ptfile.operations.match.page import as_html
-
-        return as_html(self)
 
 
 def match(
@@ -134,39 +100,40 @@ def match(
         if write is not None and any(is_own_source(side, write) for side in (first, second)):
             raise UsageError(f"{option('write')} names a source, which the map would replace")
         filters = Filters(include, exclude)
-        old, new = (_chosen(side, filters, by) for side in (first, second))
+        old, new = (_select_tensors(side, filters, by) for side in (first, second))
         filters.check_all_matched([*first, *second], first._file)
         if by == "names":
-            found = ByNames(old, new).findings()
+            found = NameMatcher(old, new).explain()
         else:
             stored = [{n: t for n, t in side.items() if not t._is_meta} for side in (old, new)]
             for side, checkpoint in zip(stored, (first, second), strict=True):
                 check_amplification([t._dense() for t in side.values()], checkpoint._limits)
-            known = ByValues(stored[0], stored[1], threads, progress).findings()
-            found = {name: known.get(name, Finding("unexplained")) for name in new}
-        ways = {name: each.way for name, each in found.items() if each.way and each.is_explained}
-        folded = list(patterns.patterns(recipes.items(ways, old, new)))
+            known = ValueMatcher(stored[0], stored[1], threads, progress).explain()
+            found = {name: known.get(name, Explanation("unexplained")) for name in new}
+        made = {n: e.derivation for n, e in found.items() if e.derivation and e.is_explained}
+        folded = list(map_entries.fold_entries(map_entries.build_entries(made, old, new)))
         if write is not None:
             document = Document(
-                tuple(patterns.entries(folded, first)),
+                tuple(map_entries.choose_entries(folded, first)),
                 "drop",
-                missing=tuple(literal(name) for name in new if name not in ways),
-                guessed=tuple(literal(name) for name in ways if found[name].rivals),
+                missing=tuple(literal(name) for name in new if name not in made),
+                guessed=tuple(literal(name) for name in made if found[name].rivals),
             )
             write_small_file(write, as_text(document).encode(), storage_options, replace=force)
-    used = {source for way in ways.values() for source in way.sources}
+    used = {source for derivation in made.values() for source in derivation.sources}
     return MatchReport(
         file=first._file,
         other=second._file,
         by=by,
-        rules=rules(folded),
-        tensors=tuple(_origin(name, each, old, new) for name, each in found.items()),
-        unexplained=tuple(name for name in new if name not in ways),
+        rules=build_rules(folded),
+        tensors=tuple(_build_origin(name, each, old, new) for name, each in found.items()),
+        unexplained=tuple(name for name in new if name not in made),
         unused=tuple(name for name in old if name not in used),
     )
 
 
-def _chosen(checkpoint: Checkpoint, filters: Filters, by: By) -> Tensors:
+def _select_tensors(checkpoint: Checkpoint, filters: Filters, by: By) -> Tensors:
+    """Return the tensors of one side that pass the filters, and refuse a side with none."""
     tensors: Mapping[str, Tensor] = checkpoint._checked()
     kept = {name: t for name, t in tensors.items() if not filters.exclude.match(name)}
     chosen = {name: t for name, t in kept.items() if filters.include.match(name)} or kept
@@ -178,7 +145,8 @@ def _chosen(checkpoint: Checkpoint, filters: Filters, by: By) -> Tensors:
     return chosen
 
 
-def _origin(name: str, finding: Finding, old: Tensors, new: Tensors) -> Origin:
-    sources, error = (finding.way.sources, finding.way.error) if finding.way else ((), None)
+def _build_origin(name: str, explanation: Explanation, old: Tensors, new: Tensors) -> Origin:
+    derivation = explanation.derivation or Derivation(())
+    sources, error = derivation.sources, derivation.error
     shapes = (*(old[source].shape for source in sources), new[name].shape)
-    return Origin(name, finding.status, sources, shapes, error, finding.rivals)
+    return Origin(name, explanation.status, sources, shapes, error, explanation.rivals)

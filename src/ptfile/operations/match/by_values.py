@@ -1,4 +1,8 @@
-"""Explains B's tensors by their values. Fingerprints propose, names choose, and elements confirm."""
+"""Explains B's tensors by their values.
+
+Fingerprints propose candidate derivations, names choose among equal candidates, and a comparison
+of all elements confirms the choice.
+"""
 
 from __future__ import annotations
 
@@ -6,250 +10,281 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
 from itertools import chain, islice
 
-from ptfile.operations.match import fingerprints, windows
-from ptfile.operations.match.analogies import Analogies
-from ptfile.operations.match.choosing import Chooser
-from ptfile.operations.match.closeness import NEAR, Corners, allowed_loss
-from ptfile.operations.match.fingerprints import Fingerprint, Print, rounding_of
-from ptfile.operations.match.naming import FEW, Affinity, Pool
-from ptfile.operations.match.reordering import rejoined, reorderings
-from ptfile.operations.match.trials import Trials
-from ptfile.operations.match.ways import CHANCE, Finding, Tensors, Way, is_plain
+from ptfile.operations.match import slices
+from ptfile.operations.match.analogies import NeighbourAnalogies
+from ptfile.operations.match.candidates import SHORTLIST, CandidateChooser, CandidatePool
+from ptfile.operations.match.derivations import CHANCE, Derivation, Explanation, Tensors, is_plain
+from ptfile.operations.match.fingerprints import (
+    Fingerprint,
+    Fingerprinter,
+    get_rounding,
+    take_fingerprints,
+)
+from ptfile.operations.match.name_similarity import NameSimilarity
+from ptfile.operations.match.sampling import CornerIndex, estimate_quantization_error
+from ptfile.operations.match.verifier import Verifier
 from ptfile.sources.jobs import Progress
 from ptfile.tensors.ties import aliases
 
-SURE_BYTES = 12  # fewer can be found in a large tensor by chance
-MOST_TRIES = 256
-SURE_INTEGERS = 16  # a short count is in every longer one
+FEWEST_BYTES = 12  # of a slice: fewer can be found in a large tensor by chance
+FEWEST_INTEGERS = 16  # of a slice: a short count is in every longer count
+MOST_TRIES = 256  # candidates for one target, where names give no lead
+NEAR = 0.5  # relative error; unrelated weights are 1.4 apart
 
 
-class ByValues:
+class ValueMatcher:
+    """Searches the sources for each target's values, the cheapest kinds of derivation first."""
+
     def __init__(
         self, sources: Tensors, targets: Tensors, threads: int | None, progress: Progress | None
     ) -> None:
         self._sources, self._targets, self._threads = sources, targets, threads
-        self._progress, self._found = progress, dict[str, Finding]()
-        self._trials = Trials(sources, targets, threads)
-        self._pools: dict[str, Pool] = {}
+        self._progress, self._found = progress, dict[str, Explanation]()
+        self._verifier = Verifier(sources, targets, threads)
+        self._pools: dict[str, CandidatePool] = {}
         self._tolerances: dict[str, float] = {}
         self._done = 0
         self._total = sum(t.nbytes for t in (*sources.values(), *[*targets.values()] * 2))
-        roundings = list(dict.fromkeys(map(rounding_of, targets.values()))) or [None]
-        self._old = {name: Fingerprint(tensor, roundings) for name, tensor in sources.items()}
-        self._new = {name: Fingerprint(t, [rounding_of(t)]) for name, t in targets.items()}
+        roundings = list(dict.fromkeys(map(get_rounding, targets.values()))) or [None]
+        self._old = {name: Fingerprinter(tensor, roundings) for name, tensor in sources.items()}
+        self._new = {name: Fingerprinter(t, [get_rounding(t)]) for name, t in targets.items()}
 
-    def findings(self) -> dict[str, Finding]:
+    def explain(self) -> dict[str, Explanation]:
+        """Run every search, and return an explanation for each target, in B's order."""
         every = [*self._old.values(), *self._new.values()]
-        fingerprints.take(every, self._threads, lambda done, _: self._advance(done - self._done))
-        holders = _by_print(self._old.items())
-        wholes = {key: Pool(Way((name,)) for name in names) for key, names in holders.items()}
-        for name, fingerprint in self._new.items():
-            self._pools[name] = wholes.get(fingerprint.prints()[0]) or Pool()
-        self._take_the_sure()
-        if self._pending():
-            self._look_for_cuts()
-            self._look_for_joins(holders)
-            self._look_for_losses()
-            self._take_the_sure()
+        take_fingerprints(every, self._threads, lambda done, _: self._advance(done - self._done))
+        holders = _group_by_fingerprint(self._old.items())
+        wholes = {
+            key: CandidatePool(Derivation((name,)) for name in names)
+            for key, names in holders.items()
+        }
+        for name, target in self._new.items():
+            self._pools[name] = wholes.get(target.get_fingerprints()[0]) or CandidatePool()
+        self._accept_sole_candidates()
+        if self._list_pending():
+            self._propose_slices()
+            self._propose_joins(holders)
+            self._propose_quantized()
+            self._accept_sole_candidates()
             self._choose_by_names()
-            self._try_the_rest()
-        for name in self._pending():
-            near = self._nearest(name)
-            if way := self._reordered(name) or (near and self._trials.rounded(name, near)):
-                self._settle(name, way, way.doubts)
+            self._try_large_pools()
+        for name in self._list_pending():
+            near = self._find_nearest(name)
+            found = self._find_reordered(name)
+            if found := found or (near and self._verifier.confirm_rounded(name, near)):
+                self._accept(name, found, found.alternatives)
             else:
-                self._found[name] = Finding("unexplained", near)
+                self._found[name] = Explanation("unexplained", near)
                 self._advance(self._targets[name].nbytes)
         self._advance(self._total - self._done)
         return {name: self._found[name] for name in self._targets}
 
     @cached_property
-    def _affinity(self) -> Affinity:
-        return Affinity(self._sources, self._targets)
+    def _similarity(self) -> NameSimilarity:
+        return NameSimilarity(self._sources, self._targets)
 
     @cached_property
-    def _analogies(self) -> Analogies:
-        return Analogies(self._sources, self._targets, self._affinity)
+    def _analogies(self) -> NeighbourAnalogies:
+        return NeighbourAnalogies(self._sources, self._targets, self._similarity)
 
-    def _choose_by_names(self) -> None:
-        if not self._pending():  # names cost time and memory
-            return
-        for name, finding in self._found.items():
-            if finding.way:
-                self._learn(name, finding.way)
-        ties = aliases(self._sources)
-        chooser = Chooser(self._affinity, self._options, self._confirm)
-        # Blank ones come last, since they go by the others.
-        turns = (
-            [n for n in self._pending() if self._new[n].is_blank is last] for last in (False, True)
-        )
-        for name, way, rivals in chain.from_iterable(map(chooser.choices, turns)):
-            origins = {ties.get(source, source) for source in (way.sources[0], *rivals)}
-            is_tie = len(origins) == 1 and not (way.cut or way.places)
-            self._settle_choice(name, way, () if is_tie else rivals)
-
-    def _settle_choice(self, name: str, way: Way, rivals: tuple[str, ...]) -> None:
-        if self._new[name].is_constant:
-            way = self._analogies.shuffled_alike(name, way)
-        rivals += way.doubts
-        is_whole_blank = self._new[name].is_blank and not (way.cut or way.places)
-        if is_whole_blank and not self._affinity.is_supported(name, way.sources[0]):
-            rivals += (CHANCE,)
-        self._settle(name, way, rivals)
-        self._learn(name, way)
-
-    def _try_the_rest(self) -> None:
-        """Masks of one density have one fingerprint, and their names may lead nowhere."""
-        for name in self._pending():
-            if len(self._pools[name].ways) > FEW and not self._new[name].is_blank:
-                ways = islice(self._pools[name].ways, MOST_TRIES)
-                free = (way for way in ways if not self._affinity.is_taken(way))
-                if way := next(filter(None, map(partial(self._confirm, name), free)), None):
-                    self._settle(name, way, way.doubts)
-                    self._learn(name, way)
-
-    def _learn(self, name: str, way: Way) -> None:
-        self._affinity.learn(name, way)
-        self._analogies.learn(name, way)
+    @cached_property
+    def _corners(self) -> CornerIndex:
+        return CornerIndex(self._sources)
 
     def _advance(self, nbytes: int) -> None:
         self._done += nbytes
         if self._progress:
             self._progress(min(self._done, self._total), self._total)
 
-    def _pending(self) -> list[str]:
+    def _list_pending(self) -> list[str]:
         return [name for name in self._targets if name not in self._found]
 
-    def _confirm(self, name: str, way: Way) -> Way | None:
-        return self._trials.confirmed(name, way, self._tolerances.get(name, 0.0))
+    def _list_without_candidates(self) -> list[str]:
+        """List the pending targets that have no candidate, less the constant ones."""
+        return [
+            name
+            for name in self._list_pending()
+            if not (self._pools[name].candidates or self._new[name].is_constant)
+        ]
 
-    def _settle(self, name: str, way: Way, rivals: tuple[str, ...] = ()) -> None:
-        is_exact = not way.error
-        self._found[name] = Finding(
-            "ambiguous" if rivals else "exact" if is_exact else "lossy", way, rivals
+    def _confirm(self, name: str, candidate: Derivation) -> Derivation | None:
+        return self._verifier.confirm(name, candidate, self._tolerances.get(name, 0.0))
+
+    def _accept(self, name: str, derivation: Derivation, rivals: tuple[str, ...] = ()) -> None:
+        self._found[name] = Explanation(
+            "ambiguous" if rivals else "lossy" if derivation.error else "exact", derivation, rivals
         )
         self._advance(self._targets[name].nbytes)
 
-    def _take_the_sure(self) -> None:
-        for name in self._pending():
-            ways = self._pools[name].ways
-            is_sure = len(ways) == 1 and not self._new[name].is_blank
-            if is_sure and (way := self._confirm(name, ways[0])):
-                self._trials.forget(name, ways[0])
-                if not way.doubts:
-                    self._settle(name, way)
+    def _learn(self, name: str, derivation: Derivation) -> None:
+        self._similarity.learn(name, derivation)
+        self._analogies.learn(name, derivation)
 
-    def _options(self, name: str) -> Iterator[Way]:
-        ways, analogies = self._pools[name].near(name, self._affinity), self._analogies.ways(name)
-        if any(way.doubts for way in ways):  # its neighbour's join tells which part is which
-            ways = [way for way in analogies if self._confirm(name, way)] or ways
-        kind = self._targets[name].dtype.kind
-        for way in dict.fromkeys([*ways, *analogies]):
-            # An export adds zeros and ones of its own, which are no second copy of a bias.
-            is_alike = (self._sources[way.sources[0]].dtype.kind == "f") == (kind == "f")
-            is_free = is_alike and not self._affinity.is_taken(way)
-            if is_free or way.sources[0] == name or not self._new[name].is_blank:
-                yield way
+    def _accept_sole_candidates(self) -> None:
+        """Accept each target's only candidate, if the values confirm it beyond doubt."""
+        for name in self._list_pending():
+            candidates = self._pools[name].candidates
+            is_sure = len(candidates) == 1 and not self._new[name].is_zeros_or_ones
+            if is_sure and (confirmed := self._confirm(name, candidates[0])):
+                self._verifier.forget(name, candidates[0])
+                if not confirmed.alternatives:
+                    self._accept(name, confirmed)
 
-    def _lost(self) -> list[str]:
-        """The tensors with telling values that nothing yet proposes a way for."""
-        return [
-            name
-            for name in self._pending()
-            if not (self._pools[name].ways or self._new[name].is_constant)
-        ]
-
-    def _may_be_in_parts(self, name: str) -> bool:
+    def _is_worth_a_slice_search(self, name: str) -> bool:
+        """Whether a target is too large for a chance hit, and is not just a retrained namesake."""
         tensor, namesake = self._targets[name], self._sources.get(name)
         is_retrained = namesake is not None and namesake.shape == tensor.shape
-        is_telling = tensor.nbytes >= SURE_BYTES and (
-            tensor.dtype.kind in "fc" or tensor.size >= SURE_INTEGERS
+        is_distinctive = tensor.nbytes >= FEWEST_BYTES and (
+            tensor.dtype.kind in "fc" or tensor.size >= FEWEST_INTEGERS
         )
-        return is_plain(tensor) and is_telling and not is_retrained
+        return is_plain(tensor) and is_distinctive and not is_retrained
 
-    def _look_for_cuts(self) -> None:
-        lost = [name for name in self._lost() if self._may_be_in_parts(name)]
-        wanted = _by_print((name, self._new[name]) for name in sorted(lost))
+    def _propose_slices(self) -> None:
+        """Add candidates for the targets that are a slice of a source."""
+        missing = filter(self._is_worth_a_slice_search, self._list_without_candidates())
+        wanted = _group_by_fingerprint((name, self._new[name]) for name in sorted(missing))
         roundings = dict.fromkeys(key.rounding for key in wanted)
-        catalogues = [windows.Catalogue(wanted, rounding) for rounding in roundings]
-        pools: dict[str, Pool] = {}  # by the first of some equal tensors
-        whole = {finding.way.sources[0] for finding in self._found.values() if finding.way}
-        for source in sorted(self._sources, key=whole.__contains__):
-            if source in whole and len(pools) == len(wanted):
+        finders = [slices.SliceFinder(wanted, rounding) for rounding in roundings]
+        pools: dict[str, CandidatePool] = {}  # by the first of some equal targets
+        used = {each.derivation.source for each in self._found.values() if each.derivation}
+        for source in sorted(self._sources, key=used.__contains__):
+            if source in used and len(pools) == len(wanted):
                 break
             if is_plain(self._sources[source]) and not self._old[source].is_constant:
-                for catalogue in catalogues:
-                    for name, way in self._cuts_of(source, catalogue):
-                        pools.setdefault(name, Pool()).ways.append(way)
+                for finder in finders:
+                    for name, candidate in self._find_slices_of(source, finder):
+                        pools.setdefault(name, CandidatePool()).candidates.append(candidate)
         for names in wanted.values():
             if names[0] in pools:
                 self._pools |= dict.fromkeys(names, pools[names[0]])
 
-    def _cuts_of(self, source: str, catalogue: windows.Catalogue) -> list[tuple[str, Way]]:
-        """For each tensor, those of the plainest kind that is no chance meeting of two sums."""
-        found: list[tuple[str, Way]] = []
-        for hits in catalogue.hits_in(self._sources[source], self._threads):
+    def _find_slices_of(
+        self, source: str, finder: slices.SliceFinder
+    ) -> list[tuple[str, Derivation]]:
+        """Find the targets that lie in a source, each by the simplest kind of slice that fits."""
+        found: list[tuple[str, Derivation]] = []
+        for hits in finder.search(self._sources[source], self._threads):
             known = {name for name, _ in found}
-            cuts = [(n[0], Way((source,), window)) for window, n in hits if n[0] not in known]
-            if any(self._confirm(*cut) for cut in cuts[:3]):
-                found += cuts
+            fresh = [(n[0], Derivation((source,), at)) for at, n in hits if n[0] not in known]
+            if any(self._confirm(*pair) for pair in fresh[:3]):  # sums may be equal by chance
+                found += fresh
         return found
 
-    def _look_for_joins(self, holders: dict[Print, list[str]]) -> None:
-        lost = [name for name in self._lost() if self._may_be_in_parts(name)]
-        roundings = dict.fromkeys(rounding_of(self._targets[name]) for name in lost)
+    def _propose_joins(self, holders: dict[Fingerprint, list[str]]) -> None:
+        """Add candidates for the targets that are concatenated or stacked from sources."""
+        missing = list(filter(self._is_worth_a_slice_search, self._list_without_candidates()))
+        roundings = dict.fromkeys(get_rounding(self._targets[name]) for name in missing)
         holders = {key: sorted(names) for key, names in holders.items()}
-        catalogues = {rounding: windows.Catalogue(holders, rounding) for rounding in roundings}
+        finders = {rounding: slices.SliceFinder(holders, rounding) for rounding in roundings}
         constants = {name for name, each in self._old.items() if each.is_constant}
-        for name in lost:
+        for name in missing:
             target = self._targets[name]
-            for hits in catalogues[rounding_of(target)].hits_in(target, self._threads):
-                ways = windows.joins(hits, target, constants, self._affinity.old)
-                if ways and self._confirm(name, ways[0]):
-                    self._pools[name] = Pool(ways)
+            for hits in finders[get_rounding(target)].search(target, self._threads):
+                candidates = slices.find_joins(hits, target, constants, self._similarity.old)
+                if candidates and self._confirm(name, candidates[0]):
+                    self._pools[name] = CandidatePool(candidates)
                     break
 
-    def _look_for_losses(self) -> None:
-        for name in self._lost():
-            if tolerance := allowed_loss(self._targets[name]):
+    def _propose_quantized(self) -> None:
+        """Add candidates for quantized targets: the sources within the quantizer's error."""
+        for name in self._list_without_candidates():
+            if tolerance := estimate_quantization_error(self._targets[name]):
                 self._tolerances[name] = tolerance
-                self._pools[name] = Pool(self._near(name, tolerance))
+                self._pools[name] = CandidatePool(self._find_near(name, tolerance))
 
-    @cached_property
-    def _corners(self) -> Corners:
-        return Corners(self._sources)
+    def _choose_by_names(self) -> None:
+        """Settle the targets that have several candidates, by how well the names go together."""
+        if not self._list_pending():  # names cost time and memory
+            return
+        for name, explanation in self._found.items():
+            if explanation.derivation:
+                self._learn(name, explanation.derivation)
+        ties = aliases(self._sources)
+        chooser = CandidateChooser(self._similarity, self._list_candidates, self._confirm)
+        # Zeros and ones come last, since they follow their neighbours.
+        turns = (
+            [name for name in self._list_pending() if self._new[name].is_zeros_or_ones is is_last]
+            for is_last in (False, True)
+        )
+        for name, chosen, rivals in chain.from_iterable(map(chooser.choose, turns)):
+            origins = {ties.get(source, source) for source in (chosen.source, *rivals)}
+            is_tie = len(origins) == 1 and chosen.is_whole
+            self._accept_choice(name, chosen, () if is_tie else rivals)
 
-    def _near(self, name: str, tolerance: float) -> list[Way]:
-        place = self._affinity.new[name].position / len(self._targets)
-        sources = self._corners.nearest(self._targets[name], place, tolerance)
-        return [Way((source,)) for source in sources]
+    def _list_candidates(self, name: str) -> Iterator[Derivation]:
+        """Yield a target's candidates: its own, and those that its neighbours suggest."""
+        own = self._pools[name].shortlist(name, self._similarity)
+        suggested = self._analogies.propose(name)
+        if any(each.alternatives for each in own):  # a neighbour's join tells which part is which
+            own = [each for each in suggested if self._confirm(name, each)] or own
+        kind = self._targets[name].dtype.kind
+        for candidate in dict.fromkeys([*own, *suggested]):
+            # An export adds zeros and ones of its own, which are no second copy of a bias.
+            is_alike = (self._sources[candidate.source].dtype.kind == "f") == (kind == "f")
+            is_free = is_alike and not self._similarity.is_taken(candidate)
+            if is_free or candidate.source == name or not self._new[name].is_zeros_or_ones:
+                yield candidate
 
-    def _reordered(self, name: str) -> Way | None:
-        ways, target = self._pools[name].ways, self._targets[name]
-        if len(ways) != 1 or ways[0] != Way(ways[0].sources) or self._new[name].is_constant:
+    def _accept_choice(self, name: str, chosen: Derivation, rivals: tuple[str, ...]) -> None:
+        """Accept what names chose, noting as rivals whatever else the values would allow."""
+        if self._new[name].is_constant:
+            chosen = self._analogies.shuffle_like_sibling(name, chosen)
+        rivals += chosen.alternatives
+        may_be_chance = self._new[name].is_zeros_or_ones and chosen.is_whole
+        if may_be_chance and not self._similarity.is_supported(name, chosen.source):
+            rivals += (CHANCE,)
+        self._accept(name, chosen, rivals)
+        self._learn(name, chosen)
+
+    def _try_large_pools(self) -> None:
+        """Try candidates in turn where names led nowhere, as among masks of one density."""
+        for name in self._list_pending():
+            candidates = self._pools[name].candidates
+            if len(candidates) > SHORTLIST and not self._new[name].is_zeros_or_ones:
+                some = islice(candidates, MOST_TRIES)
+                free = (each for each in some if not self._similarity.is_taken(each))
+                if found := next(filter(None, map(partial(self._confirm, name), free)), None):
+                    self._accept(name, found, found.alternatives)
+                    self._learn(name, found)
+
+    def _find_reordered(self, name: str) -> Derivation | None:
+        """Derive a target from its only candidate by swapping equal parts, as of LSTM gates."""
+        candidates, target = self._pools[name].candidates, self._targets[name]
+        if len(candidates) != 1 or not candidates[0].is_whole or self._new[name].is_constant:
             return None
-        source = self._sources[ways[0].sources[0]]
+        source = self._sources[candidates[0].source]
         if is_plain(source) and is_plain(target):
-            for parts in reorderings(ways[0].sources[0], source, target, self._threads):
-                confirmed = [way for part in parts if (way := self._confirm(name, part))]
+            for parts in slices.find_swaps(candidates[0].source, source, target, self._threads):
+                confirmed = [found for part in parts if (found := self._confirm(name, part))]
                 if len(confirmed) == len(parts):
-                    return rejoined(confirmed, source)
+                    return slices.join_parts(confirmed, source)
         return None
 
-    def _nearest(self, name: str) -> Way | None:
+    def _find_near(self, name: str, tolerance: float) -> list[Derivation]:
+        place = self._similarity.new[name].position / len(self._targets)
+        sources = self._corners.find_nearest(self._targets[name], place, tolerance)
+        return [Derivation((source,)) for source in sources]
+
+    def _find_nearest(self, name: str) -> Derivation | None:
+        """Find the source nearest to an unexplained target, which is most often its namesake."""
         target, namesake = self._targets[name], self._sources.get(name)
         closest = None
         if namesake is not None and namesake.shape == target.shape and is_plain(namesake):
-            closest = Way((name,), layouts=((),), error=self._trials.error(name, name))
+            error = self._verifier.measure_error(namesake, target)
+            closest = Derivation((name,), steps=((),), error=error)
         if self._new[name].is_constant or (closest and (closest.error or 0) <= NEAR):
             return closest
-        ways = sorted(self._near(name, NEAR), key=lambda way: -self._affinity.score(name, way))
-        return (ways and self._trials.confirmed(name, ways[0], NEAR)) or closest
+        best = max(
+            self._find_near(name, NEAR), key=partial(self._similarity.score, name), default=None
+        )
+        return (best and self._verifier.confirm(name, best, NEAR)) or closest
 
 
-def _by_print(named: Iterable[tuple[str, Fingerprint]]) -> dict[Print, list[str]]:
-    holders: dict[Print, list[str]] = {}
-    for name, fingerprint in named:
-        for key in fingerprint.prints():
+def _group_by_fingerprint(
+    named: Iterable[tuple[str, Fingerprinter]],
+) -> dict[Fingerprint, list[str]]:
+    holders: dict[Fingerprint, list[str]] = {}
+    for name, fingerprinter in named:
+        for key in fingerprinter.get_fingerprints():
             holders.setdefault(key, []).append(name)
     return holders

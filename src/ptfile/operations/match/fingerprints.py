@@ -1,4 +1,4 @@
-"""Sums of hashed elements, which propose the pairs that are then confirmed."""
+"""Fingerprints tensors by the sum of their hashed elements, which no rearrangement changes."""
 
 from __future__ import annotations
 
@@ -10,50 +10,54 @@ import numpy as np
 
 from ptfile.dtypes import FLOAT32, DType
 from ptfile.kernels.hashes import hash_sum, hashes
-from ptfile.operations.match.ways import values_of
+from ptfile.operations.match.derivations import to_dense
 from ptfile.sources.jobs import Job, Progress
 from ptfile.tensors.base import Array, Box, Tensor, box_slices
 from ptfile.tensors.streaming import Pass
 
 Rounding: TypeAlias = DType | None  # the narrow type that the values are seen in
-LONGEST_MARGIN = 1 << 20
+LONGEST_TABLE = 1 << 20
 _WORD = (1 << 32) - 1
 
 
-class Print(NamedTuple):
+class Fingerprint(NamedTuple):
+    """A tensor's element count, and the sum of its hashes after rounding to a dtype."""
+
     size: int
     total: int
     rounding: Rounding
 
 
-def rounding_of(tensor: Tensor) -> Rounding:
-    dtype = values_of(tensor).dtype
+def get_rounding(tensor: Tensor) -> Rounding:
+    """Return a tensor's dtype if it is a float narrower than float32, which rounds a source."""
+    dtype = to_dense(tensor).dtype
     return dtype if dtype.kind == "f" and dtype.itemsize < 4 else None
 
 
-class Fingerprint:
-    """Of one tensor, as each of some types would hold it."""
+class Fingerprinter:
+    """Takes one tensor's fingerprint under each of several roundings, in a single read."""
 
     __slots__ = ("_any_hash", "_totals", "values")
 
     def __init__(self, tensor: Tensor, roundings: Collection[Rounding]) -> None:
-        self.values = values_of(tensor)
+        self.values = to_dense(tensor)
         self._totals = dict.fromkeys(roundings, 0)
         self._any_hash = 0
 
-    def prints(self) -> list[Print]:
-        return [Print(self.values.size, t & _WORD, r) for r, t in self._totals.items()]
+    def get_fingerprints(self) -> list[Fingerprint]:
+        return [Fingerprint(self.values.size, t & _WORD, r) for r, t in self._totals.items()]
 
     @property
     def is_constant(self) -> bool:
-        return self.prints()[0].total == self._any_hash * self.values.size & _WORD
+        return self.get_fingerprints()[0].total == self._any_hash * self.values.size & _WORD
 
     @property
-    def is_blank(self) -> bool:
-        """All zeros or all ones, which any tensor may be by chance."""
-        return self.is_constant and self._any_hash in _blank_hashes()
+    def is_zeros_or_ones(self) -> bool:
+        """Whether the tensor is all zeros or all ones, as unrelated tensors often are."""
+        return self.is_constant and self._any_hash in _hash_zero_and_one()
 
-    def jobs(self, reading: Pass) -> Iterator[Job]:
+    def make_jobs(self, reading: Pass) -> Iterator[Job]:
+        """Yield the jobs that read the tensor and add up its hashes."""
         dtype, first = self.values.dtype, next(iter(self._totals))
 
         def measure(box: Box) -> tuple[int, list[int]]:
@@ -71,27 +75,29 @@ class Fingerprint:
 
 
 @cache
-def _blank_hashes() -> list[int]:
+def _hash_zero_and_one() -> list[int]:
     return [hash_sum(np.full(1, value, np.float32), FLOAT32, None) for value in (0, 1)]
 
 
-def take(wanted: Sequence[Fingerprint], threads: int | None, progress: Progress | None) -> None:
-    """This is the read that checks the checksums."""
+def take_fingerprints(
+    wanted: Sequence[Fingerprinter], threads: int | None, progress: Progress | None
+) -> None:
+    """Read all the tensors and fill in their fingerprints. Only this read checks the CRCs."""
     reading = Pass([each.values for each in wanted], threads)
-    work = (job for each in wanted for job in each.jobs(reading))
+    work = (job for each in wanted for job in each.make_jobs(reading))
     reading.run(work, progress, sum(each.values.nbytes for each in wanted))
 
 
-def margins(tensor: Tensor, rounding: Rounding, threads: int | None) -> dict[int, Array]:
-    """For each axis, the sum at each of its indexes, from which any window's follows.
+def sum_along_axes(tensor: Tensor, rounding: Rounding, threads: int | None) -> dict[int, Array]:
+    """Sum a tensor's hashes at each index of each axis, which gives any slice's fingerprint.
 
-    Each is a matrix. For the later axes of a stack of matrices, it has a row for each of them.
+    Each axis gets a table of one row; in a stack of matrices, a row for each index of axis 0.
     """
     shape, tables = tensor.shape, {}
     for axis, length in enumerate(shape):
-        has_slabs = axis and tensor.ndim > 2 and shape[0] * length <= LONGEST_MARGIN
-        if 1 < length <= LONGEST_MARGIN:
-            tables[axis] = np.zeros((shape[0] if has_slabs else 1, length), np.uint32)
+        is_stacked = axis and tensor.ndim > 2 and shape[0] * length <= LONGEST_TABLE
+        if 1 < length <= LONGEST_TABLE:
+            tables[axis] = np.zeros((shape[0] if is_stacked else 1, length), np.uint32)
 
     def kept(axis: int) -> tuple[int, ...]:
         return (0, axis) if len(tables[axis]) > 1 else (axis,)
@@ -106,13 +112,13 @@ def margins(tensor: Tensor, rounding: Rounding, threads: int | None) -> dict[int
             table[(..., *box_slices(tuple(found[0][a] for a in kept(axis)))[:-1])] += sums
 
     if tables:
-        reading = unchecked_pass([tensor], threads)
+        reading = make_unchecked_pass([tensor], threads)
         reading.run(reading.map([tensor], measure, add, any_order=True))
     return tables
 
 
-def unchecked_pass(tensors: Sequence[Tensor], threads: int | None) -> Pass:
-    """Otherwise each window of a tensor would cost a read of all of it."""
+def make_unchecked_pass(tensors: Sequence[Tensor], threads: int | None) -> Pass:
+    """Make a pass that skips CRCs, which would cost a read of a whole tensor for each slice."""
     reading = Pass(tensors, threads)
     reading.reader.checks = False
     return reading

@@ -1,4 +1,4 @@
-"""Patterns in words: the few lines that say how B is made."""
+"""Puts the patterns of a map into words: the few rules that say how B is made from A."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from difflib import SequenceMatcher
 from math import inf
 
 from ptfile.editing.maps.document import Recipe, Step
-from ptfile.operations.match.naming import shared
-from ptfile.operations.match.patterns import Pattern
+from ptfile.operations.match.map_entries import EntryPattern
+from ptfile.operations.match.name_similarity import find_common_prefix
 
 MOST_NAMES = 6
 _STEP = re.compile(r"[^./]*[./]|[^./]+")
@@ -18,10 +18,10 @@ _STEP = re.compile(r"[^./]*[./]|[^./]+")
 
 @dataclass(frozen=True)
 class Rule:
-    """`targets` are made from `sources`, `count` times over, as `how` says.
+    """One line of a match: `targets` are made from `sources` as `how` says, `count` times over.
 
     In a name, `{n}` or another letter stands for a number, and `{*}` for any text. `error` is the
-    largest relative one, where B is lossy.
+    largest relative error, where B is lossy.
     """
 
     sources: tuple[str, ...]
@@ -31,28 +31,29 @@ class Rule:
     error: float | None = None
 
     def __str__(self) -> str:
-        error = f", error up to {percent(self.error)}" if self.error else ""
+        error = f", error up to {format_percent(self.error)}" if self.error else ""
         times = f" ({self.count:,} times)" if self.count > 1 else ""
-        return f"{_abridged(self.sources)} -> {_abridged(self.targets)}: {self.how}{error}{times}"
+        return f"{_abridge(self.sources)} -> {_abridge(self.targets)}: {self.how}{error}{times}"
 
 
-def percent(error: float) -> str:
+def format_percent(error: float) -> str:
     return f"{100 * error:.3g}%" if error < inf else "everything"
 
 
-def _abridged(names: tuple[str, ...]) -> str:
-    start = shared(names)
+def _abridge(names: tuple[str, ...]) -> str:
+    """Join the first few names, with their common prefix only on the first."""
+    start = find_common_prefix(names)
     start = start[: max(map(start.rfind, "./")) + 1]
     shown = [names[0], *(name.removeprefix(start) for name in names[1:MOST_NAMES])]
     more = f" and {len(names) - MOST_NAMES:,} more" if len(names) > MOST_NAMES else ""
     return ", ".join(shown) + more
 
 
-def rules(patterns: Iterable[Pattern]) -> tuple[Rule, ...]:
-    """Those that change names in one way, such as by a prefix, are told as one."""
+def build_rules(patterns: Iterable[EntryPattern]) -> tuple[Rule, ...]:
+    """Describe each pattern, and merge the rules that change names alike, as by one prefix."""
     groups: dict[Rule, list[Rule]] = {}
-    for rule in map(_rule, patterns):
-        groups.setdefault(replace(_widened(rule), count=0, error=None), []).append(rule)
+    for rule in map(_describe_pattern, patterns):
+        groups.setdefault(replace(_add_wildcard(rule), count=0, error=None), []).append(rule)
     return tuple(
         replace(
             wide,
@@ -65,11 +66,12 @@ def rules(patterns: Iterable[Pattern]) -> tuple[Rule, ...]:
     )
 
 
-def _rule(pattern: Pattern) -> Rule:
+def _describe_pattern(pattern: EntryPattern) -> Rule:
+    """Make the rule for one pattern. A cast is mentioned only if it changes a dtype."""
     (recipe, outputs), first = pattern.entry, pattern.items[0]
     sources, targets = tuple(map(str, recipe.names())), tuple(map(str, outputs))
-    steps = list(dict.fromkeys(_steps(recipe)))
-    words = [_in_words(step) for step in steps if step.verb != "cast"]
+    steps = list(dict.fromkeys(_list_steps(recipe)))
+    words = [_describe_step(step) for step in steps if step.verb != "cast"]
     casts = [step.value for step in steps if step.verb == "cast"]
     words += casts if first.is_recast or casts[1:] else []
     how = ", ".join([*words, *filter(None, [first.loss])])
@@ -78,14 +80,14 @@ def _rule(pattern: Pattern) -> Rule:
     return Rule(sources, targets, how or plain, len(pattern.items), error)
 
 
-def _steps(recipe: Recipe) -> Iterator[Step]:
+def _list_steps(recipe: Recipe) -> Iterator[Step]:
     for source in recipe.sources:
         if isinstance(source, Recipe):
-            yield from _steps(source)
+            yield from _list_steps(source)
     yield from recipe.steps
 
 
-def _in_words(step: Step) -> str:
+def _describe_step(step: Step) -> str:
     verb, value, axis = step
     if verb == "permute":
         return "transposed" if value == (1, 0) else f"permuted to axes {list(value)}"
@@ -98,12 +100,12 @@ def _in_words(step: Step) -> str:
     return f"{'concatenated' if verb == 'concat' else verb + 'ed'} on axis {value}"
 
 
-def _widened(rule: Rule) -> Rule:
-    """With `{*}` for the ending, or else the longest part, that both names have."""
+def _add_wildcard(rule: Rule) -> Rule:
+    """Put `{*}` for the ending, or else the longest part, that a rule's two names share."""
     if len(rule.sources) > 1 or len(rule.targets) > 1:
         return rule
     old, new = (_STEP.findall(name)[:64] for name in (*rule.sources, *rule.targets))
-    size = len(shared([old[::-1], new[::-1]]))
+    size = len(find_common_prefix([old[::-1], new[::-1]]))
     starts = len(old) - size, len(new) - size
     if not size:
         *found, size = SequenceMatcher(None, old, new, autojunk=False).find_longest_match()
@@ -111,8 +113,8 @@ def _widened(rule: Rule) -> Rule:
     if not size:
         return rule
 
-    def starred(steps: list[str], at: int) -> tuple[str]:
+    def star(steps: list[str], at: int) -> tuple[str]:
         after = "".join(steps[at + size :])
         return ("".join(steps[:at]) + "{*}" + (steps[at + size - 1][-1] + after if after else ""),)
 
-    return replace(rule, sources=starred(old, starts[0]), targets=starred(new, starts[1]))
+    return replace(rule, sources=star(old, starts[0]), targets=star(new, starts[1]))
