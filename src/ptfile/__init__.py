@@ -110,7 +110,7 @@ __all__ = [
 ]
 
 # Each name is imported at its first use, so that a command pays only for what it needs.
-_HOMES = {
+_MODULES = {
     "checkpoint": "Checkpoint open",
     "dtypes": "DType",
     "errors": "ChecksumError CorruptError Error FileWarning LimitError NotACheckpointError TruncatedError UnsupportedError UsageError",
@@ -146,8 +146,8 @@ if not TYPE_CHECKING:
             raise AttributeError(f"module 'ptfile' has no attribute {name!r}")
         if name == "lazy":
             return import_module("ptfile.lazy")
-        home = next(home for home, names in _HOMES.items() if name in names.split())
-        value = globals()[name] = getattr(import_module(f"ptfile.{home}"), name)
+        module = next(module for module, names in _MODULES.items() if name in names.split())
+        value = globals()[name] = getattr(import_module(f"ptfile.{module}"), name)
         return value
 
     def __dir__() -> list[str]:

@@ -21,13 +21,13 @@ from hypothesis import strategies as st
 import ptfile
 from ptfile.dtypes import TORCH_DTYPES
 from ptfile.operations.fixtures import damaged, sound
-from ptfile.operations.fixtures.deflate import FixedDeflater
+from ptfile.operations.fixtures.encoding import FixedDeflater
 from ptfile.sources.output import FileOutput
 from tests.oracle import DENSE, bits
 from tests.support import files_here, put, python, run
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch")
-SOUND = [case.file for case in sound.cases()]
+SOUND = [case.file for case in sound.list_cases()]
 DIGEST = "f2107809b5dde941887e689665d80a039636073080bcfbc0d88859bb443c3da0"
 
 
@@ -131,7 +131,7 @@ def test_ptfile_gives_the_answers(suite):
         assert ptfile.scan(suite / name).weights_only is answers["torch_weights_only"], name
 
 
-@pytest.mark.parametrize("name", [case.file for case in damaged.cases()])
+@pytest.mark.parametrize("name", [case.file for case in damaged.list_cases()])
 def test_a_damaged_file_is_refused_as_its_answers_say(suite, name):
     wanted = answers_of(suite / name)["error"]
     with pytest.raises(getattr(ptfile, wanted["type"])) as caught:

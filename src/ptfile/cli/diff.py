@@ -1,4 +1,4 @@
-"""`ptfile diff`."""
+"""`ptfile diff`: prints a line for each tensor or value that differs."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def command(a: str, b: str | None, join: bool, as_json: bool, **rest: Any) -> in
         extent = "the names, dtypes and shapes of " if rest["shapes"] else ""
         terminal.note(f"no differences in {extent}{counted(report.compared, 'tensor')}")
     else:
-        _show(report)
+        _show_report(report)
     if report.added and report.removed and len(report.added + report.removed) > report.compared / 2:
         words = list(map(hints.as_argument, (a, b) if join else (report.file, report.other)))
         words += hints.flags(
@@ -69,7 +69,8 @@ def command(a: str, b: str | None, join: bool, as_json: bool, **rest: Any) -> in
     return terminal.FINE if report.ok else terminal.FINDING
 
 
-def _show(report: DiffReport) -> None:
+def _show_report(report: DiffReport) -> None:
+    """Print a line for each name, tensor and value that differs, and then the totals."""
     for prefix, file in zip(report.prefixes, (report.file, report.other), strict=True):
         if prefix:
             terminal.say(
@@ -78,7 +79,7 @@ def _show(report: DiffReport) -> None:
     for sign, names, colour in (("-", report.removed, "red"), ("+", report.added, "green")):
         for name in names:
             terminal.say(f"{sign} {name}", colour)
-    rows = [(f"~ {change.name}", _describe(change)) for change in report.changed]
+    rows = [(f"~ {change.name}", _describe_change(change)) for change in report.changed]
     terminal.table(rows, (("", "<", "yellow"), ("", "<", None)))
     for value in report.values:
         if value.change == "changed":
@@ -92,7 +93,8 @@ def _show(report: DiffReport) -> None:
     terminal.note(f"{changed}, {counts}; {counted(len(report.values), 'other value')}", "bold")
 
 
-def _describe(change: TensorDifference) -> str:
+def _describe_change(change: TensorDifference) -> str:
+    """Say in one line how a tensor's dtype, shape and values changed."""
     shapes = tuple(map(terminal.shape_text, change.shapes))
     parts = [f"{old} -> {new}" for old, new in (change.dtypes, shapes) if old != new]
     if change.differing and not change.max_abs:

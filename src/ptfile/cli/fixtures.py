@@ -1,4 +1,4 @@
-"""`ptfile fixtures`."""
+"""`ptfile fixtures`: writes the suite of test checkpoints, and says how many there are."""
 
 from __future__ import annotations
 

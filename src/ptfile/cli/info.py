@@ -1,4 +1,4 @@
-"""`ptfile info`."""
+"""`ptfile info`: prints the facts of each checkpoint, and tables of its totals."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ Examples:
   ptfile info --recursive runs/ --json
 """
 MOST_ROWS = 20
+_STORED_COUNTS = "the counts are of stored elements, not of weights"
 
 
 @click.command(epilog=EXAMPLES, short_help="Say what a checkpoint is and what takes up its room.")
@@ -30,10 +31,11 @@ def command(files: tuple[str, ...], **rest: object) -> int:
     Which tensors are the model's and which the optimizer's is told from their keys.
     """
     run = Run(rest)
-    return run.each(info, run.sources(files), _show)
+    return run.each(info, run.sources(files), _show_report)
 
 
-def _show(report: InfoReport) -> None:
+def _show_report(report: InfoReport) -> None:
+    """Print the facts that a checkpoint has, and its totals by dtype, encoding and key."""
     container = " in ".join((report.format, *report.wrappers[::-1]))
     size = f"{counted(report.parameters, 'parameter')}, {byte_size(report.nbytes)}"
     unnamed = f"{report.unnamed.tensors:,}; {byte_size(report.unnamed.nbytes)}; see --all"
@@ -41,36 +43,37 @@ def _show(report: InfoReport) -> None:
     ties = "; ".join(" = ".join(names[:4]) for names in report.ties[:3])
     if len(report.ties) > 3:
         ties += f" and {len(report.ties) - 3:,} more"
+    schemes = ", ".join(report.packed)
+    metadata = [
+        f"{key}={shorten(value, 40) if isinstance(value, str) else brief(value, 40)}"
+        for key, value in report.metadata.items()
+    ]
     facts = {
         "container": f"{container}, {byte_size(report.file_bytes)}",
         "writer": ", ".join(report.writer),
         "tensors": f"{report.tensors:,}; {size}",
-        **_roles(report),
-        "step": _counter(report, "step", report.step),
-        "epoch": _counter(report, "epoch", report.epoch),
+        **_describe_roles(report),
+        "step": _describe_counter(report, "step", report.step),
+        "epoch": _describe_counter(report, "epoch", report.epoch),
         "unnamed": unnamed if report.unnamed.tensors else "",
-        "packed": _packing(report.packed),
+        "packed": f"quantized by {schemes}; {_STORED_COUNTS}" if schemes else "",
         "devices": ", ".join(f"{device} ({count:,})" for device, count in report.devices.items()),
         "ties": ties,
         "unused": unused if report.unused_bytes else "",
         "model key": report.model_key,
-        "metadata": listing(
-            [
-                f"{k}={shorten(v, 40) if isinstance(v, str) else brief(v, 40)}"
-                for k, v in report.metadata.items()
-            ]
-        ),
+        "metadata": listing(metadata),
     }
     terminal.say(report.file, "bold")
     for name, value in facts.items():
         if value:
             terminal.say(f"  {name:<10} {value}")
-    _breakdown("dtype", report.by_dtype)
-    _breakdown("encoding", report.by_encoding, "stored")
-    _breakdown("key", report.by_key)
+    _show_totals("dtype", report.by_dtype)
+    _show_totals("encoding", report.by_encoding, "stored")
+    _show_totals("key", report.by_key)
 
 
-def _roles(report: InfoReport) -> dict[str, str]:
+def _describe_roles(report: InfoReport) -> dict[str, str]:
+    """Return a line on the size and place of each role, unless the file is only a model."""
     if report.by_role.keys() == {"model"}:
         return {}
     lines = {}
@@ -82,20 +85,16 @@ def _roles(report: InfoReport) -> dict[str, str]:
     return lines
 
 
-def _counter(report: InfoReport, name: str, value: float | None) -> str:
+def _describe_counter(report: InfoReport, name: str, value: float | None) -> str:
+    """Spell a step or an epoch, with the key that it came from unless that is its own name."""
     if value is None:
         return ""
     places = report._places[name]
     return f"{round(value, 3):,}" + ("" if places == [name] else f", from {listing(places)}")
 
 
-def _packing(schemes: tuple[str, ...]) -> str:
-    if not schemes:
-        return ""
-    return f"quantized by {', '.join(schemes)}; the counts are of stored elements, not of weights"
-
-
-def _breakdown(title: str, groups: dict[str, Totals], size: str = "size") -> None:
+def _show_totals(title: str, groups: dict[str, Totals], size: str = "size") -> None:
+    """Print a table of the largest groups of tensors."""
     largest = sorted(groups.items(), key=lambda group: -group[1].nbytes)[:MOST_ROWS]
     rows = [
         (f"  {n}", f"{t.tensors:,}", f"{t.parameters:,}", byte_size(t.nbytes)) for n, t in largest

@@ -1,4 +1,4 @@
-"""`ptfile show`."""
+"""`ptfile show`: prints the outline of a tree, one value, or the corner of a tensor."""
 
 from __future__ import annotations
 

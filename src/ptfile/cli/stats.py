@@ -1,4 +1,4 @@
-"""`ptfile stats`."""
+"""`ptfile stats`: prints a table for one file, or a line for each file of a training run."""
 
 from __future__ import annotations
 
@@ -14,12 +14,13 @@ from ptfile.cli.runs import Run
 from ptfile.errors import UsageError
 from ptfile.operations.batch import Failure
 from ptfile.operations.stats import (
+    MEASURES,
     POLICIES,
     SORT_FIELDS,
     StatsReport,
     TensorStats,
+    measure_run_file,
     stats,
-    stats_in_run,
 )
 from ptfile.reports import strict
 from ptfile.sources.locations import display_name
@@ -31,7 +32,6 @@ Examples:
   ptfile stats last.ckpt --sort max | head
   ptfile stats -r run/ --non-finite --fail-on inf --jobs 4
 """
-_MEASURES = ("min", "max", "mean", "std", "norm")
 _COUNTS = ("zeros", "nan", "inf")
 _BARS = " ▁▂▃▄▅▆▇█"
 
@@ -65,19 +65,19 @@ def command(files: tuple[str, ...], as_json: bool, non_finite: bool, **rest: Any
     each = partial(run.each, sources=sources, bar="measuring", in_order=True)
     if not is_run and len(sources) == 1:
         return each(stats, show=partial(_show_one, as_json, non_finite))
-    timeline = _Timeline([display_name(source) for source in sources], non_finite)
+    printer = _RunPrinter([display_name(source) for source in sources], non_finite)
     reports: list[StatsReport] = []
 
     def show(report: StatsReport) -> None:
         reports.append(report)
-        (_print_line if as_json else timeline.show)(report)
+        (_print_json_line if as_json else printer.show)(report)
 
-    show_failure = _print_line if as_json else timeline.show_failure
-    status = each(stats_in_run, show=show, show_failure=show_failure)
-    if rest["include"] and reports and not any(report._has_chosen for report in reports):
+    show_failure = _print_json_line if as_json else printer.show_failure
+    status = each(measure_run_file, show=show, show_failure=show_failure)
+    if rest["include"] and reports and not any(report._has_matches for report in reports):
         raise UsageError(f"--include {listing(rest['include'])} matches nothing in any file")
     if not as_json:
-        timeline.conclude()
+        printer.conclude()
     return status
 
 
@@ -85,19 +85,19 @@ def _show_one(as_json: bool, non_finite: bool, report: StatsReport) -> None:
     if as_json:
         terminal.print_json(strict(report.tensors))
     else:
-        _table([t for t in report.tensors if t.nan or t.inf or not non_finite])
-        terminal.say(_counts(report.tensors), "bold")
+        _show_table([t for t in report.tensors if t.nan or t.inf or not non_finite])
+        terminal.say(_summarise(report.tensors), "bold")
     _note_skipped(report, "")
 
 
-def _print_line(report: StatsReport | Failure) -> None:
+def _print_json_line(report: StatsReport | Failure) -> None:
     line = report.to_dict()
     line.setdefault("tensors", [])
     terminal.print_json(line, one_line=True)
 
 
-class _Timeline:
-    """A line for each file of a run, and then where it went wrong."""
+class _RunPrinter:
+    """Prints a line for each file of a training run, and then where the run went wrong."""
 
     def __init__(self, files: list[str], lists_tensors: bool) -> None:
         self._width = min(max(map(len, files), default=0), terminal.WIDEST_NAME)
@@ -107,21 +107,21 @@ class _Timeline:
 
     def show(self, report: StatsReport) -> None:
         self._reports.append(report)
-        line = f"{report.file:<{self._width}}  {_counts(report.tensors)}"
+        line = f"{report.file:<{self._width}}  {_summarise(report.tensors)}"
         if measured := [t for t in report.tensors if t.max is not None]:
             # Integers are counters and random states, which would hide the weights' growth.
-            largest = max(measured, key=lambda t: ("float" in t.dtype, _magnitude(t)))
-            line += f"; largest {_magnitude(largest):.3g} in {quoted(largest.name)}"
-        terminal.say(line, _colour(report.tensors))
+            largest = max(measured, key=lambda t: ("float" in t.dtype, _get_magnitude(t)))
+            line += f"; largest {_get_magnitude(largest):.3g} in {quoted(largest.name)}"
+        terminal.say(line, _pick_colour(report.tensors))
         if self._lists_tensors:
-            _table([t for t in report.tensors if t.nan or t.inf], indent="  ")
+            _show_table([t for t in report.tensors if t.nan or t.inf], indent="  ")
         _note_skipped(report, f"{report.file}: ")
 
     def show_failure(self, failure: Failure) -> None:
         terminal.say(f"{failure.file:<{self._width}}  not measured", "red")
 
     def conclude(self) -> None:
-        """Inf is told apart from NaN, since a mask may hold it from the first step on."""
+        """Name the first file with an Inf and the first with a NaN: a mask may always hold Inf."""
         # A name such as last.ckpt sorts before step_100.ckpt, and was not saved before it.
         reports = sorted(self._reports, key=lambda report: not self._is_numbered(report.file))
         for count, title in (("inf", "Inf"), ("nan", "NaN")):
@@ -129,24 +129,24 @@ class _Timeline:
                 if names := [t.name for t in report.tensors if getattr(t, count)]:
                     terminal.say(f"first {title}: {report.file}, in {listing(names, 3)}", "bold")
                     break
-        if reports and not any(_colour(report.tensors) for report in reports):
+        if reports and not any(_pick_colour(report.tensors) for report in reports):
             terminal.say(f"no NaN or Inf in the {counted(len(reports), 'file')} measured", "bold")
 
     def _is_numbered(self, file: str) -> bool:
         return any(map(str.isdigit, file.removeprefix(self._folder)))
 
 
-def _magnitude(tensor: TensorStats) -> float:
+def _get_magnitude(tensor: TensorStats) -> float:
     return max(abs(tensor.min or 0), abs(tensor.max or 0))
 
 
-def _colour(tensors: Sequence[TensorStats]) -> str | None:
+def _pick_colour(tensors: Sequence[TensorStats]) -> str | None:
     if any(tensor.nan for tensor in tensors):
         return "red"
     return "yellow" if any(tensor.inf for tensor in tensors) else None
 
 
-def _counts(tensors: Sequence[TensorStats]) -> str:
+def _summarise(tensors: Sequence[TensorStats]) -> str:
     with_nan = sum(1 for tensor in tensors if tensor.nan)
     with_inf = sum(1 for tensor in tensors if tensor.inf)
     return f"{counted(len(tensors), 'tensor')}: {with_nan:,} with NaN, {with_inf:,} with Inf"
@@ -157,7 +157,8 @@ def _note_skipped(report: StatsReport, prefix: str) -> None:
         terminal.note(f"{prefix}not measured, being meta or packed: {listing(report.skipped)}")
 
 
-def _table(tensors: Sequence[TensorStats], indent: str = "") -> None:
+def _show_table(tensors: Sequence[TensorStats], indent: str = "") -> None:
+    """Print a row for each tensor: in fewer digits and with a histogram on a terminal."""
     on_terminal = terminal.is_terminal()
     # A terminal is narrow, so a count that is zero all the way down gives way to the histogram.
     counts = [c for c in _COUNTS if not on_terminal or any(getattr(t, c) for t in tensors)]
@@ -166,20 +167,20 @@ def _table(tensors: Sequence[TensorStats], indent: str = "") -> None:
     rows = [
         [
             indent + tensor.name,
-            *("-" if (n := getattr(tensor, m)) is None else f"{n:.{digits}g}" for m in _MEASURES),
+            *("-" if (n := getattr(tensor, m)) is None else f"{n:.{digits}g}" for m in MEASURES),
             *(str(getattr(tensor, count)) for count in counts),
         ]
         for tensor in tensors
     ]
     columns: list[terminal.Column] = [(f"{indent}name", "<", None)]
-    columns += [(name, ">", None) for name in (*_MEASURES, *counts)]
+    columns += [(name, ">", None) for name in (*MEASURES, *counts)]
     if has_bars:
         columns.append(("", "<", "cyan"))
         for row, tensor in zip(rows, tensors, strict=True):
-            row.append(_bars(tensor.histogram))
-    terminal.table(rows, columns, [_colour([tensor]) for tensor in tensors])
+            row.append(_draw_bars(tensor.histogram))
+    terminal.table(rows, columns, [_pick_colour([tensor]) for tensor in tensors])
 
 
-def _bars(histogram: tuple[int, ...]) -> str:
+def _draw_bars(histogram: tuple[int, ...]) -> str:
     tallest = max(histogram) or 1
     return "".join(_BARS[-(-8 * count // tallest)] for count in histogram)

@@ -35,7 +35,7 @@ _LIBRARY_KEYS = {
 
 @dataclass(frozen=True)
 class Totals:
-    """Tied tensors count once in `parameters` and `nbytes`."""
+    """The size of a group of tensors. Tied tensors count once in `parameters` and `nbytes`."""
 
     tensors: int
     parameters: int
@@ -44,8 +44,9 @@ class Totals:
 
 @dataclass(frozen=True)
 class InfoReport(Report):
-    """`packed` names the quantizers whose stored elements `parameters` counts, if there are any.
+    """What a checkpoint is: its container, its writer, its step, and totals of its tensors.
 
+    `packed` names the quantizers whose stored elements `parameters` counts, if there are any.
     In `by_encoding`, `nbytes` are those that are stored. `by_role` has those of "model", "ema",
     "optimizer" and "other" that there are, and counts a tensor tied across them in the first.
     `step` and `epoch` are as the file counts them, or None.
@@ -118,42 +119,43 @@ def info(
         limits=limits,
         storage_options=storage_options,
     ) as checkpoint:
-        total = totals(checkpoint.values())
+        total = _count(checkpoint.values())
         unnamed = [tensor for _, tensor in checkpoint._unnamed()]
         file_bytes = checkpoint._opener.open_files.stored_bytes  # before the config is opened
-        parts = _parts(checkpoint)
-        step, epoch = _step_and_epoch(checkpoint, parts)
+        parts = _group_by_role(checkpoint)
+        step, epoch = _find_step_and_epoch(checkpoint, parts)
         places = {kind: [role.place for role in parts if role.kind == kind] for kind in ROLES}
         return InfoReport(
             file=checkpoint._file,
             format=checkpoint.format,
             wrappers=tuple(checkpoint._contents.wrappers),
-            writer=tuple(_writer(checkpoint)),
+            writer=tuple(_describe_writer(checkpoint)),
             file_bytes=file_bytes,
             tensors=total.tensors,
             parameters=total.parameters,
             nbytes=total.nbytes,
-            by_dtype=_grouped((t.dtype.name, t) for t in checkpoint.values()),
-            by_key=_grouped((_top_key(checkpoint, n), t) for n, t in checkpoint.items()),
-            unnamed=totals(unnamed),
+            by_dtype=_count_by((t.dtype.name, t) for t in checkpoint.values()),
+            by_key=_count_by((_get_top_key(checkpoint, n), t) for n, t in checkpoint.items()),
+            unnamed=_count(unnamed),
             ties=tuple(tuple(names) for names in tie_groups(checkpoint) if len(names) > 1),
             devices=dict(Counter(tensor.device for tensor in checkpoint.values())),
-            unused_bytes=_unused([*checkpoint.values(), *unnamed]),
+            unused_bytes=_count_unused_bytes([*checkpoint.values(), *unnamed]),
             model_key=likely_model_key(checkpoint.tree, checkpoint._name_tensors().survey),
             metadata=checkpoint.metadata,
-            packed=_packed(checkpoint),
+            packed=_list_quantizers(checkpoint),
             passed_over=tuple(checkpoint._contents.passed_over),
-            by_encoding=_grouped(
+            by_encoding=_count_by(
                 ((t.encoding, t) for t in checkpoint.values() if t.encoding), are_stored=True
             ),
-            by_role=_by_role(checkpoint, parts),
+            by_role=_count_by_role(checkpoint, parts),
             step=int(step.value) if step else None,
             epoch=epoch.value if epoch else None,
             _places=places | {n: [c.place] for n, c in (("step", step), ("epoch", epoch)) if c},
         )
 
 
-def _parts(checkpoint: Checkpoint) -> dict[Role, list[str]]:
+def _group_by_role(checkpoint: Checkpoint) -> dict[Role, list[str]]:
+    """Group the tensors' names by role. Under an optimizer's key, all are the optimizer's."""
     key = checkpoint._key
     steps = key if isinstance(key, tuple | list) else str(key).split(".")
     if checkpoint and steps and is_optimizer_label(label_of(steps[0])):
@@ -161,8 +163,8 @@ def _parts(checkpoint: Checkpoint) -> dict[Role, list[str]]:
     return roles(checkpoint._name_tensors())
 
 
-def _by_role(checkpoint: Checkpoint, parts: dict[Role, list[str]]) -> dict[str, Totals]:
-    """A pickled optimizer holds the model's own parameters, which must not count twice."""
+def _count_by_role(checkpoint: Checkpoint, parts: dict[Role, list[str]]) -> dict[str, Totals]:
+    """Total each role. A pickled optimizer holds the model's parameters, which count only once."""
     found, counted = {}, set[object]()
     for kind in ROLES:
         names = [name for role in parts if role.kind == kind for name in parts[role]]
@@ -174,9 +176,10 @@ def _by_role(checkpoint: Checkpoint, parts: dict[Role, list[str]]) -> dict[str, 
     return found
 
 
-def _step_and_epoch(
+def _find_step_and_epoch(
     checkpoint: Checkpoint, parts: dict[Role, list[str]]
 ) -> tuple[counters.Count | None, counters.Count | None]:
+    """Find the whole file's step and epoch. Without a step, an optimizer's own count is taken."""
     contents = checkpoint._contents
     entries = [*counters.entries(contents.tree, contents.metadata), ("global_steps", contents.step)]
     of_optimizers = (n for role, names in parts.items() if role.kind == "optimizer" for n in names)
@@ -184,37 +187,41 @@ def _step_and_epoch(
     return step, counters.epoch(entries)
 
 
-def _packed(checkpoint: Checkpoint) -> tuple[str, ...]:
+def _list_quantizers(checkpoint: Checkpoint) -> tuple[str, ...]:
+    """Name the quantization schemes that the tensors are packed in, by the config if it says."""
     has_codes = any(t.dtype.kind != "f" or t.dtype.itemsize == 1 for t in checkpoint.values())
     method = quantization_method(checkpoint) if has_codes else None
     schemes = tuple(dict.fromkeys(quantizer_tensors(checkpoint, method).values()))
     return (method,) if method and schemes else schemes
 
 
-def totals(tensors: Iterable[Tensor], *, are_stored: bool = False) -> Totals:
+def _count(tensors: Iterable[Tensor], *, are_stored: bool = False) -> Totals:
     listed = list(tensors)
     once = distinct(listed)
     nbytes = sum(t._stored_bytes() if are_stored else t.nbytes for t in once)
     return Totals(len(listed), sum(t.size for t in once), nbytes)
 
 
-def _grouped(pairs: Iterable[tuple[str, Tensor]], *, are_stored: bool = False) -> dict[str, Totals]:
+def _count_by(
+    pairs: Iterable[tuple[str, Tensor]], *, are_stored: bool = False
+) -> dict[str, Totals]:
+    """Total the tensors under each label."""
     groups: dict[str, list[Tensor]] = {}
     for label, tensor in pairs:
         groups.setdefault(label, []).append(tensor)
-    return {label: totals(tensors, are_stored=are_stored) for label, tensors in groups.items()}
+    return {label: _count(tensors, are_stored=are_stored) for label, tensors in groups.items()}
 
 
-def _top_key(checkpoint: Checkpoint, name: str) -> str:
-    """In a flat state dict, the first part of the name."""
+def _get_top_key(checkpoint: Checkpoint, name: str) -> str:
+    """Return the top-level key of a tensor: in a flat state dict, the first part of its name."""
     path = checkpoint.paths[name]
     if len(path) > 1 and isinstance(checkpoint.tree, dict) and isinstance(path[0], str | int):
         return label_of(path[0])
     return name.partition(".")[0]
 
 
-def _unused(tensors: list[Tensor]) -> int:
-    """Bytes of the tensors' storages that none of them shows, as when a slice was saved."""
+def _count_unused_bytes(tensors: list[Tensor]) -> int:
+    """Count the bytes of storages that no tensor shows, as when a slice was saved."""
     views: dict[Record, list[StridedTensor]] = {}
     for tensor in distinct(tensors):
         for view in views_in(tensor):
@@ -228,16 +235,17 @@ def _unused(tensors: list[Tensor]) -> int:
     return unused
 
 
-def _writer(checkpoint: Checkpoint) -> list[str]:
+def _describe_writer(checkpoint: Checkpoint) -> list[str]:
+    """List what the file gives away of its writer: Python, pickle protocol and library."""
     census, contents = checkpoint._opener.open_files.census, checkpoint._contents
-    root, told = contents.tree, list(contents.writer)
+    root, facts = contents.tree, list(contents.writer)
     if not census.opcodes.isdisjoint((opcodes.SHORT_BINSTRING, opcodes.STRING)):
-        told.append("Python 2")
+        facts.append("Python 2")
     if census.globals or census.opcodes:
-        told.append(f"pickle protocol {census.protocol or '0 or 1'}")
-    told += contents.traits
+        facts.append(f"pickle protocol {census.protocol or '0 or 1'}")
+    facts += contents.traits
     for key, library in _LIBRARY_KEYS.items():
         if isinstance(root, dict) and key in root:
             version = root[key] if "version" in key and isinstance(root[key], str) else ""
-            told.append(f"{library} {version[:40]}".strip())
-    return [*told, f"a whole {root.class_[:100]}"] if is_module(root) else told
+            facts.append(f"{library} {version[:40]}".strip())
+    return [*facts, f"a whole {root.class_[:100]}"] if is_module(root) else facts

@@ -28,7 +28,7 @@ METADATA, MOST_METADATA = "__metadata__", 200
 
 @dataclass(frozen=True, repr=False)
 class ShowReport(Report):
-    """`text` is for people, and is also what `str` gives. `value` is the subtree as JSON data."""
+    """A subtree as `text` for people, which `str` also gives, and as JSON data in `value`."""
 
     text: str
     _tree: Any
@@ -105,18 +105,18 @@ def show(
             has_own = isinstance(tree, dict) and METADATA in tree
             tree = tree[METADATA] if has_own else checkpoint.metadata
         if kind_of(tree) == LEAF:
-            text, tree = _corner(tree)
+            text, tree = _read_corner(tree)
         elif isinstance(tree, str):
             budget.walk_allowance(limits).spend(budget.text_cost(tree))
             text = "\n".join(map(printable, tree.split("\n")))
         else:
             text = "\n".join(as_lines(outline(tree, limits), depth))
         if key is None and depth and checkpoint.metadata not in ({}, {"format": "pt"}):
-            text = "\n".join([text, *_metadata_lines(checkpoint.metadata)])
+            text = "\n".join([text, *_describe_metadata(checkpoint.metadata)])
     return ShowReport(checkpoint._file, text, tree, limits)
 
 
-def _metadata_lines(metadata: Mapping[str, Any]) -> Iterator[str]:
+def _describe_metadata(metadata: Mapping[str, Any]) -> Iterator[str]:
     yield METADATA
     for key, value in islice(metadata.items(), MOST_METADATA):
         yield printable(f"  {shorten(key, 120)}: {brief(value)}")
@@ -125,6 +125,7 @@ def _metadata_lines(metadata: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _check_fits_json(value: object) -> None:
+    """Refuse a value that is nested too deep for JSON."""
     level = [value]
     for _ in range(DEEPEST_JSON):
         holders = [node for node in level if isinstance(node, dict | list | tuple)]
@@ -136,13 +137,12 @@ def _check_fits_json(value: object) -> None:
         )
 
 
-def _corner(tensor: Tensor) -> tuple[str, dict[str, Any]]:
+def _read_corner(tensor: Tensor) -> tuple[str, dict[str, Any]]:
+    """Read a tensor's first few elements, and return them as text and as JSON data."""
     import numpy as np
 
-    title, data = (
-        printable(describe(tensor)),
-        {"dtype": tensor.dtype.name, "shape": list(tensor.shape)},
-    )
+    title = printable(describe(tensor))
+    data = {"dtype": tensor.dtype.name, "shape": list(tensor.shape)}
     readable = tensor._dense()
     if fault := tensor._fault():
         return f"{title}\n{fault}", data

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from ptfile.checkpoint import label
 from ptfile.errors import Error, UsageError, check_choice, warn
 from ptfile.limits import Limits
 from ptfile.opening.inputs import Input, both_opened
-from ptfile.operations.diff.pairs import Criteria, Pair
-from ptfile.operations.diff.prefixes import paired, prefixes_of
-from ptfile.operations.diff.values import Trees, carried, changed_values, metadata_of
-from ptfile.reports import Report, sorted_by
+from ptfile.operations.diff.pairs import DiffCriteria, TensorPair, find_prefixes, strip_and_filter
+from ptfile.operations.diff.report import DiffReport, TensorDifference, ValueDifference
+from ptfile.operations.diff.values import (
+    Trees,
+    collect_attributes,
+    collect_metadata,
+    compare_values,
+)
+from ptfile.reports import sorted_by
 from ptfile.sources.jobs import Progress
 from ptfile.sources.locations import StorageOptions
 from ptfile.tensors.streaming import Pass, check_amplification
@@ -23,61 +27,8 @@ from ptfile.trees.patterns import Filters, Globs
 from ptfile.trees.selection import Key
 from ptfile.wording import option
 
+__all__ = ["SORT_FIELDS", "DiffReport", "TensorDifference", "ValueDifference", "diff"]
 SORT_FIELDS = ("name", "max_abs", "max_rel", "differing", "rel_norm")
-
-
-@dataclass(frozen=True)
-class TensorDifference:
-    """The numbers are None if the values cannot be compared. `max_rel` is relative to B.
-
-    `rel_norm` is the Euclidean norm of the difference over that of B. A NaN against a number counts
-    as an infinite difference. Quantized tensors that stand for the same values differ by 0, in as
-    many elements as their stored integers do.
-    """
-
-    name: str
-    dtypes: tuple[str, str]
-    shapes: tuple[tuple[int, ...], tuple[int, ...]]
-    differing: int | None
-    max_abs: float | None
-    max_rel: float | None
-    rel_norm: float | None = None
-
-
-@dataclass(frozen=True)
-class ValueDifference:
-    """`change` is "added", "removed" or "changed"; the side that lacks the value has None."""
-
-    name: str
-    change: str
-    a: Any
-    b: Any
-
-
-@dataclass(frozen=True)
-class DiffReport(Report):
-    """`prefixes` were taken off the names of A and of B, to pair them; that too is a difference.
-
-    `unchanged` are the tensors that are alike on both sides, if they were asked for.
-    """
-
-    other: str
-    compared: int
-    prefixes: tuple[str, str]
-    added: tuple[str, ...]
-    removed: tuple[str, ...]
-    changed: tuple[TensorDifference, ...]
-    values: tuple[ValueDifference, ...]
-    unchanged: tuple[str, ...] = ()
-
-    @property
-    def ok(self) -> bool:
-        return not (self.added or self.removed or self.changed or self.values or any(self.prefixes))
-
-    def _repr_html_(self) -> str:
-        from ptfile.operations.diff.page import as_html
-
-        return as_html(self)
 
 
 def diff(
@@ -153,21 +104,23 @@ def diff(
         try:
             trees: Trees = ({}, {}) if shapes else (first.tree, second.tree)
             mismatches = Pairing(*trees, limits, filters).mismatches
-            prefixes = prefixes_of(first._checked(), second._checked())
+            prefixes = find_prefixes(first._checked(), second._checked())
 
-            def chosen(index: int, entries: Mapping[str, Any]) -> dict[str, Any]:
-                return paired(entries, prefixes[index], filters)
+            def select(index: int, entries: Mapping[str, Any]) -> dict[str, Any]:
+                return strip_and_filter(entries, prefixes[index], filters)
 
-            old, new = chosen(0, first), chosen(1, second)
-            values = list(changed_values(trees, mismatches, limits, filters, chosen))
-            besides = ({}, {}) if shapes else carried(old, new, is_exact=not (atol or rtol))
+            old, new = select(0, first), select(1, second)
+            values = list(compare_values(trees, mismatches, limits, filters, select))
+            besides = (
+                ({}, {}) if shapes else collect_attributes(old, new, is_exact=not (atol or rtol))
+            )
             # Each foreign format has keys of its own.
             kinds = {c.format if c._contents.is_foreign else "" for c in (first, second)}
             if len(kinds) == 1 and not shapes and keys == (None, None):
-                found = metadata_of(first.metadata, second.metadata)
+                found = collect_metadata(first.metadata, second.metadata)
                 besides = besides[0] | found[0], besides[1] | found[1]
             mismatches = Pairing(*besides, limits, filters).mismatches
-            values += changed_values(besides, mismatches, limits, filters, chosen)
+            values += compare_values(besides, mismatches, limits, filters, select)
         except Error as error:
             raise error._at(file=first._file) from None
         for checkpoint in (first, second):
@@ -178,16 +131,16 @@ def diff(
         if filters:
             label(old)
             label(new)
-        criteria = Criteria(atol, rtol, shapes, ignore_dtype)
-        pairs = [Pair(name, old[name], new[name], criteria) for name in old if name in new]
+        criteria = DiffCriteria(atol, rtol, shapes, ignore_dtype)
+        pairs = [TensorPair(name, old[name], new[name], criteria) for name in old if name in new]
         compared = len(pairs)
-        pairs += [part for pair in pairs for part in pair.channel_pairs()]
+        pairs += [part for pair in pairs for part in pair.pair_channel_parameters()]
         data = [tensor for pair in pairs for tensor in (*pair.data, *pair.integers)]
         check_amplification(data, limits)
         reading = Pass(data, threads)
-        work = (job for pair in pairs for job in pair.jobs(reading))
+        work = (job for pair in pairs for job in pair.make_jobs(reading))
         reading.run(work, progress, sum(tensor.nbytes for tensor in data))
-    rows = [(pair.name, pair.difference()) for pair in pairs]
+    rows = [(pair.name, pair.get_difference()) for pair in pairs]
     return DiffReport(
         file=first._file,
         other=second._file,
@@ -195,7 +148,7 @@ def diff(
         prefixes=prefixes,
         added=tuple(name for name in new if name not in old),
         removed=tuple(name for name in old if name not in new),
-        changed=sorted_by([TensorDifference(*row) for _, row in rows if row], sort),
-        values=tuple(ValueDifference(*found) for found in values),
+        changed=sorted_by([row for _, row in rows if row], sort),
+        values=tuple(values),
         unchanged=tuple(name for name, row in rows[:compared] if unchanged and not row),
     )

@@ -1,27 +1,76 @@
-"""Compares the elements of two tensors of one name, box by box."""
+"""Pairs the tensors of two checkpoints by name, and compares each pair's elements box by box."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 from ptfile.kernels.distances import Distances, compare
+from ptfile.operations.diff.report import TensorDifference
 from ptfile.sources.jobs import Job
 from ptfile.tensors.base import Box, Tensor
 from ptfile.tensors.quantized import QuantizedTensor
 from ptfile.tensors.streaming import Pass
+from ptfile.trees.patterns import Filters
 
 
-class Criteria(NamedTuple):
+def _strip_prefix(prefix: str, name: str) -> str:
+    return f".{name}".replace(f".{prefix}", ".", 1)[1:]
+
+
+def strip_and_filter(entries: Mapping[str, Any], prefix: str, filters: Filters) -> dict[str, Any]:
+    """Take a prefix off the names, and keep the entries that pass a filter in either spelling."""
+    chosen = {}
+    for name, entry in entries.items():
+        short = _strip_prefix(prefix, name)
+        if filters.passes(name, short):
+            chosen[short] = entry
+    return chosen
+
+
+def find_prefixes(first: Mapping[str, Any], second: Mapping[str, Any]) -> tuple[str, str]:
+    """Find a prefix such as `module.` that one side has on names that the other side has too."""
+    options = [(0, ("", ""))]
+    for index, (side, other) in enumerate(((first, second), (second, first))):
+        alone = [name for name in side if name not in other]
+        candidates = Counter(
+            prefix for name in alone[:2000] for prefix in _list_extra_steps(name, other, side)
+        )
+        for prefix, _ in candidates.most_common(1):
+            stripped = [_strip_prefix(prefix, name) for name in side]
+            gain = sum(name in other for name in stripped) - (len(side) - len(alone))
+            if len(set(stripped)) == len(side) and 2 * gain > min(len(alone), len(other)):
+                options.append((gain, (prefix, "") if index == 0 else ("", prefix)))
+    return max(options)[1]
+
+
+def _list_extra_steps(
+    name: str, other: Mapping[str, Any], side: Mapping[str, Any]
+) -> Iterator[str]:
+    """Yield the steps without which a name is the other side's, as in `model.module.fc.weight`."""
+    parts = name.split(".", 8)
+    for start in range(min(len(parts) - 1, 2)):
+        for stop in range(start + 1, min(start + 4, len(parts))):
+            rest = ".".join(parts[:start] + parts[stop:])
+            if rest in other and rest not in side and not parts[start].isdigit():
+                yield ".".join(parts[start:stop]) + "."
+
+
+class DiffCriteria(NamedTuple):
+    """The options of `diff` that say what counts as a difference between two tensors."""
+
     atol: float = 0.0
     rtol: float = 0.0
     shapes_only: bool = False
     ignore_dtype: bool = False
 
 
-class Pair:
-    def __init__(self, name: str, old: Tensor, new: Tensor, criteria: Criteria) -> None:
+class TensorPair:
+    """Two tensors of one name, and the distances between their elements that are found so far."""
+
+    def __init__(self, name: str, old: Tensor, new: Tensor, criteria: DiffCriteria) -> None:
         self.name, self._sides, self._criteria = name, (old, new), criteria
         self._found, (atol, rtol) = Distances(), criteria[:2]
         self._metas = 0 if criteria.shapes_only else old._is_meta + new._is_meta
@@ -38,13 +87,18 @@ class Pair:
         self.integers = [side._stored._raw() for side in self._quantized]
         self._differing_integers = 0
 
-    def channel_pairs(self) -> Iterator[Pair]:
+    def pair_channel_parameters(self) -> Iterator[TensorPair]:
+        """Yield pairs of the scales and of the zero points, if both are quantized by channel."""
         if self._quantized and all(side.axis is not None for side in self._quantized):
             old, new = self._quantized
-            yield Pair(f"{self.name}.scale", old._scale, new._scale, Criteria())
-            yield Pair(f"{self.name}.zero_point", old._zero_point, new._zero_point, Criteria())
+            yield TensorPair(f"{self.name}.scale", old._scale, new._scale, DiffCriteria())
+            yield TensorPair(
+                f"{self.name}.zero_point", old._zero_point, new._zero_point, DiffCriteria()
+            )
 
-    def jobs(self, reading: Pass) -> Iterator[Job]:
+    def make_jobs(self, reading: Pass) -> Iterator[Job]:
+        """Yield the jobs that compare the values, and the stored integers of quantized tensors."""
+
         def distances(sides: list[Tensor], box: Box) -> Distances:
             old, new = (reading.values(tensor, box).reshape(-1) for tensor in sides)
             return compare(old, new, (sides[0].dtype, sides[1].dtype), *self._criteria[:2])
@@ -59,8 +113,8 @@ class Pair:
     def _add(self, found: Distances) -> None:
         self._found = self._found.plus(found)
 
-    def difference(self) -> tuple[Any, ...] | None:
-        """The fields of a `TensorDifference`, or None if the sides are alike."""
+    def get_difference(self) -> TensorDifference | None:
+        """Return how the tensors differ once the jobs have run, or None if they are alike."""
         old, new = self._sides
         found = self._found
         differing = found.differing or self._differing_integers
@@ -70,4 +124,4 @@ class Pair:
         measured = (differing, found.max_abs, found.max_rel, found.rel_norm)
         numbers = measured if self.data else (None,) * 4
         dtypes = (old.dtype.name, new.dtype.name)
-        return (self.name, dtypes, (old.shape, new.shape), *numbers)
+        return TensorDifference(self.name, dtypes, (old.shape, new.shape), *numbers)

@@ -1,12 +1,13 @@
-"""The part of `diff` that is not about tensors' elements: values, attributes and metadata."""
+"""Compares all but the tensors' elements: plain values, attributes and metadata."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from ptfile import budget
 from ptfile.limits import Allowance, Limits
+from ptfile.operations.diff.report import ValueDifference
 from ptfile.operations.show import DEEPEST_JSON
 from ptfile.pickling.opaque import name_of
 from ptfile.reports import strict
@@ -19,39 +20,34 @@ from ptfile.trees.patterns import Filters
 Trees = tuple[dict[str, Any], dict[str, Any]]
 
 
-class ValueChanges(NamedTuple):
-    name: str
-    change: str
-    a: Any
-    b: Any
-
-
-def changed_values(
+def compare_values(
     trees: tuple[object, object],
     mismatches: list[Mismatch],
     limits: Limits,
     filters: Filters,
-    chosen: Callable[[int, Mapping[str, Any]], Mapping[str, Any]],
-) -> Iterator[ValueChanges]:
-    """`chosen` gives the wanted entries of side 0 or 1, under the names by which they pair."""
+    select: Callable[[int, Mapping[str, Any]], Mapping[str, Any]],
+) -> Iterator[ValueDifference]:
+    """Yield the values that differ between two trees, and then the `mismatches` not yet named.
+
+    `select` gives the wanted entries of side 0 or 1, under the names by which they are paired.
+    """
     values = PlainValues(*trees, limits, by_every_name=bool(filters))
     work = budget.walk_allowance(limits)
-    old, new = chosen(0, values.sides[0]), chosen(1, values.sides[1])
-    hidden = dict(chosen(0, {mismatch.name: mismatch for mismatch in mismatches}))
+    old, new = select(0, values.sides[0]), select(1, values.sides[1])
+    hidden = dict(select(0, {mismatch.name: mismatch for mismatch in mismatches}))
     for name in {**old, **new}:
         a, b = old.get(name), new.get(name)
         change = "added" if name not in old else "removed" if name not in new else "changed"
         if change != "changed" or values.fingerprints.of(a) != values.fingerprints.of(b):
             hidden.pop(name, None)
-            yield ValueChanges(
-                name, change, _as_json(a, values.steps, work), _as_json(b, values.steps, work)
-            )
+            sides = (_to_json(side, values.steps, work) for side in (a, b))
+            yield ValueDifference(name, change, *sides)
     for name, mismatch in hidden.items():
-        yield ValueChanges(name, "changed", mismatch.a, mismatch.b)
+        yield ValueDifference(name, "changed", mismatch.a, mismatch.b)
 
 
-def _as_json(value: object, steps: Allowance, work: Allowance) -> Any:
-    """What lies too deep, or is shared and has been spelled often enough, is cut short."""
+def _to_json(value: object, steps: Allowance, work: Allowance) -> Any:
+    """Convert a value to JSON data, cutting short what lies too deep or is repeated too often."""
     seen: set[int] = set()
     repeats = 0
 
@@ -74,10 +70,12 @@ def _as_json(value: object, steps: Allowance, work: Allowance) -> Any:
     return strict(cut(value, DEEPEST_JSON), work)
 
 
-def carried(old: Mapping[str, Tensor], new: Mapping[str, Tensor], *, is_exact: bool) -> Trees:
-    """What paired tensors have besides their elements, as two trees.
+def collect_attributes(
+    old: Mapping[str, Tensor], new: Mapping[str, Tensor], *, is_exact: bool
+) -> Trees:
+    """Collect what paired tensors have besides their elements, as a tree for each side.
 
-    Attributes and a subclass count only if both have them, as a sanitised copy has neither.
+    Attributes and a subclass count only if both tensors have them, as a sanitised copy has neither.
     """
     trees: Trees = ({}, {})
     for name, a in old.items():
@@ -98,8 +96,8 @@ def carried(old: Mapping[str, Tensor], new: Mapping[str, Tensor], *, is_exact: b
     return trees
 
 
-def metadata_of(a: Mapping[str, Any], b: Mapping[str, Any]) -> Trees:
-    """As two trees, which are empty unless both files have some."""
+def collect_metadata(a: Mapping[str, Any], b: Mapping[str, Any]) -> Trees:
+    """Return each side's metadata as a tree. Both are empty unless both files have some."""
     # A writer sets "format" unasked, so that a file and its copy may differ in it.
     a, b = ({key: text for key, text in side.items() if key != "format"} for side in (a, b))
     return ({"__metadata__": dict(a)}, {"__metadata__": dict(b)}) if a and b else ({}, {})

@@ -122,17 +122,17 @@ def hash(  # type: ignore[misc]  # the second form takes the keywords of the fir
 def entries_for(
     files: Sequence[str], entries: list[checksum_list.ListedFile]
 ) -> list[checksum_list.ListedFile]:
-    """What each file is checked against. A list of one file serves for its copies and exports."""
+    """Find each file's entry in a list. A list of one file serves for its copies and exports."""
 
-    def place(name: str) -> str:
+    def normalise(name: str) -> str:
         return display_name(name) if is_url(name) else os.path.abspath(name)
 
     if len(entries) == 1:
         return entries * len(files)
-    listed = {place(entry.name): entry for entry in entries}
-    if absent := [file for file in files if place(file) not in listed]:
+    listed = {normalise(entry.name): entry for entry in entries}
+    if absent := [file for file in files if normalise(file) not in listed]:
         raise UsageError(f"the list has several files, but not {listing(absent)}")
-    return [listed[place(file)] for file in files]
+    return [listed[normalise(file)] for file in files]
 
 
 def hashed(
@@ -146,10 +146,11 @@ def hashed(
     progress: Progress | None = None,
     **opening: Any,
 ) -> HashReport:
+    """Hash one source, and check the digests against its `entry` in a list, if there is one."""
     filters = Filters(include, exclude)
     with opened(source, **opening)._checked() as checkpoint:
         tensors = checkpoint._filtered(filters)
-        notes = tuple(_left_out(checkpoint, filters))
+        notes = tuple(_describe_uncovered(checkpoint, filters))
         if not tensors:
             problem = "; ".join(["there is no tensor to hash, so there is no digest", *notes])
             raise UsageError(problem, file=checkpoint._file)
@@ -158,29 +159,33 @@ def hashed(
     rows = (TensorDigest(n, tensors[n].dtype.name, tensors[n].shape, found[n]) for n in names)
     report = HashReport(
         file=checkpoint._file,
-        digest=_combined(names, tensors, found),
+        digest=_combine_digests(names, tensors, found),
         tensors=tuple(rows) if per_tensor else (),
         notes=notes,
         passed_over=tuple(checkpoint._contents.passed_over),
     )
-    return report if entry is None else _compared(report, found, entry)
+    return report if entry is None else _check_against(report, found, entry)
 
 
-def _combined(names: list[str], tensors: Mapping[str, Tensor], found: Mapping[str, str]) -> str:
+def _combine_digests(
+    names: list[str], tensors: Mapping[str, Tensor], found: Mapping[str, str]
+) -> str:
+    """Hash a line for each tensor, of its name, dtype, shape and digest, into the file's digest."""
+
     @lru_cache
-    def described(dtype: str, shape: Shape) -> bytes:
+    def describe(dtype: str, shape: Shape) -> bytes:
         return f"{dtype} [{','.join(map(str, shape))}]".encode()
 
     state = sha256(HEADING)
     for name in names:
         text, tensor = name.encode("utf-8", "surrogatepass"), tensors[name]
-        kind = described(tensor.dtype.name, tensor.shape)
+        kind = describe(tensor.dtype.name, tensor.shape)
         state.update(b"%d:%s %s %s\n" % (len(text), text, kind, found[name].encode()))
     return state.hexdigest()
 
 
-def _left_out(checkpoint: Checkpoint, filters: Filters) -> Iterator[str]:
-    """What a user might take to be covered."""
+def _describe_uncovered(checkpoint: Checkpoint, filters: Filters) -> Iterator[str]:
+    """Yield a note on each kind of tensor that the digest leaves out, and a user may expect."""
     if unnamed := [name for name, _ in checkpoint._unnamed() if filters.passes(name)]:
         what = f"{counted(len(unnamed), 'unnamed tensor')} ({listing(unnamed, 3)})"
         yield f"not covered: {what}; see {option('all_tensors', True)}"
@@ -191,9 +196,10 @@ def _left_out(checkpoint: Checkpoint, filters: Filters) -> Iterator[str]:
             yield f"not covered: tied names that only its metadata has ({listing(dropped, 3)})"
 
 
-def _compared(
+def _check_against(
     report: HashReport, found: Mapping[str, str], entry: checksum_list.ListedFile
 ) -> HashReport:
+    """Add to a report the digest that a list expects, and the tensors that differ from the list."""
     listed, differs = entry.tensors, entry.digest not in (None, report.digest)
     report = replace(
         report,

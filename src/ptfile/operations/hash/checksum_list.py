@@ -1,4 +1,4 @@
-"""Lists of digests, in the lines of `sha256sum`: `DIGEST  FILE`, or `DIGEST  FILE::TENSOR`.
+"""Reads and writes lists of digests, as `sha256sum` does: `DIGEST  FILE` or `DIGEST  FILE::TENSOR`.
 
 A line that begins with a backslash has escapes in its names. They are those of `sha256sum`, and
 Python's for whatever a terminal would act on or an editor would lose.
@@ -36,7 +36,7 @@ class ListedFile:
 
 
 def spelled(file: str, tensor: str | None = None, *, in_ascii: bool = False) -> tuple[str, str]:
-    """What its line begins with, which is a backslash or nothing; and the name in that line."""
+    """Spell a name for a list. Return the line's start, a backslash if escaped, and the name."""
     rest = "" if tensor is None else SEPARATOR + tensor
     text = printable(file.replace("\\", "\\\\"))
     if ":" in text:
@@ -50,14 +50,15 @@ def spelled(file: str, tensor: str | None = None, *, in_ascii: bool = False) -> 
 
 
 def read(location: Location, options: StorageOptions) -> list[ListedFile]:
-    """In the list's order. One that is empty, or has a line that is not understood, is an error."""
+    """Read a list's files in order. An empty list or a malformed line is an error."""
     try:
-        return _entries(_lines(location, options))
+        return _parse_lines(_read_lines(location, options))
     except (UsageError, LimitError) as error:
         raise error._at(file=display_name(location)) from None
 
 
-def _lines(location: Location, options: StorageOptions) -> Iterator[tuple[int, str]]:
+def _read_lines(location: Location, options: StorageOptions) -> Iterator[tuple[int, str]]:
+    """Read a list's numbered lines from a path, a URL, a file object or standard input."""
     data = None
     if location == "-":
         data = sys.stdin.buffer.read(LARGEST_LIST + 1)
@@ -75,14 +76,14 @@ def _lines(location: Location, options: StorageOptions) -> Iterator[tuple[int, s
         raise UsageError("it is no list of digests: it is not text in UTF-8 or UTF-16") from None
 
 
-def _entries(lines: Iterator[tuple[int, str]]) -> list[ListedFile]:
+def _parse_lines(lines: Iterator[tuple[int, str]]) -> list[ListedFile]:
     entries: dict[str, ListedFile] = {}
     for number, padded in lines:
         line = padded.strip(_PADDING)
         if not line or line.startswith("#"):
             continue
         try:
-            _add(line, entries)
+            _parse_line(line, entries)
         except ValueError as error:
             raise UsageError(f"line {number:,}, {quoted(shorten(line, 90))}: {error}") from None
     if not entries:
@@ -90,13 +91,14 @@ def _entries(lines: Iterator[tuple[int, str]]) -> list[ListedFile]:
     return list(entries.values())
 
 
-def _add(line: str, entries: dict[str, ListedFile]) -> None:
+def _parse_line(line: str, entries: dict[str, ListedFile]) -> None:
+    """Add one line's digest to `entries`, or raise a `ValueError` that says what is wrong."""
     if not (found := _LINE.fullmatch(line)):
         raise ValueError("expected 64 hexadecimal digits, two spaces and a file's name")
     digest, (file, is_tensor, tensor) = found[2].lower(), found[3].partition(SEPARATOR)
     file = os.fsdecode(file.encode())  # the same bytes name it in any locale
     if found[1]:
-        file, tensor = _ESCAPE.sub(_unescaped, file), _ESCAPE.sub(_unescaped, tensor)
+        file, tensor = _ESCAPE.sub(_unescape, file), _ESCAPE.sub(_unescape, tensor)
     if not file or "\0" in file:
         raise ValueError("no file can have this name")
     entry = entries.get(file) or entries.setdefault(file, ListedFile(file))
@@ -108,7 +110,7 @@ def _add(line: str, entries: dict[str, ListedFile]) -> None:
         raise ValueError("an earlier line gives another digest for this name")
 
 
-def _unescaped(escape: re.Match[str]) -> str:
+def _unescape(escape: re.Match[str]) -> str:
     if len(escape[1]) > 1:
         return chr(int(escape[1][1:], 16))
     if escape[1] not in _LETTERS:

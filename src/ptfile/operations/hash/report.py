@@ -1,4 +1,4 @@
-"""What `hash` returns. Beside that function, a dataclass would call it in place of the built-in."""
+"""The reports of `hash`. In that function's module, a dataclass would call it as the built-in."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ptfile.reports import Report
 
 @dataclass(frozen=True)
 class TensorDigest:
-    """`digest` is of the values alone."""
+    """One tensor's digest, which is of its values alone."""
 
     name: str
     dtype: str
@@ -21,7 +21,7 @@ class TensorDigest:
 
 @dataclass(frozen=True)
 class HashReport(Report):
-    """`notes` say what the digest leaves out, and `passed_over` which files were not read.
+    """A checkpoint's digest. `notes` say what it leaves out, and `passed_over` lists unread files.
 
     After a check, `expected` is the list's digest of the file, if it has one. Where it has those of
     tensors, `changed`, `added` and `removed` name the ones that differ.
@@ -43,7 +43,7 @@ class HashReport(Report):
 
 @dataclass(frozen=True)
 class CheckReport(Report):
-    """`file` is the list. `files` has a `Failure` for each one in it that could not be hashed."""
+    """The check of the list `file`. In `files`, a file that could not be hashed is a `Failure`."""
 
     files: tuple[HashReport | Failure, ...]
 

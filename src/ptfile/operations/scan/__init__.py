@@ -29,10 +29,10 @@ POLICIES = get_args(Policy)
 
 @dataclass(frozen=True)
 class ScanReport(Report):
-    """The globals are sorted into `allowed` by torch, `foreign` and `dangerous`.
+    """The globals that a file names, sorted into `allowed` by torch, `foreign` and `dangerous`.
 
-    Those of the last two that an `allow` pattern matches are in `accepted` instead. A
-    dangerous one is matched only by its exact name. `code` is what another framework's
+    A foreign or dangerous global that an `allow` pattern matches is in `accepted` instead. A
+    dangerous global is matched only by its exact name. `code` is what another framework's
     loader could run, such as a Keras Lambda layer. `places` says where the foreign and dangerous
     globals are, a few for each.
     """
@@ -120,12 +120,12 @@ def scan(
         if not (contents and contents.storages):  # salvage would find no more than this did
             opener.damage[:] = map(without_salvage_advice, opener.damage)
         reasons = [str(error) for error in opener.damage]
-        unjoined = _unjoined(contents, opener.budget()) if contents else ()
+        unjoined = _list_unjoined(contents, opener.budget()) if contents else ()
         if contents:
             reasons += torch_rules.refusals(contents, census, file, unjoined)
-        opened = [contents] if contents else _each_alone(source, opener)
+        opened = [contents] if contents else _open_each_alone(source, opener)
         found = search_the_rest(opened, opener)
-        found.append(Contents("keras", None, code=_keras_code(source, opener)))
+        found.append(Contents("keras", None, code=_find_keras_code(source, opener)))
     finally:
         opener.open_files.close()
     groups: dict[str, list[str]] = {"allowed": [], "accepted": [], "foreign": [], "dangerous": []}
@@ -149,7 +149,7 @@ def scan(
         weights_only=not reasons,
         reasons=tuple(dict.fromkeys(reasons)),
         code=tuple(dict.fromkeys(code for each in found for code in each.code)),
-        places=places.places(suspects, tree, tracer, opener.budget()),
+        places=places.find_places(suspects, tree, tracer, opener.budget()),
         _fail_on=fail_on,
         _allow_code=allow_code,
         _members=tuple(contents.tree) if contents and contents.format == "several" else (),
@@ -157,7 +157,8 @@ def scan(
     )
 
 
-def _unjoined(contents: Contents, limits: Limits) -> tuple[str, ...]:
+def _list_unjoined(contents: Contents, limits: Limits) -> tuple[str, ...]:
+    """List the tensors in which the ranks differ, without saying how to join them."""
     if contents.format != "ranks" or not contents.has_faults:
         return ()
     try:
@@ -167,8 +168,8 @@ def _unjoined(contents: Contents, limits: Limits) -> tuple[str, ...]:
     return tuple(name for name, t in tensors.items() if isinstance(t._damage(), UsageError))
 
 
-def _each_alone(source: AnySource, opener: Opener) -> list[Contents]:
-    """One bad file of a list does not excuse the others."""
+def _open_each_alone(source: AnySource, opener: Opener) -> list[Contents]:
+    """Open each file of a list that could not be joined: one bad file excuses no other."""
     found = []
     for file in source if isinstance(source, list | tuple) and len(source) > 1 else ():
         with suppress(Error):
@@ -176,8 +177,8 @@ def _each_alone(source: AnySource, opener: Opener) -> list[Contents]:
     return found
 
 
-def _keras_code(source: AnySource, opener: Opener) -> list[str]:
-    """Keras runs what a config says, whether or not the weights beside it could be read here."""
+def _find_keras_code(source: AnySource, opener: Opener) -> list[str]:
+    """Find the code in Keras configs, which Keras runs even if the weights are unreadable here."""
     visited = opener.open_files.visited
     for file in source if isinstance(source, list | tuple) else [source]:
         if isinstance(file, str | PathLike) and display_name(file).endswith(configs.WEIGHT_FILES):

@@ -1,4 +1,4 @@
-"""The files of `scan`'s `allow_file`: a glob on each line, and comments after #."""
+"""Reads the files of `scan`'s `allow_file`: a glob on each line, and comments after #."""
 
 from __future__ import annotations
 
@@ -20,11 +20,13 @@ _STRAY = r"[^\w.*?\[\]!<>-]"  # a function's name may have <locals> in it
 
 
 def globs_in(files: AllowFiles, options: StorageOptions) -> list[str]:
+    """Read the globs of one allow-list, or of several."""
     listed = files if isinstance(files, Iterable) and not isinstance(files, str) else [files]
-    return [glob for file in listed if file is not None for glob in _read(file, options)]
+    return [glob for file in listed if file is not None for glob in _read_globs(file, options)]
 
 
-def _read(file: object, options: StorageOptions) -> Iterator[str]:
+def _read_globs(file: object, options: StorageOptions) -> Iterator[str]:
+    """Yield the globs of one file, and refuse a line that cannot be a glob."""
     if not isinstance(file, str | os.PathLike):
         raise UsageError(f"{option('allow_file')} takes paths, not {type(file).__name__}")
     location = os.fsdecode(file)
@@ -37,12 +39,13 @@ def _read(file: object, options: StorageOptions) -> Iterator[str]:
     # A comment may be in any code page. In a glob, what could not be decoded is a mistake.
     for number, line in numbered_lines(data, "replace"):
         if glob := line.partition("#")[0].replace("\ufeff", "").strip():
-            if mistake := _mistake(glob):
+            if mistake := _find_mistake(glob):
                 raise UsageError(f"line {number}: {quoted(shorten(glob, 60))} {mistake}", file=name)
             yield glob
 
 
-def _mistake(glob: str) -> str | None:
+def _find_mistake(glob: str) -> str | None:
+    """Say why a line cannot be a glob for globals, or return None if it can."""
     if stray := re.search(_STRAY, glob):
         return f"has {stray[0]!a} in it; write one bare glob on each line, such as numpy.*"
     if glob.startswith(("!", "-", ".")) or glob.endswith("."):

@@ -24,7 +24,7 @@ LOOK_INTO = 128 << 20  # of a file that is no pickle, but that torch would try a
 
 
 def search_the_rest(opened: list[Contents], opener: Opener) -> list[Contents]:
-    """Whatever the readers had no use for, and another program might yet unpickle."""
+    """Search all that the readers had no use for, and that another program might yet unpickle."""
     open_files, found = opener.open_files, list[Contents]()
     files, tried = dict.fromkeys(open_files.sources), set(open_files.tried)
     searches: deque[Callable[[Opener], list[Contents]]] = deque([lambda _: opened])
@@ -62,6 +62,7 @@ def _format_of(source: Source) -> Format | None:
 
 
 def _search_unmarked(source: Source, opener: Opener) -> list[Contents]:
+    """Read a source that has no known magic, if it could be a pickle that names a global."""
     is_wanted = _format_of(source) is None and sniffing.could_hold_code(source, opener)
     return _read_quietly(source, opener) if is_wanted else []
 
@@ -72,7 +73,7 @@ def _now_within(part: object, opener: Opener) -> None:
 
 
 def _search_abandoned(record: Record, opener: Opener) -> list[Contents]:
-    """What is wrong with its archive is already known."""
+    """Search a record of an archive that failed to open, whose damage is already reported."""
     if record.name.endswith(".py"):
         return [Contents("", None, has_code=True)]
     with suppress(CorruptError):
@@ -87,6 +88,7 @@ def _search_side_record(record: Record, opener: Opener) -> list[Contents]:
 
 
 def _search_record(record: Record, opener: Opener) -> list[Contents]:
+    """Search one record of an archive, as a run of pickles if its name ends with "pkl"."""
     if not record.nbytes or record.error:
         return []
     source = record.as_source()
@@ -107,7 +109,7 @@ def _search_bytes_values(tree: object, opener: Opener) -> list[Contents]:
 
 
 def _read_quietly(source: Source, opener: Opener) -> list[Contents]:
-    """Bytes that only look like a checkpoint are no damage; running out of allowance is."""
+    """Try a source as a checkpoint. A false lead is no damage, but exceeding a limit is raised."""
     opener.work.spend(1000 + source.size // 4)
     try:
         return [opener.apart().read(whole_file(source, ""))]
@@ -118,7 +120,10 @@ def _read_quietly(source: Source, opener: Opener) -> list[Contents]:
 
 
 def _skim_start(source: Source, opener: Opener) -> None:
-    """A small msgpack map begins with one of pickle's extension codes, which alone name nothing."""
+    """Run the start of a source as pickles, and forget what only looked like extension codes.
+
+    A small msgpack map begins with one of pickle's extension codes, which alone name nothing.
+    """
     names = opener.open_files.census.globals
     known = len(names)
     _skim_all(source, 0, opener)
@@ -129,6 +134,7 @@ def _skim_start(source: Source, opener: Opener) -> None:
 
 
 def _skim_all(source: Source, offset: int, opener: Opener, *, must_be_whole: bool = False) -> None:
+    """Run one pickle after another from `offset`, only to note the globals that they name."""
     length = source.size - offset if must_be_whole else min(source.size - offset, LOOK_INTO)
     stream, count = Stream(Window(source, offset, length), opener.limits), 0
     try:

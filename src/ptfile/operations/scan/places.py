@@ -1,4 +1,4 @@
-"""Where in a file its globals are: a few places for each, within the file's budget."""
+"""Finds where in a file its globals are: a few places for each, within the file's budget."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ MOST_STEPS = 32
 
 @dataclass(frozen=True)
 class Place:
-    """Where the global `name` is. `path` is a key for `show`, or None; `detail` says it in words.
+    """Where the global `name` is: `detail` in words, and `path` as a key for `show`, or None.
 
     `kind` is tree, nested (in a bytes value), record (an archive's side record), outside (in any
     other pickle of the file), discarded or unknown.
@@ -38,7 +38,7 @@ class Place:
 
 
 class PickleHolder(NamedTuple):
-    """A part of the file that holds pickles. `path` leads to it, if it is in the tree."""
+    """A part of the file that holds pickles, with the `path` to that part if it is in the tree."""
 
     kind: str
     words: str
@@ -47,7 +47,7 @@ class PickleHolder(NamedTuple):
 
 TREE = PickleHolder("tree", "", "")
 TRAILING = PickleHolder("outside", "after the end of the checkpoint")
-_CONTAINER = PickleHolder("outside", "in a pickle that is not part of the tree")
+_OUTSIDE = PickleHolder("outside", "in a pickle that is not part of the tree")
 _NESTED = PickleHolder("nested", "in a pickle nested in a bytes value")
 
 
@@ -55,15 +55,20 @@ def side_record(name: str) -> PickleHolder:
     return PickleHolder("record", f"in the side record {quoted(name)}")
 
 
-def places(names: Iterable[str], tree: object, tracer: Tracer, limits: Limits) -> tuple[Place, ...]:
-    """A trace is `within` a `PickleHolder`, a bytes value, or None for what the readers ran."""
-    finder = _Finder(names, tracer, limits)
+def find_places(
+    names: Iterable[str], tree: object, tracer: Tracer, limits: Limits
+) -> tuple[Place, ...]:
+    """Find the places of the globals `names`: in the tree, and then in every traced pickle.
+
+    A trace is `within` a `PickleHolder`, a bytes value, or None for what the readers ran.
+    """
+    finder = _PlaceFinder(names, tracer, limits)
     if not finder.found:
         return ()
     try:
         finder.walk(tree, TREE)
         for trace in tracer.traces:
-            finder.account_for(trace)
+            finder.add_trace(trace)
     except LimitError:
         pass  # places only explain a verdict, and must not change it
     return tuple(
@@ -73,22 +78,25 @@ def places(names: Iterable[str], tree: object, tracer: Tracer, limits: Limits) -
     )
 
 
-class _Finder:
+class _PlaceFinder:
+    """Walks the results of pickles, and collects in `found` the places of the wanted globals."""
+
     def __init__(self, names: Iterable[str], tracer: Tracer, limits: Limits) -> None:
         self.found: dict[str, list[Place]] = {name: [] for name in names}
         self._tracer, self._work = tracer, budget.walk_allowance(limits)
         self._counts: Counter[tuple[str, str]] = Counter()
         self._entered: dict[int, object] = {}
         self._visits: Counter[int] = Counter()
-        self._nests = {id(t.within): _NESTED for t in tracer.traces if _is_bytes(t.within)}
+        self._nested_pickles = {id(t.within): _NESTED for t in tracer.traces if _is_bytes(t.within)}
 
-    def account_for(self, trace: Trace) -> None:
+    def add_trace(self, trace: Trace) -> None:
+        """Note the globals of one pickle: in its result, thrown away, or before it broke off."""
         if isinstance(trace.within, PickleHolder):
             part = trace.within
         else:
-            part = self._nests.get(id(trace.within), _CONTAINER)
+            part = self._nested_pickles.get(id(trace.within), _OUTSIDE)
         self.walk(trace.root, part)
-        where = "" if part is _CONTAINER else f", {part.words}"
+        where = "" if part is _OUTSIDE else f", {part.words}"
         for name, was_called in trace.discarded.items():
             fate = "called, and its result thrown away" if was_called else "named, and thrown away"
             self._add(Place(name, "discarded", part.path, fate + where))
@@ -98,12 +106,15 @@ class _Finder:
                 self._add(Place(name, "unknown", part.path, detail))
 
     def walk(self, root: object, part: PickleHolder) -> None:
-        """The shortest paths come first. What has no path is put at the value that it went into."""
-        nodes = list(self._nodes(root, part))
+        """Note the globals under `root`. A global without a path is put at the value it made."""
+        nodes = list(self._visit_nodes(root, part))
         for node, trail in nodes:
-            self._look_behind(node, partial(self._note, part=part, trail=trail, is_behind=True))
+            self._visit_consumed(
+                node, partial(self._note, part=part, trail=trail, is_consumed=True)
+            )
 
-    def _nodes(self, root: object, part: PickleHolder) -> Iterator[tuple[object, Trail]]:
+    def _visit_nodes(self, root: object, part: PickleHolder) -> Iterator[tuple[object, Trail]]:
+        """Note and yield the nodes that lead to a global, the shortest paths first."""
         queue: deque[tuple[object, Trail]] = deque([(root, None)])
         while queue:
             node, trail = queue.popleft()
@@ -120,7 +131,8 @@ class _Finder:
             queue += [(child, (trail, key)) for key, child in edges if self._tracer.matters(child)]
             yield node, trail
 
-    def _look_behind(self, node: object, note: Callable[[object], None]) -> None:
+    def _visit_consumed(self, node: object, note: Callable[[object], None]) -> None:
+        """Call `note` on the values that went into a node, and that the tree no longer holds."""
         pending = [node]
         while pending:
             parts = self._tracer.parts(pending.pop())
@@ -135,22 +147,23 @@ class _Finder:
                     pending.append(inner)
 
     def _note(
-        self, value: object, part: PickleHolder, trail: Trail, is_behind: bool = False
+        self, value: object, part: PickleHolder, trail: Trail, is_consumed: bool = False
     ) -> None:
-        if self._nests.get(id(value)) is _NESTED:
-            path, words = self._spelled(part, trail)
-            self._nests[id(value)] = PickleHolder(
+        """Record a value's place, if the value is a wanted global or bytes that hold a pickle."""
+        if self._nested_pickles.get(id(value)) is _NESTED:
+            path, words = self._spell_place(part, trail)
+            self._nested_pickles[id(value)] = PickleHolder(
                 "nested", f"in a pickle nested in the bytes {words}", path
             )
         name = self._tracer.name_of(value)
         if name is None or not self._has_room(name, part.kind) or self._is_repeat(name, part):
             return
-        place = Place(name, part.kind, *self._spelled(part, trail))
-        if not (is_behind and any(_is_below(known, place) for known in self.found[name])):
+        place = Place(name, part.kind, *self._spell_place(part, trail))
+        if not (is_consumed and any(_is_below(known, place) for known in self.found[name])):
             self._add(place)
 
-    def _spelled(self, part: PickleHolder, trail: Trail) -> tuple[str | None, str]:
-        """The path from the top of the tree, and the place in words."""
+    def _spell_place(self, part: PickleHolder, trail: Trail) -> tuple[str | None, str]:
+        """Return the path from the top of the tree, and the place in words."""
         keys = trail_keys(trail, MOST_STEPS + 1)
         labels = [part.path] if part.path else []
         if len(keys) > MOST_STEPS:
@@ -165,8 +178,8 @@ class _Finder:
         return None if part.path is None else path, words
 
     def _is_repeat(self, name: str, part: PickleHolder) -> bool:
-        """Readers run some pickles twice, and keep one of the objects that ranks have in common."""
-        return part is _CONTAINER and self._counts[name, "tree"] > 0
+        """Whether the tree already shows a global: readers rerun pickles, and merge ranks."""
+        return part is _OUTSIDE and self._counts[name, "tree"] > 0
 
     def _has_room(self, name: str, kind: str) -> bool:
         return name in self.found and self._counts[name, kind] < MOST_PLACES

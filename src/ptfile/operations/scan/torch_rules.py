@@ -98,21 +98,21 @@ def loads_code(name: str) -> bool:
 
 
 def is_torchscript(name: str) -> bool:
-    """Whether it is a class that a TorchScript file's code defines, or a helper of its loader."""
+    """Whether a global is a class that a TorchScript file defines, or a helper of its loader."""
     return name.startswith(("__torch__.", "torch.jit._pickle."))
 
 
 def is_dangerous(name: str) -> bool:
-    """A sorting aid, not a defence: any name outside torch's list makes the scan fail."""
+    """Whether a global is known to do harm. This only sorts: any foreign name fails the scan."""
     first, *middle, last = name.split(".")
     reaches_shell = not {"os", "sys", "subprocess"}.isdisjoint(middle)
     return first in _HARMFUL_MODULES or reaches_shell or last in _HARMFUL_NAMES
 
 
 def refusals(contents: Contents, census: Census, file: str, unjoined: Sequence[str]) -> list[str]:
-    """Why torch would refuse a file that was read as `contents`.
+    """List the reasons why torch would refuse a file that was read as `contents`.
 
-    `unjoined` are the tensors in which its ranks differ.
+    `unjoined` are the tensors in which the file's ranks differ.
     """
     format, reasons = contents.format, []
     if contents.torch_objection:

@@ -10,9 +10,11 @@ from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
+from ptfile import markup
 from ptfile.errors import Error, check_choice
 from ptfile.kernels.moments import Moments, measure
 from ptfile.limits import Limits
+from ptfile.markup import badge, cell, name_cell, number_cell, section
 from ptfile.opening.inputs import Input, opened
 from ptfile.reports import Report, sorted_by
 from ptfile.sources.jobs import Job, Progress
@@ -22,18 +24,21 @@ from ptfile.tensors.sparse import SparseTensor
 from ptfile.tensors.streaming import Pass, check_amplification
 from ptfile.tensors.strided import without_repeats
 from ptfile.tensors.ties import tie_groups
+from ptfile.text import counted
 from ptfile.trees.patterns import Filters, Globs, as_list
 from ptfile.trees.selection import Key
 
 BINS, SAMPLE = 8, 4096
-SORT_FIELDS = ("name", "size", "min", "max", "mean", "std", "norm", "zeros", "nan", "inf")
+MEASURES = ("min", "max", "mean", "std", "norm")
+SORT_FIELDS = ("name", "size", *MEASURES, "zeros", "nan", "inf")
 Policy: TypeAlias = Literal["nan", "inf"]
 POLICIES = get_args(Policy)
+_BAR_WIDTH, _TALLEST_BAR = 7, 16  # pixels
 
 
 @dataclass(frozen=True)
 class TensorStats:
-    """All but the counts are of the finite values, and None if there are too few.
+    """One tensor's statistics. All but the counts are of its finite values, or None if too few.
 
     `std` divides by n - 1, as torch does. A complex tensor is measured by its magnitudes.
     `histogram` is of an evenly spaced sample, in equal bins from `min` to `max`.
@@ -56,7 +61,7 @@ class TensorStats:
 
 @dataclass(frozen=True)
 class StatsReport(Report):
-    """`ok` is false if there is a NaN, or with `fail_on="inf"` an infinity.
+    """Each tensor's statistics. `ok` is false on a NaN, or with `fail_on="inf"` on an infinity.
 
     `skipped` are meta tensors and packed types. `passed_over` are other weights in the same folder
     or archive, which were not read.
@@ -66,16 +71,14 @@ class StatsReport(Report):
     skipped: tuple[str, ...]
     passed_over: tuple[str, ...] = ()
     _fail_on: Policy = field(default="nan", repr=False, kw_only=True)
-    _has_chosen: bool = field(default=True, repr=False, compare=False, kw_only=True)
+    _has_matches: bool = field(default=True, repr=False, compare=False, kw_only=True)
 
     @property
     def ok(self) -> bool:
         return not any(t.nan or (t.inf and self._fail_on == "inf") for t in self.tensors)
 
     def _repr_html_(self) -> str:
-        from ptfile.operations.stats.page import as_html
-
-        return as_html(self)
+        return _render_page(self)
 
 
 def stats(
@@ -139,13 +142,13 @@ def stats(
         chosen = checkpoint._filtered(Filters(include, exclude))
         tensors = {n: t for n, t in chosen.items() if t.dtype.kind != "p" and not t._is_meta}
         groups = tie_groups(tensors)
-        tallies = [_Tally(tensors[names[0]]) for names in groups]
+        accumulators = [_StatsAccumulator(tensors[names[0]]) for names in groups]
         reading = Pass(tensors.values(), threads)
-        check_amplification([tally.data for tally in tallies], checkpoint._limits)
-        work = (job for tally in tallies for job in tally.jobs(reading))
-        reading.run(work, progress, sum(tally.data.nbytes for tally in tallies))
-    by_name = {name: tally for names, tally in zip(groups, tallies, strict=True) for name in names}
-    rows = [by_name[name].row(name) for name in tensors]
+        check_amplification([each.data for each in accumulators], checkpoint._limits)
+        work = (job for each in accumulators for job in each.make_jobs(reading))
+        reading.run(work, progress, sum(each.data.nbytes for each in accumulators))
+    by_name = {n: each for names, each in zip(groups, accumulators, strict=True) for n in names}
+    rows = [by_name[name].get_stats(name) for name in tensors]
     if non_finite:
         rows = [row for row in rows if row.nan or row.inf]
     skipped = tuple(name for name in chosen if name not in tensors)
@@ -155,8 +158,8 @@ def stats(
     )
 
 
-def stats_in_run(source: Input, *, include: Globs, exclude: Globs, **rest: Any) -> StatsReport:
-    """One of many files, which need not have what each pattern names."""
+def measure_run_file(source: Input, *, include: Globs, exclude: Globs, **rest: Any) -> StatsReport:
+    """Call `stats` on one file of many, passing over the patterns that match nothing in it."""
     if not (include or exclude):
         return stats(source, **rest)
     opening = {key: rest.pop(key) for key in ("key", "member", "storage_options")}
@@ -166,12 +169,12 @@ def stats_in_run(source: Input, *, include: Globs, exclude: Globs, **rest: Any) 
             for globs in (include, exclude)
         )
         if include and not wanted:
-            return StatsReport(held._file, (), (), (), _has_chosen=False)
+            return StatsReport(held._file, (), (), (), _has_matches=False)
         return stats(held, include=wanted, exclude=unwanted, **rest)
 
 
-class _Tally:
-    """One tensor's moments. A value that stride 0 repeats is read once and weighed."""
+class _StatsAccumulator:
+    """Adds up one tensor's moments. A value that stride 0 repeats is read once and weighed."""
 
     def __init__(self, tensor: Tensor) -> None:
         if fault := tensor._fault():
@@ -181,7 +184,8 @@ class _Tally:
         self.data = without_repeats(tensor._dense() if tensor.layout == "strided" else tensor)
         self._repeats = tensor.size // self.data.size if tensor.size else 1
 
-    def jobs(self, reading: Pass) -> Iterator[Job]:
+    def make_jobs(self, reading: Pass) -> Iterator[Job]:
+        """Yield the jobs that measure the tensor, and a last job that makes its histogram."""
         data, every = self.data, max(self.data.size // SAMPLE, 1) | 1
         add = self._moments.add
         if isinstance(data, SparseTensor):
@@ -196,6 +200,7 @@ class _Tally:
         yield Job(0, None, self._bin_sample)
 
     def _bin_sample(self, _: None) -> None:
+        """Count the sampled values into equal bins, and drop the sample."""
         found = self._moments
         if found.sample and found.count:
             least, most = (math.ldexp(end, -found.exponent) for end in (found.least, found.most))
@@ -205,9 +210,10 @@ class _Tally:
             bins = places.clip(0, BINS - 1).astype(np.intp)
             self._histogram, found.sample = tuple(np.bincount(bins, minlength=BINS).tolist()), []
 
-    def row(self, name: str) -> TensorStats:
+    def get_stats(self, name: str) -> TensorStats:
+        """Return the statistics once the jobs have run, under one of the tensor's names."""
         found, times, tensor = self._moments, self._repeats, self._tensor
-        count = found.count * times
+        count, spread = found.count * times, found.spread * times
         return TensorStats(
             name=name,
             dtype=tensor.dtype.name,
@@ -216,9 +222,7 @@ class _Tally:
             min=found.least if count else None,
             max=found.most if count else None,
             mean=found.unscaled(found.mean) if count else None,
-            std=found.unscaled(math.sqrt(found.spread * times / (count - 1)))
-            if count > 1
-            else None,
+            std=found.unscaled(math.sqrt(spread / (count - 1))) if count > 1 else None,
             norm=found.unscaled(math.sqrt(found.squares * times)),
             zeros=found.zeros * times,
             nan=found.nan * times,
@@ -228,6 +232,7 @@ class _Tally:
 
 
 def _measure_sparse(tensor: SparseTensor, reading: Pass) -> Moments:
+    """Measure a sparse tensor's stored values, and add the zeros that it leaves out."""
     try:
         _, values = tensor._coalesced_entries(reading.reader)
     except Error as error:
@@ -240,3 +245,76 @@ def _measure_sparse(tensor: SparseTensor, reading: Pass) -> Moments:
         absent.sample = [np.zeros(absent.count // every)]
         found.add(absent)
     return found
+
+
+def _render_page(report: StatsReport) -> str:
+    """Render a row and a histogram for each tensor, the tensors with NaN or Inf first."""
+    broken = [tensor for tensor in report.tensors if tensor.nan or tensor.inf]
+    finite = [tensor for tensor in report.tensors if not (tensor.nan or tensor.inf)]
+    # Safetensors puts integers first, so counters would fill the screen.
+    scalars, arrays = [t for t in finite if not t.shape], [t for t in finite if t.shape]
+    verdicts = [
+        badge(f"{count:,} with {title}", colour)
+        for title, colour, count in (
+            ("NaN", markup.RED, sum(1 for tensor in broken if tensor.nan)),
+            ("Inf", markup.YELLOW, sum(1 for tensor in broken if tensor.inf)),
+        )
+        if count
+    ] or [badge("no NaN or Inf", markup.GREEN)]
+    columns = ("<dtype and shape", "histogram", *MEASURES, "zeros")
+    total = counted(len(report.tensors), "tensor")
+    return markup.page(
+        markup.line(f"{markup.file_name(report.file)}: {total} {' '.join(verdicts)}"),
+        section(
+            f"<b>{len(broken):,} not finite</b>, measured by their finite values",
+            ("<name", "NaN", "Inf", *columns),
+            broken,
+            partial(_render_tensor, with_counts=True),
+            field="tensors",
+            ranking=("worst", lambda t: (t.nan / t.size, t.inf / t.size)),
+        ),
+        section(
+            f"<b>{len(arrays):,} finite</b>",
+            ("<name", *columns),
+            arrays,
+            _render_tensor,
+            field="tensors",
+        ),
+        section(
+            f"<b>{counted(len(scalars), 'finite scalar')}</b>",
+            ("<name", "<dtype", "value"),
+            scalars,
+            _render_scalar,
+            field="tensors",
+            is_open=not arrays,
+        ),
+        markup.names("not measured, being meta or packed", report.skipped, field="skipped"),
+        markup.names("with other weights, not read", report.passed_over, field="passed_over"),
+    )
+
+
+def _render_tensor(tensor: TensorStats, with_counts: bool = False) -> Iterator[str]:
+    yield name_cell(tensor.name)
+    if with_counts:
+        for count, colour in ((tensor.nan, markup.RED), (tensor.inf, markup.YELLOW)):
+            yield cell(badge(f"{count:,}", colour) if count else "0")
+    yield markup.tag_cell(tensor.dtype + markup.shape_text(tensor.shape))
+    is_constant = tensor.min is not None and tensor.min == tensor.max
+    yield cell(markup.dim("constant") if is_constant else _render_histogram(tensor.histogram))
+    yield from (number_cell(getattr(tensor, measure)) for measure in MEASURES)
+    yield number_cell(tensor.zeros)
+
+
+def _render_scalar(tensor: TensorStats) -> tuple[str, ...]:
+    dtype = f"{tensor.dtype}, by magnitude" if "complex" in tensor.dtype else tensor.dtype
+    return name_cell(tensor.name), markup.tag_cell(dtype), number_cell(tensor.max)
+
+
+def _render_histogram(counts: tuple[int, ...]) -> str:
+    """Draw counts as bars. Heights are rounded up, so that a bin with anything in it shows."""
+    tallest = max(counts)
+    if not tallest:
+        return ""
+    bars = (markup.block(_BAR_WIDTH, -(-_TALLEST_BAR * count // tallest)) for count in counts)
+    hint = f"a sample, in equal bins from min to max: {' '.join(map(str, counts))}"
+    return markup.chart(bars, _BAR_WIDTH * len(counts), hint)
