@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ptfile
-from tests.support import written
+from tests.support import STATE, written
 
 HOSTILE = "\"'><script>x</script>&amp;$a$\x1b\u202e"
 SHOWN = "\"'><script>x</script>&amp;$a$\\x1b\\u202e"
@@ -136,3 +136,13 @@ def test_a_wide_checkpoint_opens_no_more_than_a_screen():
     with ptfile.open(written({"state_dict": model})) as checkpoint:
         shown = text(unclicked(checkpoint))
     assert "block29" in shown and "float32" not in shown and shown.count("has ties") == 1
+
+
+def test_the_notebook_view_is_escaped_and_stays_small():
+    tree = {f"x{i}.y{j}": STATE["norm.steps"] for i in range(250) for j in range(200)}
+    with ptfile.open(written({"<script>": "<img src=x>", "many": tree})) as checkpoint:
+        page = checkpoint._repr_html_()
+        assert checkpoint._ipython_key_completions_() == list(checkpoint)
+    assert "&lt;script&gt;" in page and "<script" not in page and "<img" not in page
+    assert "int64[3]" in page and "50,000 tensors" in page
+    assert len(page) < 500_000

@@ -1,4 +1,4 @@
-"""`info` tells the model from the rest of a training checkpoint, and finds the step and epoch."""
+"""`info`: totals, the parts of a training checkpoint, and its step and epoch."""
 
 import argparse
 import json
@@ -12,7 +12,7 @@ from flax import serialization
 from flax.training.train_state import TrainState
 
 import ptfile
-from tests.oracle import saved
+from tests.oracle import Net, saved, training_checkpoint
 from tests.support import FIXTURES, flipped, put, run, written
 
 NET = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Linear(3, 1))
@@ -55,6 +55,19 @@ LAYOUTS = {
     "layers with such names": (weights() | {n: torch.ones(2) for n in ("ema.weight", "opt.bias", "optim_layer.bias", "schema.w", "scaler.mean")}, {"model": MODEL + 10}, None, None),
     "settings": ({"model": weights(), "config": {"epoch": 90}, "scheduler": {"last_epoch": 5}}, {"model": MODEL}, None, None),
 }  # fmt: skip
+
+
+def test_info_counts_ties_once_and_finds_the_model():
+    report = ptfile.info(saved(training_checkpoint() | {"slice": torch.zeros(100)[:10]}))
+    net = Net()
+    parameters = sum(t.numel() for t in (*net.parameters(), *net.body.buffers()))
+    assert (report.format, report.model_key, report.unused_bytes) == ("zip", "state_dict", 360)
+    assert report.by_key["state_dict"].parameters == parameters
+    assert report.ties == (("state_dict.embed.weight", "state_dict.head.weight"),)
+    assert report.by_dtype["int64"].nbytes == 8
+    assert "pickle protocol 2" in report.writer
+    assert ptfile.info(saved(net)).unnamed.tensors == 2
+    assert ptfile.info(saved(net.state_dict())).model_key is None
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
