@@ -16,7 +16,7 @@ from ptfile.cli.runs import Run
 from ptfile.errors import UsageError
 from ptfile.operations.batch import Failure, batch
 from ptfile.operations.batch.search import is_model_with_tensors
-from ptfile.operations.hash import checksum_list, entries_for, hashed
+from ptfile.operations.hash import checksum_list, find_entries, hash_source
 from ptfile.operations.hash.report import HashReport
 from ptfile.reports import Problem, Report
 from ptfile.sources.locations import display_name
@@ -60,7 +60,7 @@ def command(files: tuple[str, ...], check: str | None, **rest: Any) -> int:
         return _print_digests(run, sources)
     if files:
         names = [run.joined.get(name, name) for name in map(display_name, sources)]
-        tasks = list(map(_Task, names, sources, entries_for(names, entries)))
+        tasks = list(map(_Task, names, sources, find_entries(names, entries)))
     else:
         tasks = [_Task(display_name(e.name), run.reachable(e.name), e, join) for e in entries]
     by_name = {task.name: task.entry for task in tasks}
@@ -92,7 +92,7 @@ def _print_digests(run: Run, sources: list[Any]) -> int:
         _show_notes(report)
         equal.setdefault(report.digest, []).append(file)
 
-    status = run.each(partial(hashed, entry=None), sources, show, bar="hashing", in_order=True)
+    status = run.each(partial(hash_source, entry=None), sources, show, bar="hashing", in_order=True)
     for files in equal.values():
         if len(files) > 1:
             terminal.note(f"equal: {listing(files, len(files))}", "green")
@@ -121,7 +121,7 @@ class _Unread(Report):
 def _verdict(task: _Task, **rest: Any) -> Report:
     def attempt(source: Any) -> HashReport:
         parts = matches(source, rest["storage_options"]) if task.is_glob else source
-        return hashed(parts, task.entry, **rest)
+        return hash_source(parts, task.entry, **rest)
 
     report: Report = batch(attempt, [task.source])[0]
     if isinstance(report, Failure):

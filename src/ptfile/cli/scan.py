@@ -15,7 +15,7 @@ from ptfile.cli.runs import Run
 from ptfile.limits import DEFAULT_LIMITS
 from ptfile.operations.batch.search import might_be_unpickled
 from ptfile.operations.scan import POLICIES, ScanReport, scan, torch_rules
-from ptfile.operations.scan.allow_lists import globs_in
+from ptfile.operations.scan.allow_lists import read_allow_lists
 from ptfile.text import listing
 
 MOST_COMMANDS = 3
@@ -59,7 +59,7 @@ def command(files: tuple[str, ...], allow_file: tuple[str, ...], quiet: bool, **
     """
     run = Run(rest)
     # Read once and here: it may be a pipe, and a cluster's workers may not have it.
-    rest["allow"] = [*rest["allow"], *globs_in(allow_file, rest["storage_options"])]
+    rest["allow"] = [*rest["allow"], *read_allow_lists(allow_file, rest["storage_options"])]
     sources = run.sources(files, might_be_unpickled, whole=True)
     return run.each(scan, sources, partial(_show, run.joined, rest), quiet=quiet)
 

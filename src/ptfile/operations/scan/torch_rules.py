@@ -76,14 +76,14 @@ def loads_code(name: str) -> bool:
 
 
 def is_torchscript(name: str) -> bool:
-    """Whether it is a class that a TorchScript file's code defines, or a helper of its loader."""
+    """Whether a global is a class that a TorchScript file defines, or a helper of its loader."""
     return name.startswith(("__torch__.", "torch.jit._pickle."))
 
 
 def refusals(contents: Contents, census: Census, file: str, unjoined: Sequence[str]) -> list[str]:
-    """Why torch would refuse a file that was read as `contents`.
+    """List the reasons why torch would refuse a file that was read as `contents`.
 
-    `unjoined` are the tensors in which its ranks differ.
+    `unjoined` are the tensors in which the file's ranks differ.
     """
     format, reasons = contents.format, []
     if contents.torch_objection:

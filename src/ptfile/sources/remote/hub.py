@@ -27,7 +27,7 @@ MOST_LINKS = 1024
 _links: dict[tuple[str, str | None, str], str] = {}
 
 
-class _Place(NamedTuple):
+class _HubPath(NamedTuple):
     repository: str
     kind: str  # "model", "dataset", "space" or "bucket"
     revision: str | None
@@ -42,11 +42,11 @@ class HubStore(Store):
         headers = build_hf_headers(token=fs.token)
         self._web, self._login = WebStore({"headers": headers}), headers.get("authorization")
 
-    def place(self, url: str) -> _Place:
+    def place(self, url: str) -> _HubPath:
         found = retrying(lambda: self.fs.resolve_path(url), url)
         if hasattr(found, "bucket_id"):
-            return _Place(found.bucket_id, "bucket", None, found.path)
-        return _Place(found.repo_id, found.repo_type, found.revision, found.path_in_repo)
+            return _HubPath(found.bucket_id, "bucket", None, found.path)
+        return _HubPath(found.repo_id, found.repo_type, found.revision, found.path_in_repo)
 
     def _address(self, url: str) -> str:
         repository, kind, revision, path = self.place(url)
@@ -74,7 +74,7 @@ class HubStore(Store):
         self.place(url)  # an absent repository or revision is no empty folder
         return super().files(url)
 
-    def commit(self, place: _Place, files: dict[str, str]) -> None:
+    def commit(self, place: _HubPath, files: dict[str, str]) -> None:
         """`files` gives a local file for each path in the repository of `place`."""
         from huggingface_hub import CommitOperationAdd, HfApi
 
