@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 import ptfile
 from ptfile.editing import pipeline
 from tests.oracle import assert_same
-from tests.support import ROOT
+from tests.support import ROOT, quiet
 
 FUSE = {"to": "m.layers.{n}.qk", "from": ["m.layers.{n}.q.weight", "m.layers.{n}.k.weight"]}
 # In the order of the pipeline. Each can go with any of the others.
@@ -178,3 +178,28 @@ def test_the_note_of_a_dropped_tie_follows_the_names_or_is_reported(options, not
     report = ptfile.convert("in.safetensors", "out.safetensors", **options)
     assert ptfile.open("out.safetensors").metadata == {"format": "pt", **note}
     assert [c.name for c in report.changes if c.kind == "tie"] == ([] if note else ["m.h.2.w"])
+
+
+def test_a_merge_densifies_each_source_and_tells_what_it_does_not_sum():
+    ptfile.merge([{"w": torch.eye(2).to_sparse()}] * 2, "out.pt", [1, 2], densify=True)
+    assert torch.equal(torch.load("out.pt")["w"], 3 * torch.eye(2))
+    module = torch.nn.Linear(1, 1)
+    module.extra = torch.ones(1)
+    torch.save(module, "module.pt")
+    with quiet():
+        report = ptfile.merge(["module.pt"] * 2, "kept.pt", objects="keep")
+    assert [change.name for change in report.changes if change.kind == "last"] == ["extra"]
+    with pytest.raises(ptfile.UsageError, match="'extra' cannot be summed"):
+        ptfile.merge(["module.pt"] * 2, "all.pt", objects="keep", all_tensors=True)
+
+
+def test_load_refuses_an_edit_that_would_flatten_its_tree():
+    write_adapter()
+    factors = load_file("adapter/adapter_model.safetensors")
+    save_file(factors | {"score.weight": torch.ones(2, 4)}, "adapter/adapter_model.safetensors")
+    Path("adapter/adapter_config.json").write_text('{"r": 2, "modules_to_save": ["score"]}')
+    torch.save({"net": make_model(0, torch.float32), "epoch": 3}, "in.pt")
+    with quiet():
+        assert "score.weight" in ptfile.load("in.pt", key="net", lora="adapter")
+        with pytest.raises(ptfile.UsageError, match="needs one flat dict"):
+            ptfile.load("in.pt", lora="adapter")

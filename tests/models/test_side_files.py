@@ -38,6 +38,7 @@ def fates(report):
 
 PRIVATE = ["run.sh", "train.py", "Untitled.ipynb", "slurm-1.out", "args.json", "openai_key.txt"]
 PRIVATE += ["hf_token.txt", ".env", "train_config.json", "tokens.txt", "tokenizer_training.log"]
+PRIVATE += ["license_key.txt", "notice_hf_token.txt"]
 
 
 @pytest.mark.parametrize("source", ["m", "m/model.safetensors", "a.zip"])
@@ -91,10 +92,11 @@ def test_a_copy_that_can_copy_nothing_is_an_error():
 def test_the_code_of_a_custom_model_is_copied_with_what_it_imports():
     auto_map = {"AutoModel": "me/toy--modeling.Toy", "AutoConfig": "../train.Config"}
     code = {
-        "modeling.py": b"import train\nfrom .layers.core import A\nfrom . import (\n  ops as o,\n)",
+        "modeling.py": b"import os, helper\nfrom .layers.core import A\nfrom . import (\n  ops as o,\n)",
         "layers/core.py": b"if True:\n    from ..shared import b  # , train\nfrom ...up import c",
         "ops.py": b"from .modeling import Toy",
         "shared.py": b"",
+        "helper.py": b"# import train",
         "words.py": b'VOCAB_FILES_NAMES = {"vocab_file": "world.txt"}',
         "world.txt": b"a",
     }

@@ -27,6 +27,7 @@ _SUMMARIES = {
     "config": "config keys set",
     "folded": "folded",
     "replaced": "taken from the adapter",
+    "source": "sources taken whole",
     "last": "taken from the last source",
     "densified": "made dense",
     "metadata": "metadata left out",

@@ -42,7 +42,7 @@ class EditContext:
 
     file: str  # for messages
     limits: Limits
-    objects: str  # "plain", "keep" or "error" as in `save`, or "load" for a tree that is returned
+    objects: str  # "plain", "keep" or "error" as in `save`; "load" keeps them, and returns the tree
     held: ExitStack  # closes what an edit opens, once the output is made
     target: WriteOptions | None = None
     source: Checkpoint | None = None  # the call's own copy; a tree that is saved has none
@@ -176,12 +176,18 @@ class Draft:
 
     def flatten(self, cause: str = "") -> None:
         """Make the tree one dict of tensors. `cause` is the edit that needs that, if one does."""
-        if cause and self.context.objects == "keep":
+        context, names = self.context, self.names
+        lost = fit.list_lost_values(names, tell_empty=not context.is_callers_tree)
+        if cause and context.objects == "keep":
             problem = f"gives one flat dict, and cannot go with {option('objects', 'keep')}"
             raise UsageError(f"{cause} {problem}")
-        self.changes += fit.list_lost_values(
-            self.names, tell_empty=not self.context.is_callers_tree
-        )
+        if (
+            cause
+            and context.objects == "load"
+            and (lost or any(p[1:] for p in names.paths.values()))
+        ):
+            raise UsageError(f"{cause} needs one flat dict", advice=f"take it with {option('key')}")
+        self.changes += lost
         self.tree = dict(self.names.tensors)
 
     def restructure(

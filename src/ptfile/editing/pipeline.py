@@ -32,13 +32,14 @@ PIPELINE = (
     Stage("objects"),
     Stage("select", ("include", "exclude", "salvage")),
     Stage("placeholders"),
+    Stage("densify", ("densify",)),
+    Stage("merges.prefixes", ("is_merged",)),
     Stage("merges.linear", ("merge",)),
     Stage("adapters.folding", ("lora",), is_for_root=True),
     Stage("layers", ("drop_layers",), is_for_root=True),
     Stage("maps.applying", ("map",), is_for_root=True),
     Stage("flatten"),
     Stage("rename", ("strip_prefix", "rename", "reindex")),
-    Stage("densify", ("densify",)),
     Stage("transpose", ("transpose",)),
     Stage("cast", ("dtype", "keep_dtype")),
 )
@@ -57,14 +58,14 @@ class Pipeline:
             for stage in PIPELINE
             if not stage.keywords or any(map(options.is_given, stage.keywords))
         }
-        self.has_edits = has_edits(options)
+        self._has_edits = has_edits(options)
         self.root_keywords = [stage.keywords[0] for stage in self._edits if stage.is_for_root]
 
     def apply(self, tree: object, context: EditContext) -> Draft:
         """Make a draft of a tree, and edit it. The caller checks `context.matches` afterwards."""
         from ptfile.editing.draft import Draft  # which a `load` without edits does without
 
-        draft = Draft(tree, context, is_edited=self.has_edits)
+        draft = Draft(tree, context, is_edited=self._has_edits)
         try:
             for stage, edit in self._edits.items():
                 if context.has_parts and draft.excluded and not draft.entries:

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from ptfile.editing.draft import Draft
-from ptfile.editing.roles import IN_PACKED_PARAMETER, IN_SUBCLASS
 from ptfile.errors import UnsupportedError
+from ptfile.models.config import quantization_method
 from ptfile.text import listing
+from ptfile.trees.quantizers import quantizer_tensors
 
 
 def refuse_quantized(draft: Draft, done: str) -> None:
     """Refuse a draft with codes or scales: arithmetic on those gives a model that is nonsense."""
-    schemes = {
-        name: entry.role.owner or entry.dtype.name
-        for name, entry in draft.entries.items()
-        if entry.role.kind == "quantizer" or entry.dtype.kind == "p"
-        if entry.role not in (IN_SUBCLASS, IN_PACKED_PARAMETER)
-    }
+    tensors = draft.tensors()
+    schemes = quantizer_tensors(tensors, quantization_method(draft.context.config))
+    schemes |= {name: t.dtype.name for name, t in tensors.items() if t.dtype.kind == "p"}
     if schemes:
         raise UnsupportedError(
             f"it is quantized ({next(iter(schemes.values()))}: {listing(list(schemes), 3)}), and "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -63,6 +64,10 @@ def _rename(rules: list[_Substitution], reindex: bool, draft: Draft) -> None:
     for keys in groups if reindex else ():
         keys.new.update(zip(keys.new, _close_gaps(list(keys.new.values())), strict=True))
     _warn_of_leading_dots(groups, file)
+    uses = Counter(at_root.values() if draft.tie_notes else ())
+    for alias in draft.tie_notes:
+        if alias not in draft.entries and uses[at_root[alias]] > 1:
+            raise UsageError(f"two names collide: both would be {quoted(at_root[alias])}")
 
     def rename_in_place(tree: Any) -> Any:
         for keys in groups:

@@ -18,7 +18,8 @@ LARGEST_TEXT = 16 << 20  # bytes of a config or a module that is searched for th
 CONFIG_FILES = (
     CONFIG, ADAPTER_CONFIG, PIPELINE, MODULES, ROUTER, "generation_config.json",
     "quantize_config.json", "quant_config.json", "quantization_config.json", "hf_quant_config.json",
-    "scheduler_config.json", "sentence_bert_config.json", "config_sentence_transformers.json",
+    "open_clip_config.json", "scheduler_config.json",
+    "sentence_bert_config.json", "config_sentence_transformers.json",
 )  # fmt: skip
 TOKENIZER_FILES = (
     "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
@@ -46,13 +47,13 @@ _MODULE_CONFIG = re.compile(
     r"(sentence_[a-z-]+|cnn|lstm|wordembedding|(whitespace|phrase)tokenizer)_config\.json"
 )
 _CARD_OR_LICENCE = re.compile(
-    r"readme\.md|((licen[cs]e|copying|notice)([_-][a-z0-9_-]+)?|use_policy)(\.(txt|md|rst))?", re.I
+    r"readme\.md|((model_)?licen[cs]e|copying|notice|use_policy)"
+    r"([_.-](model|weights|code|apache|mit|[0-9]+))*(\.(txt|md|rst|pdf))?",
+    re.IGNORECASE,
 )
 _CUSTOM_GENERATE = "custom_generate/generate.py"
-_RELATIVE_IMPORT = re.compile(
-    rb"^[ \t]*from[ \t]+(\.++)([\w.]*+)[ \t]*import(\s*\([^()]*|.*)", re.M
-)
-_VOCABULARY_TABLE = re.compile(rb"vocab_files_names[ \t]*=[ \t]*\{([^{}]*)", re.I)
+_IMPORT = re.compile(rb"^[ \t]*+(?:from[ \t]+(\.*+)([\w.]*+)[ \t]*)?import\b(\s*\([^()]*|.*)", re.M)
+_VOCABULARY_TABLE = re.compile(rb"vocab_files_names[^=\n]{0,50}=[ \t]*\{([^{}]*)", re.I)
 
 
 def is_tokenizer_file(name: str) -> bool:
@@ -123,10 +124,13 @@ def _list_needed_files(module: Record, opener: Opener) -> Iterator[str]:
     It is searched as text, as transformers does, and is neither parsed nor run.
     """
     text = opener.content(module) if module.nbytes <= LARGEST_TEXT else b""
-    for dots, package, names in _RELATIVE_IMPORT.findall(text):
+    for dots, package, names in _IMPORT.findall(text):
         path = "../" * (len(dots) - 1) + package.decode().replace(".", "/")
-        members = re.findall(rb"(?:^|[,(])\s*(\w+)", re.sub(rb"#.*", b"", names))
-        for stem in (path, *(posixpath.join(path, member.decode()) for member in members)):
+        members = re.findall(rb"(?:^|[,(])\s*([\w.]+)", re.sub(rb"#.*", b"", names))
+        for stem in (
+            path,
+            *(posixpath.join(path, member.decode().replace(".", "/")) for member in members),
+        ):
             yield from (f"{stem}.py", posixpath.join(stem, "__init__.py"))
     for table in _VOCABULARY_TABLE.findall(text):
         yield from map(bytes.decode, re.findall(rb""":\s*["'](\w[\w.-]*)["']""", table))

@@ -50,7 +50,7 @@ class ModelSource:
         try:
             return self._open(part, self._options["key"])
         except UnknownNameError as error:
-            if not self._options["is_key_optional"]:
+            if not self._options["is_merged"]:  # in which a source may be the model alone
                 raise
             self.missed_key = error
             return self._open(part, None)

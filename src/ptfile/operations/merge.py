@@ -9,7 +9,7 @@ from itertools import pairwise
 from math import isfinite
 from typing import Any, Literal
 
-from ptfile.editing.draft import Draft, EditContext
+from ptfile.editing.draft import Draft
 from ptfile.editing.merges.linear import Merge, list_unshared
 from ptfile.editing.options import Options
 from ptfile.editing.pipeline import Pipeline
@@ -94,7 +94,7 @@ def merge(
         map: A JSON file, or its content as a dict, that says how each output tensor is made.
         rename: Rules for the result's names, each "REGEX=REPLACEMENT" or a pair.
         reindex: Close the gaps in layer numbers.
-        densify: Make the sparse and quantized tensors that are not summed dense.
+        densify: Make sparse and quantized tensors dense before they are summed.
         transpose: Rules, each "GLOB" to reverse the axes, or "GLOB:2,3,1,0" to permute them.
         dtype: The floating type to round to. By default, each tensor's in the first source.
         keep_dtype: Globs for tensors that keep the first source's type.
@@ -130,15 +130,15 @@ def merge(
         >>> ptfile.load("mean.pt")["w"]
         array([0.5, 0.5])
     """
-    options = Options(locals() | {"is_key_optional": True})
+    options = Options(locals())
+    options |= {"is_merged": True, "source_prefix": options.pop("strip_prefix")}
     check_choice("objects", objects, ("plain", "keep"))
     if not isinstance(sources, list | tuple) or len(sources) < (2 if weights is None else 1):
         raise UsageError("merging takes a list of two or more sources")
     chosen = list(sources) if last is None else _take_last(sources, last)
     factors = _parse_weights(options["weights"], len(chosen))
-    others = _OtherSources(chosen[:-1], options)
-    step = Merge(others.draft, factors, options["strip_prefix"])
-    report = run_conversion(chosen[-1], Options(options | {"merge": step, "strip_prefix": None}))
+    options["merge"] = Merge(_OtherSources(chosen[:-1], options).draft, factors)
+    report = run_conversion(chosen[-1], options)
     names = tuple(name_of(source) for source in chosen)
     return MergeReport(**vars(report), sources=names, weights=factors)
 
@@ -148,13 +148,13 @@ class _OtherSources:
 
     def __init__(self, sources: list[Input], options: Options) -> None:
         self._sources = sources
-        keywords = ("include", "exclude", "strip_prefix")
+        keywords = ("include", "exclude", "densify", "is_merged", "source_prefix")
         self._pipeline = Pipeline(Options({keyword: options[keyword] for keyword in keywords}))
-        self._pipeline.has_edits = True  # so that a draft tells its tensors' roles
         self._models: list[ModelSource] = []
 
-    def draft(self, last: EditContext) -> list[Draft]:
-        """Open the same part of each source as `last` is of the last one."""
+    def draft(self, main: Draft) -> list[Draft]:
+        """Draft the same part of each source as `main` is of the last one."""
+        last = main.context
         assert last.model is not None
         if not self._models:
             self._models = [last.model.open_alike(source) for source in self._sources]
@@ -166,8 +166,11 @@ class _OtherSources:
                 last, file=source._file, limits=source._limits, source=source, opened=opened
             )
             drafts.append(self._pipeline.apply(source.tree, context))
-        if last.model.missed_key and all(model.missed_key for model in self._models):
+        keyless = [model for model in (*self._models, last.model) if model.missed_key]
+        if last.model.missed_key and len(keyless) > len(self._models):
             raise last.model.missed_key
+        for model in keyless:
+            main.report("source", model.file, f"taken whole, as it lacks the {option('key')}")
         return drafts
 
 

@@ -58,7 +58,6 @@ class _Fold:
         self._exact: dict[str, Tensor] = {}  # not yet rounded to the base's types
         self._changes: dict[str, Change] = {}
         self._renormed: dict[str, str] = {}  # the DoRA module that has changed each tensor
-        self._config = draft.config_changes
 
     def fold(self) -> None:
         base, adapter, draft = self._base, self._adapter, self._draft
@@ -97,7 +96,7 @@ class _Fold:
                 )
             for prefix, section in self._base.sections().items():
                 if is_about_vocabulary(name) and "vocab_size" in section:
-                    self._config[f"{prefix}vocab_size"] = len(tensor)
+                    self._draft.config_changes[f"{prefix}vocab_size"] = len(tensor)
         is_new_shape = old is None or old.shape != tensor.shape
         if is_new_shape and not is_about_vocabulary(name) and tensor.ndim > 1:
             warn(
@@ -154,7 +153,7 @@ class _Fold:
         if renamed := _maybe_renamed(new, base):
             raise self._mismatches.absent(renamed)
         untied = untying(base, copies, settings.task or settings.model_class)
-        self._config |= untied.config
+        self._draft.config_changes |= untied.config
         for name, former in untied.written.items():
             self._put([name], self._now(former), "tie", "written, as it is no longer tied")
         for name, tensor in copies.items():

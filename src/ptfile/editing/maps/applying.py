@@ -33,8 +33,6 @@ def _apply_map(document: Document, file: str, limits: Limits, draft: Draft) -> N
     draft.flatten(option("map"))
     mapper = _Mapper(document, file, draft, limits)
     mapper.follow_entries()
-    if mapper.idle:
-        raise mapper.matches_nothing()
     mapper.store_outputs()
 
 
@@ -61,14 +59,14 @@ class _Mapper:
         )
         most = limits.aliases + limits.expansion * len(draft.entries)
         self._work = Allowance(most, limits, "aliases", "it makes too many tensors")
-        self.idle: list[tuple[str, Template]] = []  # the entries that match nothing
+        self._idle: list[tuple[str, Template]] = []  # the entries that match nothing
         self._index = Index(draft.entries, self._search)
         self._dropped: set[str] = set()
         for pattern in document.drop:
             found = [name for name, _ in self._index.find(pattern)]
             self._dropped.update(found)
             if not found:
-                self.idle.append(('"drop"', pattern))
+                self._idle.append(('"drop"', pattern))
         if self._dropped:
             self._index = Index((n for n in draft.entries if n not in self._dropped), self._search)
         self._read: set[str] = set()
@@ -87,6 +85,8 @@ class _Mapper:
                     raise error._reword(f"{self._label(number)}: {error._problem}") from None
             self._outputs.update(made)
             self._read.update(read)
+        if self._idle:
+            raise self._explain_miss()
 
     def _label(self, number: int) -> str:
         return f"{self._file}: {self._document.entries[number - 1].label(number)}"
@@ -98,7 +98,7 @@ class _Mapper:
         uses = binding.uses(entry, self._index)
         if not uses:
             names = [name for name in entry.recipe.names() if not any(self._index.find(name))]
-            self.idle.append((entry.label(number), names[0]))
+            self._idle.append((entry.label(number), names[0]))
         counts = set()
         for use in uses:
             is_made = all(name.filled(use.binding) in self._outputs for name in entry.outputs)
@@ -152,8 +152,8 @@ class _Mapper:
                 raise error._reword(f'"{step.verb}": {error._problem}') from None
         return tensors, size
 
-    def matches_nothing(self) -> UsageError:
-        (label, pattern), draft = self.idle[0], self._draft
+    def _explain_miss(self) -> UsageError:
+        (label, pattern), draft = self._idle[0], self._draft
         gone = Index([*draft.excluded, *self._dropped], self._search)
         if any(gone.find(pattern)):
             hint = '; what it would match is left out by "drop" or by another option'
@@ -161,7 +161,7 @@ class _Mapper:
             hint = "; a map has no globs: write {*} for any text, and {n} for a number"
         else:
             hint = suggestion(str(pattern), draft.entries)
-        more = f" (nor do {len(self.idle) - 1:,} more)" if len(self.idle) > 1 else ""
+        more = f" (nor do {len(self._idle) - 1:,} more)" if len(self._idle) > 1 else ""
         return UsageError(
             f"{self._file}: {label}: {quoted(str(pattern))} matches nothing{more}{hint}"
         )
@@ -177,6 +177,14 @@ class _Mapper:
         places = {name: at for at, name in enumerate(old)}
         outputs = sorted(self._outputs.items(), key=lambda o: (places[o[1].source], o[1].number))
         draft.remove(old)
+        for (
+            alias,
+            stored,
+        ) in draft.tie_notes.items():  # a note holds only if its tensor is as it was
+            if stored not in old or stored not in self._outputs:
+                continue
+            if self._outputs[stored].values.tensor is not old[stored].tensor:
+                draft.tie_notes[alias] = ""
         for name, ((tensor, dtype), source, number) in outputs:
             if tensor is not old[source].tensor:  # for faults that are found in reading
                 tensor._name = f"{name}, entry {number} of {self._file}"

@@ -8,9 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ptfile import lazy
-from ptfile.editing import rename
 from ptfile.editing.draft import Draft, EditContext, Entry
-from ptfile.editing.flatten import flatten_for_target
 from ptfile.editing.options import Options
 from ptfile.editing.pipeline import Edit
 from ptfile.editing.quantized import refuse_quantized
@@ -19,7 +17,6 @@ from ptfile.models.config import DTYPE_KEYS, MODEL_DTYPES, dtype_keys
 from ptfile.tensors.arithmetic import CheckedSum
 from ptfile.tensors.base import Tensor
 from ptfile.text import counted, listing, quoted
-from ptfile.trees.patterns import Globs
 from ptfile.trees.tensorless import plain_values
 from ptfile.wording import option
 
@@ -30,21 +27,16 @@ _INCIDENTAL_KEYS = (*DTYPE_KEYS, "_name_or_path", "transformers_version", "_diff
 class Merge(NamedTuple):
     """What `merge` gives the pipeline, which runs on the last source."""
 
-    draft_others: Callable[[EditContext], list[Draft]]  # selected, and stripped of their prefix
+    draft_others: Callable[[Draft], list[Draft]]  # selected, and stripped of their prefix
     weights: Sequence[float]
-    strip_prefix: Globs
 
 
 def prepare(options: Options) -> Edit:
-    merge: Merge = options["merge"]
-    return partial(_sum, merge, rename.prepare(Options({"strip_prefix": merge.strip_prefix})))
+    return partial(_sum, options["merge"])
 
 
-def _sum(merge: Merge, strip_prefix: Edit, draft: Draft) -> None:
-    context, others = draft.context, merge.draft_others(draft.context)
-    flatten_for_target(draft)
-    if merge.strip_prefix:
-        strip_prefix(draft)
+def _sum(merge: Merge, draft: Draft) -> None:
+    context, others = draft.context, merge.draft_others(draft)
     own = draft.tensors()
     for other in others:
         _require_summable(other)
@@ -71,6 +63,12 @@ def _sum(merge: Merge, strip_prefix: Edit, draft: Draft) -> None:
     if (dtype := _main_dtype(draft.entries.values())) != old_dtype and dtype in MODEL_DTYPES:
         draft.config_changes |= dtype_keys(context.config, dtype)
     taken += [path for path, _ in plain_values(draft.tree, draft.names.survey)]
+    if context.objects == "keep":
+        unnamed = [name for name, _, _ in draft.names.unnamed()]
+        if unnamed and context.source is not None and context.source._all_tensors:
+            problem = f"{listing(unnamed)} cannot be summed inside kept objects"
+            raise UsageError(problem, advice=f"leave out {option('all_tensors')}")
+        taken += unnamed
     for name in taken:
         draft.report("last", name, "not summed, but taken from the last source")
 
