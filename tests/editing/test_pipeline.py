@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 import ptfile
 from ptfile.editing import pipeline
 from tests.oracle import assert_same
-from tests.support import ROOT, quiet
+from tests.support import ROOT, quiet, written
 
 FUSE = {"to": "m.layers.{n}.qk", "from": ["m.layers.{n}.q.weight", "m.layers.{n}.k.weight"]}
 # In the order of the pipeline. Each can go with any of the others.
@@ -159,6 +159,9 @@ def test_a_rename_of_weights_leaves_the_trainer_able_to_resume():
     assert list(out) == ["net", "opt", "rng"]
     assert list(out["net"]) == ["module.weight", "module.bias"]
     assert list(out["opt"]["state"][0]) == ["step", "momentum", "exp_avg_sq"]
+    mirrored = {"params": {"kernel": np.ones(1)}, "opt_state": {"mu": {"kernel": np.ones(1)}}}
+    found = ptfile.load(written(mirrored), rename="kernel=w")
+    assert list(ptfile.flatten(found)) == ["params.w", "opt_state.mu.w"]
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from ptfile.editing.draft import Draft
 from ptfile.editing.options import Options
 from ptfile.editing.pipeline import Edit
+from ptfile.editing.roles import WEIGHT
 from ptfile.errors import Error, UsageError, warn
 from ptfile.models.layer_counts import LAYER_NUMBER, padded_width
 from ptfile.tensors.base import Tensor
@@ -89,6 +90,12 @@ def _find_keys(draft: Draft) -> Iterator[_Keys]:
         elif module_versions(node):
             holders[id(node)] = node
     trainers = {id(entry.leaf) for entry in draft.entries.values() if entry.role.is_training_state}
+    # An optimizer may keep its state under the weights' own keys, and those follow the weights.
+    of_weights = (
+        {name.rpartition(".")[2] for name, entry in draft.entries.items() if entry.role == WEIGHT}
+        if trainers
+        else set()
+    )
     for holder in holders.values():
         # A layer's other entries, such as packed weights and extra state, move with its tensors.
         is_state_dict = module_versions(holder) is not None
@@ -97,8 +104,11 @@ def _find_keys(draft: Draft) -> Iterator[_Keys]:
             for key, value in holder.items()
             if type(key) is str and (isinstance(value, Tensor) or is_state_dict or "." in key)
         ]
-        # A key with a dot is a weight's name, under which an optimizer may keep its state.
-        of_trainer = {key for key in keys if id(holder[key]) in trainers and "." not in key}
+        of_trainer = {
+            key
+            for key in keys
+            if id(holder[key]) in trainers and "." not in key and key not in of_weights
+        }
         yield _Keys(holder, {key: key for key in keys}, set() if is_state_dict else of_trainer)
 
 
