@@ -10,6 +10,7 @@ import click
 from ptfile.errors import UsageError
 from ptfile.formats.table import WRITABLE
 from ptfile.limits import Limits
+from ptfile.losses import KINDS
 from ptfile.sources.locations import StorageOptions
 from ptfile.text import quoted
 
@@ -176,6 +177,13 @@ writing = together(
         type=click.Choice(list(WRITABLE)),
         metavar="NAME",
         help=f"One of {', '.join(WRITABLE)}; by default zip, unless the suffix is .safetensors, .npz or .msgpack.",
+    ),
+    click.option(
+        "--accept",
+        type=click.Choice(list(KINDS)),
+        metavar="KIND",
+        multiple=True,
+        help=f"Let a refused loss through: {', '.join(KINDS)}.",
     ),
     click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing."),
     click.option("--force", is_flag=True, help="Replace an existing target."),

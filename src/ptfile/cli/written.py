@@ -71,6 +71,9 @@ def show_written(report: ConvertReport, has_plan: bool = True) -> None:
     _show_selection(report)
     _show_changes(report.changes)
     _show_side_files(report.changes)
+    for change in report.changes:
+        if change.kind == "accepted":
+            terminal.note(f"accepted {change.name}: {change.detail}", "yellow")
     for problem in report.problems:
         if not problem.tensors:
             terminal.note(f"damage: {problem.without_advice}", "yellow")
@@ -118,7 +121,9 @@ def _show_side_files(changes: tuple[Change, ...]) -> None:
         if change.kind == "file":
             fates.setdefault(change.detail, []).append(change.name)
     for detail, names in sorted(fates.items()):
-        terminal.note(f"{detail} ({listing(names, MOST_FILES)})")
+        terminal.note(
+            f"{detail} ({listing(names, len(names) if detail == 'copied' else MOST_FILES)})"
+        )
 
 
 def _show_changes(changes: tuple[Change, ...]) -> None:

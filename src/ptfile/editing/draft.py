@@ -19,6 +19,7 @@ from ptfile.editing.options import Matches
 from ptfile.editing.roles import WEIGHT, Role, find_roles, find_source_roles
 from ptfile.errors import UsageError
 from ptfile.limits import Limits
+from ptfile.losses import Accepted
 from ptfile.models.config import read_config
 from ptfile.reports import Change
 from ptfile.tensors.base import Tensor
@@ -44,6 +45,7 @@ class EditContext:
     limits: Limits
     objects: str  # "plain", "keep" or "error" as in `save`; "load" keeps them, and returns the tree
     held: ExitStack  # closes what an edit opens, once the output is made
+    accepted: Accepted
     target: WriteOptions | None = None
     source: Checkpoint | None = None  # the call's own copy; a tree that is saved has none
     opened: Checkpoint | None = None  # the checkpoint that was opened on the files

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ptfile.errors import Error
+from ptfile.losses import Accepted
 
 
 class Options(dict[str, Any]):
@@ -17,6 +18,8 @@ class Options(dict[str, Any]):
             # A generator can be read only once. A file is an iterator too.
             if isinstance(value, Iterator) and not (hasattr(value, "read") or name == "target"):
                 self[name] = list(value)
+        if not isinstance(self["accept"], Accepted):
+            self["accept"] = Accepted(self["accept"])
 
     def __missing__(self, name: str) -> None:
         return None

@@ -68,6 +68,7 @@ def merge(
     force: bool = False,
     all_tensors: bool = False,
     member: str | int | None = None,
+    accept: str | Iterable[str] | None = None,
     limits: Limits | None = None,
     storage_options: StorageOptions = None,
     threads: int | None = None,
@@ -109,6 +110,7 @@ def merge(
         force: Replace a target that exists.
         all_tensors: Also name the tensors that are not weights.
         member: One of several checkpoints in each source, by name or position.
+        accept: The kinds of loss to let through, such as "overflow". A refusal names its kind.
         limits: How much a file may ask for.
         storage_options: For fsspec, where there is a URL.
         threads: By default one a core up to 8, or 12 for a URL.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any, Literal
 
@@ -47,6 +47,7 @@ def save(
     max_shard_size: int | str | None = None,
     tied: Tied = "copy",
     layout: Layout | None = None,
+    accept: str | Iterable[str] | None = None,
     limits: Limits | None = None,
     storage_options: StorageOptions = None,
     threads: int | None = None,
@@ -72,6 +73,7 @@ def save(
         tied: In a format without sharing, "copy" a tensor under each name, or "drop" the later.
         layout: For zip, legacy and tar: views, byte order, pickle protocol, zip64, compression
             and device tag.
+        accept: The kinds of loss to let through, such as "overflow". A refusal names its kind.
         limits: How much a file may ask for.
         storage_options: For fsspec, where there is a URL.
         threads: By default one a core up to 8, or 12 for a URL.
@@ -93,7 +95,9 @@ def save(
     destination, pipeline = parse_write_options(options), Pipeline(options)
     try:
         with ExitStack() as held, collector.Paused():
-            context = EditContext(file, limits, objects, held, destination, is_callers_tree=True)
+            context = EditContext(
+                file, limits, objects, held, options["accept"], destination, is_callers_tree=True
+            )
             tree = resolve_containers(tree, keep=objects == "keep")
             if metadata is None or isinstance(tree, Checkpoint) or follows_source(destination):
                 context.origin = _find_origin(tree, destination, limits)

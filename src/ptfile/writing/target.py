@@ -11,6 +11,7 @@ from ptfile.errors import UsageError, check_choice
 from ptfile.formats import table
 from ptfile.formats.contract import Format, FormatCapabilities
 from ptfile.formats.layout import USUAL, Layout, checked_layout
+from ptfile.losses import Accepted
 from ptfile.models.config import parse_config_edits
 from ptfile.models.folders import CONFIG
 from ptfile.sources.jobs import Progress, thread_count
@@ -39,6 +40,7 @@ class WriteOptions(NamedTuple):
     copy: Sequence[str] = ()  # globs for further side files
     own_copies: Collection[str] = ()  # the side files there that an earlier run copied
     force: bool = False
+    accepted: Accepted = Accepted()
     storage_options: StorageOptions = None
     threads: int | None = None
     progress: Progress | None = None
@@ -78,6 +80,7 @@ def parse_write_options(options: Mapping[str, Any]) -> WriteOptions:
         config=parse_config_edits(options["config"]),
         copy=list(Patterns("copy", options["copy"])),
         own_copies=options["own_copies"] or (),
+        accepted=options["accept"],
         force=options["force"],
         storage_options=options["storage_options"],
         threads=options["threads"],

@@ -38,7 +38,7 @@ from ptfile.writing.model_folder import side_files_of
 
 # Every other option counts, so that a new one cannot be forgotten.
 _WITHOUT_EFFECT = ("dry_run", "force", "limits", "progress", "storage_options", "threads")
-_COUNTED_IF_GIVEN = ("copy",)  # version 1 of the digest has no place for these
+_COUNTED_IF_GIVEN = ("copy", "accept")  # version 1 of the digest has no place for these
 _RECEIPT = r"(.*/|)\.([^/]*)\.ptfile\.json"
 _NAMING_FILES = ("lora", "map")
 _LONGEST_NAME, _LARGEST_RECEIPT = 200, 16 << 20

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from ptfile.editing.options import Options
@@ -50,6 +50,7 @@ def convert(
     concat: Rules = None,
     all_tensors: bool = False,
     member: str | int | None = None,
+    accept: str | Iterable[str] | None = None,
     limits: Limits | None = None,
     storage_options: StorageOptions = None,
     threads: int | None = None,
@@ -94,6 +95,7 @@ def convert(
         concat: Rules, each "GLOB:AXIS", on which the parts of a tensor in a list of ranks join.
         all_tensors: Also name the tensors that are not weights.
         member: One of several checkpoints in a file or folder, by name or position.
+        accept: The kinds of loss to let through, such as "overflow". A refusal names its kind.
         limits: How much a file may ask for.
         storage_options: For fsspec, where there is a URL.
         threads: By default one a core up to 8, or 12 for a URL.

@@ -79,6 +79,7 @@ def _draft_parts(
             checkpoint._limits,
             target.objects,
             held,
+            target.accepted,
             source=checkpoint,
             opened=original,
             origin=describe_source(checkpoint),

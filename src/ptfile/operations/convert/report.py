@@ -86,6 +86,7 @@ def make_report(
             within(p.draft.context.part, name) for p in parts for name in names_of(p.draft)
         )
 
+    accepted = (Change("accepted", loss.kind, loss.problem) for loss in options["accept"].losses)
     is_chosen = options["key"] is not None or options.is_given("include") or options.is_given("map")
     return ConvertReport(
         file=file,
@@ -94,7 +95,11 @@ def make_report(
         outputs=tuple(display_name(file.target) for file in files),
         nbytes=sum(file.nbytes for file in files),
         tensors=tuple(tensor for part in parts for tensor in _list_written(part)),
-        changes=(*(change for part in parts for change in _list_changes(part)), *copies.changes),
+        changes=(
+            *(change for part in parts for change in _list_changes(part)),
+            *copies.changes,
+            *accepted,
+        ),
         lost=gather(lambda draft: draft.lost),
         problems=tuple(problem for part in parts for problem in _list_problems(part.draft)),
         model_key=None if is_chosen else _find_model_key(parts[-1].draft.context.source),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, Literal, get_args
 
@@ -50,6 +50,7 @@ def load(
     member: str | int | None = None,
     verify: bool | None = None,
     all_tensors: bool = False,
+    accept: str | Iterable[str] | None = None,
     limits: Limits | None = None,
     storage_options: StorageOptions = None,
     mmap: bool = False,
@@ -84,6 +85,7 @@ def load(
         member: One of several checkpoints in a file or folder, by name or position.
         verify: Check the CRCs. By default they are checked, except with `mmap`.
         all_tensors: Also name the tensors that are not weights.
+        accept: The kinds of loss to let through, such as "overflow". A refusal names its kind.
         limits: How much a file may ask for.
         storage_options: For fsspec, where there is a URL.
         mmap: Map the file copy-on-write instead of reading it.

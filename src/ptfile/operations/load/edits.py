@@ -27,7 +27,7 @@ def edit_tree(
     """Apply the pipeline to a checkpoint's own tree. The tensors of the result are still lazy."""
     file, is_mapped = checkpoint._file, options.is_given("map")
     objects = "plain" if is_mapped else "load"  # a map leaves no object
-    context = EditContext(file, checkpoint._limits, objects, held)
+    context = EditContext(file, checkpoint._limits, objects, held, options["accept"])
     context.source = context.opened = checkpoint
     context.origin = describe_source(checkpoint)
     draft = pipeline.apply(checkpoint.tree, context)
