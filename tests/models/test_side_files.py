@@ -13,7 +13,7 @@ import fsspec
 import pytest
 
 import ptfile
-from ptfile.models.loader_files import is_tokenizer_file
+from ptfile.models.loader_files import find_group
 from tests.support import quiet, run
 from tests.writing.test_model_folders import (
     CONFIG,
@@ -61,7 +61,7 @@ def test_each_file_of_transformers_tokenizers_is_a_side_file():
     code = "".join(p.read_text() for p in Path(transformers.__path__[0]).rglob("tokenization_*.py"))
     tables = re.findall(r"VOCAB_FILES_NAMES = \{(.*?)\}", code, re.DOTALL)
     names = set(re.findall(r': "([^"]+)"', "".join(tables)))
-    assert "spiece.model" in names and all(map(is_tokenizer_file, names))
+    assert "spiece.model" in names and set(map(find_group, names)) == {"tokenizer"}
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import ptfile
-from ptfile.cli.runs import _Line
+from ptfile.cli.runs import _InOrder
 from ptfile.tensors import streaming
 from tests.oracle import saved
 from tests.support import put, run, written
@@ -118,7 +118,7 @@ def test_files_come_in_numeric_order(words):
 def test_results_that_finish_out_of_order_wait_for_their_turn():
     names, shown = ["a", "b", "same", "same", "c"], []
     results = [ptfile.Failure(name, (index,)) for index, name in enumerate(names)]
-    line = _Line(names, shown.append)
+    line = _InOrder(names, shown.append)
     for index, count in ((1, 0), (3, 0), (0, 2), (4, 2), (2, 2)):
         line.arrive(results[index])
         assert shown == results[:count]

@@ -22,6 +22,7 @@ from ptfile.limits import Limits
 from ptfile.losses import Accepted
 from ptfile.models.config import read_config
 from ptfile.reports import Change
+from ptfile.tensors.adapters import as_tensor
 from ptfile.tensors.base import Tensor
 from ptfile.tensors.source_info import SourceInfo
 from ptfile.trees.graph import Graph
@@ -130,6 +131,8 @@ class Draft:
     def entries(self) -> dict[str, Entry]:
         """The named tensors, in the order of the tree."""
         leaves = self.names.tensors
+        if self.context.is_callers_tree and not self.is_edited:  # it has not been copied
+            leaves = {name: as_tensor(leaf)._copy() for name, leaf in leaves.items()}
         label(leaves)
         entries = {name: Entry(name, leaf, leaf, leaf.dtype) for name, leaf in leaves.items()}
         if self.is_edited:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ptfile.editing.draft import Draft, Entry
 from ptfile.errors import Error, UnsupportedError, UsageError, warn
 from ptfile.reports import Change
+from ptfile.sources.locations import display_name
 from ptfile.tensors.base import Box, Tensor
 from ptfile.tensors.computed import CastTensor, Losses
 from ptfile.text import listing, quoted
 from ptfile.trees.copying import copied
 from ptfile.writing.fit import take_role
+from ptfile.writing.folder_config import WrittenWeights
+from ptfile.writing.plan import Plan
 
 _LOSSES = (
     ("overflow", "{:,} finite values are too large for {}"),
@@ -81,6 +85,24 @@ def finish(draft: Draft) -> Finished:
     except Error as error:
         raise error._at(file=draft.context.file) from None
     return Finished(tree, metadata, rounding)
+
+
+def describe_weights(draft: Draft, finished: Finished, plan: Plan) -> WrittenWeights:
+    """Describe what a plan writes of a finished draft, for the config that goes with it."""
+    source = draft.context.source
+    written = {name: entry for name, entry in draft.entries.items() if name not in plan.dropped}
+    ties = {
+        alias: finished.metadata[alias] for alias in draft.tie_notes if alias in finished.metadata
+    }
+    return WrittenWeights(
+        before={} if source is None else source._tensors,
+        after={name: entry.tensor for name, entry in written.items()},
+        source_names={name: entry.source_name for name, entry in written.items()},
+        ties={**ties, **plan.dropped},
+        config_changes=draft.config_changes,
+        cast_dtype=draft.cast_dtype,
+        file_name=os.path.basename(display_name(plan.files[-1].target)),
+    )
 
 
 def _keep_true_notes(draft: Draft) -> dict[str, str]:

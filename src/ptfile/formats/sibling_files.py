@@ -12,6 +12,11 @@ from ptfile.sources.records import Record
 _LFS_POINTER = b"version https://git-lfs"
 
 
+def is_lfs_pointer(file: Source) -> bool:
+    """Whether this is what a clone without Git LFS has in place of a large file."""
+    return file.size < 1024 and file.peek(0, len(_LFS_POINTER)) == _LFS_POINTER
+
+
 class SiblingFiles:
     """`find` gives the folder, and the file's name in it. Few formats ask, so it is called late."""
 
@@ -40,7 +45,7 @@ class SiblingFiles:
             if (record := folder.record(name)) is None:
                 return None
             file = content(record)
-            if file.size < 1024 and file.peek(0, len(_LFS_POINTER)) == _LFS_POINTER:
+            if is_lfs_pointer(file):
                 from ptfile.formats.diagnosis import diagnose
 
                 raise diagnose(file)

@@ -32,6 +32,13 @@ TOKENIZER_FILES = (
     "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json",
     "audio_tokenizer_config.json", "speaker_embeddings_path.json", "alphabet.json",
 )  # fmt: skip
+TEMPLATES = "additional_chat_templates"
+# The weights that mlx-lm, OpenCLIP and Mistral find under names of their own, with their configs.
+OWN_WEIGHTS = {
+    "adapters.safetensors": ADAPTER_CONFIG,
+    "open_clip_model.safetensors": "open_clip_config.json",
+    "consolidated.safetensors": "params.json",
+}
 # A folder that cannot be listed is asked for each of these.
 USUAL_FILES = (
     *CONFIG_FILES, *TOKENIZER_FILES, "README.md", "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE",
@@ -56,15 +63,31 @@ _IMPORT = re.compile(rb"^[ \t]*+(?:from[ \t]+(\.*+)([\w.]*+)[ \t]*)?import\b(\s*
 _VOCABULARY_TABLE = re.compile(rb"vocab_files_names[^=\n]{0,50}=[ \t]*\{([^{}]*)", re.I)
 
 
-def is_tokenizer_file(name: str) -> bool:
-    """Whether a tokenizer or a processor reads this file of a model, or of one of its parts."""
-    return bool(_TOKENIZER.fullmatch(name))
+def find_group(name: str) -> str:
+    """Tell whether a file of a model is part of its config, tokenizer or processor, or of none.
+
+    A chat "template" and an "adapter"'s config are groups of their own.
+    """
+    if name in CONFIG_FILES or _MODULE_CONFIG.fullmatch(name):
+        return "adapter" if name == ADAPTER_CONFIG else "config"
+    if not _TOKENIZER.fullmatch(name):
+        return ""
+    return (
+        "template"
+        if "chat_template" in name
+        else "processor"
+        if "processor" in name
+        else "tokenizer"
+    )
+
+
+def is_card_or_licence(name: str) -> bool:
+    return bool(_CARD_OR_LICENCE.fullmatch(posixpath.basename(name)))
 
 
 def is_loader_file(name: str) -> bool:
     """Whether a file is a config, a tokenizer's file, the model card or the licence."""
-    patterns = (_TOKENIZER, _MODULE_CONFIG, _CARD_OR_LICENCE)
-    return name in CONFIG_FILES or any(pattern.fullmatch(name) for pattern in patterns)
+    return bool(find_group(name) or _CARD_OR_LICENCE.fullmatch(name))
 
 
 def find_code(

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ptfile.checkpoint import Checkpoint
-from ptfile.errors import CorruptError, Error, UnsupportedError, warn
+from ptfile.errors import CorruptError, Error, UnsupportedError
 from ptfile.formats.contract import parent_of
 from ptfile.formats.members import Member
 from ptfile.formats.opener import Opener
+from ptfile.losses import Loss
 from ptfile.models import side_files
 from ptfile.models.folders import (
     CONFIG,
@@ -49,22 +50,35 @@ class Parts(NamedTuple):
         return checkpoint
 
     def side_files(self, opener: Opener, copy: Sequence[str]) -> SideFiles:
+        """Find the files that go with the parts. A listed part without weights is a loss."""
         folder, entries = self.folder, [within(part, name) for part, name in self.weights.items()]
         found = side_files.find_side_files(folder, self.listed, opener, copy)
         found = side_files.without_own_weights(found, entries)
         for part in self.listed:
-            if part in self.weights or not part:
-                continue
-            if unread := [name for name in found.other_weights() if parent_of(name) == f"{part}/"]:
+            unread = [name for name in found.other_weights() if parent_of(name) == f"{part}/"]
+            if unread and part not in self.weights:
                 raise UnsupportedError(
                     f"its part {quoted(part)} has no weights under a name that loaders know, only "
                     f"{listing(unread)}; convert each part by its path",
                     file=folder.name,
                 )
-            own = folder.subfolder(part)
-            if own.has(CONFIG) and (folder.has(PIPELINE) or config_has(own, _WITH_WEIGHTS, opener)):
-                warn(f"{folder.name}: its part {quoted(part)} has a config, and no weights")
-        return found
+        lost = [
+            Loss(
+                "incomplete", f"{folder.name}: its part {quoted(part)} has a config, and no weights"
+            )
+            for part in self.find_weightless(opener)
+        ]
+        return found._replace(losses=[*found.losses, *lost])
+
+    def find_weightless(self, opener: Opener) -> list[str]:
+        """Find the listed parts whose config calls for weights that are not there."""
+        folder = self.folder
+        return [
+            part
+            for part in self.listed
+            if part not in self.weights and folder.has(within(part, CONFIG))
+            if folder.has(PIPELINE) or config_has(folder.subfolder(part), _WITH_WEIGHTS, opener)
+        ]
 
 
 def parts_of(location: object, opener: Opener) -> Parts | None:

@@ -8,26 +8,48 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
+from ptfile.checkpoint import Checkpoint
 from ptfile.errors import CorruptError, warn
 from ptfile.formats import members, sniffing
 from ptfile.formats.contract import parent_of
 from ptfile.formats.opener import Opener
-from ptfile.models.folders import MODULES, PIPELINE, ModelFolder, has_config, stem_of, within
-from ptfile.models.loader_files import USUAL_FILES, find_code, is_loader_file
+from ptfile.formats.sibling_files import is_lfs_pointer
+from ptfile.losses import Loss
+from ptfile.models.folders import (
+    CONFIG,
+    MODULES,
+    PIPELINE,
+    folder_of,
+    has_config,
+    stem_of,
+    usual_weights,
+    within,
+)
+from ptfile.models.loader_files import (
+    OWN_WEIGHTS,
+    USUAL_FILES,
+    find_code,
+    is_card_or_licence,
+    is_loader_file,
+)
 from ptfile.sources.folders import Directory, Folder, inside
 from ptfile.sources.output import is_blob
 from ptfile.sources.records import Record
-from ptfile.text import listing
+from ptfile.text import listing, quoted
 from ptfile.trees.patterns import matches_nothing
+from ptfile.wording import option
 
 LONGEST_PATH, LONGEST_NAME = 900, 255  # in bytes; macOS has room for paths of 1,024
 WEIGHTS, TRAINING, UNUSED = "other weights", "training state", "no loader reads it"
 _PICKLE, _UNSAFE_NAME = "a pickle", "a name that is no safe path"
+_POINTER, _OUTSIDE = "a Git LFS pointer", "a link that leads out of the folder"
+_UNLIKE = "a link to a file that no loader reads"
 # One step of a path. A diffusers pipeline has a folder named scheduler, which is none of these.
 _TRAINING_STEP = re.compile(
     r"(optimizer|scheduler|scaler|sampler|rng_state|random_states|custom_checkpoint)([_.-].*)?"
@@ -43,6 +65,7 @@ class SideFiles(NamedTuple):
 
     records: dict[str, Record]
     left_out: dict[str, str]  # a subfolder of which nothing is copied is one entry, with its slash
+    losses: Sequence[Loss] = ()  # for the files that a loader needs, and that cannot be copied
 
     def other_weights(self) -> list[str]:
         return [name for name, reason in self.left_out.items() if reason == WEIGHTS]
@@ -53,20 +76,29 @@ def is_training_state(name: str) -> bool:
     return any(map(_TRAINING_STEP.fullmatch, re.findall("[^/]+/?", name)))
 
 
-def find_beside(
-    model: ModelFolder | None, opener: Opener, copy: Sequence[str], weights: Collection[str]
-) -> SideFiles:
-    """Find the side files of one checkpoint. `weights` are the sources that hold its tensors."""
+def find_beside(checkpoint: Checkpoint, copy: Sequence[str]) -> tuple[SideFiles, str]:
+    """Find the side files of one checkpoint, and the name of its weights if a loader knows that."""
+    model, contents = folder_of(checkpoint), checkpoint._contents
     if model is None:
         if copy:
-            raise matches_nothing("copy", copy[0], (), "")
-        return SideFiles({}, {})
-    folder = model.folder
+            raise matches_nothing("copy", copy[0], (), checkpoint._file)
+        return SideFiles({}, {}), ""
+    folder, read = model.folder, {record.source.name for record in contents.storages}
+    leaves = {re.split(r"[/\\]", name)[-1] for name in read}
+    name = model.weights or (leaves.pop() if len(leaves) == 1 else usual_weights(folder))
+    own_config = (
+        [OWN_WEIGHTS[name]] if name in OWN_WEIGHTS and folder.has(OWN_WEIGHTS[name]) else []
+    )
     # The config beside a file of any other name may be another model's.
-    is_model = not model.weights or bool(stem_of(model.weights) and has_config(folder))
+    is_model = not model.weights or own_config or (stem_of(name) and has_config(folder))
     if not (is_model or copy):
-        return SideFiles({}, {})
-    return find_side_files(folder, [""] if is_model else [], opener, copy, weights)
+        stray = {CONFIG: "the source is not named as its weights are"} if folder.has(CONFIG) else {}
+        return SideFiles({}, stray), name
+    parts = [""] if is_model else []
+    found = find_side_files(folder, parts, checkpoint._opener, [*copy, *own_config], read)
+    unread = set() if model.weights else set(contents.passed_over)
+    converted = [n for n in found.other_weights() if "/" not in n and n not in unread]
+    return without_own_weights(found, [name] if model.weights else [name, *converted]), name
 
 
 def find_side_files(
@@ -100,24 +132,31 @@ def find_side_files(
     needed.update(find_code(folder, filter(has, configs), has, opener) if homes else ())
     asked = _match_globs(copy, names, folder.name)
     folders = {parent for name in names for parent in members.parents_of(name)}
-    found, surprises = SideFiles({}, {}), dict[str, list[str]]()
+    found, losses = SideFiles({}, {}), []
     for name in sorted({*names, *needed}):
         if name not in needed and (name not in asked or _would_shadow(name, homes)):
             found.left_out[name] = _describe_unused(name)
             continue
-        is_safe = _is_safe_path(name) and f"{name}/" not in folders
-        outcome = _inspect(folder, name, parts, name in asked, weights) if is_safe else _UNSAFE_NAME
+        outcome: Record | str = _UNSAFE_NAME
+        if _is_safe_path(name) and f"{name}/" not in folders:
+            outcome = "" if name in copy else _check_link(folder, name, parts, name in asked)
+            outcome = outcome or _inspect(folder, name, name in asked, weights)
         if isinstance(outcome, Record):
             found.records[name] = outcome
             continue
         found.left_out[name] = outcome
-        if outcome != WEIGHTS:  # of which the caller warns
-            surprises.setdefault(outcome, []).append(name)
-    for reason, these in surprises.items():
-        advice = "; loading one can run code, so copy it yourself if you trust it"
-        advice = advice if reason == _PICKLE else ""
-        warn(f"{folder.name}: left out, as {reason}: {listing(these, 20)}{advice}")
-    return found._replace(left_out=_fold_subfolders(found, homes))
+        if name in asked or not is_card_or_licence(name):
+            problem = f"{folder.name}: {quoted(name)} cannot be copied, as it is {outcome}"
+            losses.append(Loss("incomplete", problem, _advise(outcome, name)))
+    return SideFiles(found.records, _fold_subfolders(found, homes), losses)
+
+
+def _advise(obstacle: str, name: str) -> str:
+    if obstacle == _POINTER:
+        return "run `git lfs pull` in the clone"
+    if obstacle in (_PICKLE, WEIGHTS, _OUTSIDE, _UNLIKE):
+        return f"if you trust it, name it with {option('copy', shlex.quote(name))}"
+    return "put the file itself there"
 
 
 def _match_globs(globs: Sequence[str], names: Collection[str], folder: str) -> set[str]:
@@ -168,13 +207,9 @@ def _is_safe_path(name: str) -> bool:
     )
 
 
-def _inspect(
-    folder: Folder, name: str, parts: Collection[str], is_asked: bool, weights: Collection[str]
-) -> Record | str:
+def _inspect(folder: Folder, name: str, is_asked: bool, weights: Collection[str]) -> Record | str:
     """Return the record of a file that is to be copied, or the reason why it cannot be."""
     is_local = isinstance(folder, Directory)
-    if is_local and (reason := _check_link(folder, name, parts, is_asked)):
-        return reason
     try:
         # A directory's own listing may have names, such as "1:1.txt", that Windows takes for roots.
         record = folder.record(f"./{name}" if is_local else inside(name, folder.name))
@@ -186,6 +221,8 @@ def _inspect(
         return "a file that may not be read"
     if record is None:
         return "no file, or a link that cannot be followed"
+    if is_lfs_pointer(record.as_source()):
+        return _POINTER
     if is_asked:
         return record
     if not folder.is_archive and record.source.name in weights:
@@ -200,13 +237,13 @@ def _check_link(folder: Folder, name: str, parts: Collection[str], is_asked: boo
         return Path(os.path.realpath(os.path.join(folder.name, path)))
 
     end, root = resolve(name), resolve("")
-    if is_blob(str(end)):
+    if not isinstance(folder, Directory) or is_blob(str(end)):
         return ""
     linked_parts = [path for path in map(resolve, parts) if path not in root.parents]
     if not any(map(end.is_relative_to, (root, *linked_parts))):
-        return "a link that leads out of the folder"
+        return _OUTSIDE
     is_alike = end.name == name.rpartition("/")[2] or is_loader_file(end.name)
-    return "" if is_alike or is_asked else "a link to a file that no loader reads"
+    return "" if is_alike or is_asked else _UNLIKE
 
 
 def _describe_content(name: str, record: Record) -> str:

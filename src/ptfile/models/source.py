@@ -33,7 +33,12 @@ class ModelSource:
             limits = limits or source._opener.limits
             storage = storage or source._opener.open_files.storage_options
         self.opener = Opener(None, limits, storage, tolerant=bool(options["salvage"]))
+        self._openers = [self.opener, *([source._opener] if isinstance(source, Checkpoint) else [])]
         held.callback(self.opener.open_files.close)
+
+    def list_files(self) -> set[str]:
+        """List the paths and URLs of the files that have been opened for this source."""
+        return {source.name for opener in self._openers for source in opener.open_files.sources}
 
     def open_alike(self, source: Input) -> ModelSource:
         """Prepare another source of the same call."""
@@ -72,7 +77,7 @@ class ModelSource:
             salvage=bool(options["salvage"]),
             is_expected=is_training_state if self._for_folder else None,
         )
-        self._held.enter_context(checkpoint)
+        self._openers.append(self._held.enter_context(checkpoint)._opener)
         return checkpoint, source if isinstance(source, Checkpoint) else checkpoint
 
 

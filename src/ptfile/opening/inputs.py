@@ -146,7 +146,8 @@ def name_of(source: object) -> str:
         return display_name([name_of(item) for item in source])
     if isinstance(source, Checkpoint):
         return source._file
-    return display_name(source) if is_location(source) else IN_MEMORY
+    listed = source if isinstance(source, list | tuple) and source else [source]
+    return display_name(source) if all(map(is_location, listed)) else IN_MEMORY
 
 
 def _borrowed(source: object) -> Contents:

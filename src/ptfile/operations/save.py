@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Literal
 
 from ptfile import collector
 from ptfile.checkpoint import Checkpoint
 from ptfile.editing.draft import EditContext
-from ptfile.editing.finishing import finish, warn_of_spared
+from ptfile.editing.finishing import describe_weights, finish, warn_of_spared
 from ptfile.editing.options import Options
 from ptfile.editing.pipeline import Pipeline
 from ptfile.errors import Error, check_choice, warn
@@ -17,6 +18,7 @@ from ptfile.formats.layout import Layout
 from ptfile.formats.open_files import checked_limits
 from ptfile.formats.table import WritableFormat
 from ptfile.limits import Limits
+from ptfile.models.side_files import SideFiles
 from ptfile.opening.inputs import opened
 from ptfile.opening.live_containers import resolve_containers
 from ptfile.reports import Change
@@ -31,6 +33,7 @@ from ptfile.trees.patterns import Globs
 from ptfile.wording import option
 from ptfile.writing import commit, provenance
 from ptfile.writing.container import follows_source, plan_in_container
+from ptfile.writing.model_folder import ModelFolderWriter, check_config_beside
 from ptfile.writing.plan import Plan, plan
 from ptfile.writing.target import Tied, WriteOptions, parse_write_options
 
@@ -131,8 +134,16 @@ def save(
     destination = planned.options
     if context.source is not None and all(map(_is_bare, tree.values())):
         destination = destination._replace(objects="error")  # no object is written back
-    commit.check_place(planned.files, destination)
-    commit.write_files(planned.files, destination)
+    describe = partial(describe_weights, draft, finished, planned)
+    if destination.folder is None:
+        commit.check_file_target(planned.files, destination, ())
+        check_config_beside(destination, describe, limits)
+        commit.write_files(planned.files, destination)
+    else:
+        with ExitStack() as held:
+            folder = ModelFolderWriter(destination, SideFiles({}, {}), (), limits, held)
+            folder.add_part("", folder.locate_weights("", "", {}), planned.files, describe(), {})
+            folder.write()
     finished.rounding.warn_of_losses(file)
 
 

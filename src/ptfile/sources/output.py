@@ -126,7 +126,7 @@ class FileOutput(Output):
     """On Linux the file has no name until it is whole, so even a killed process leaves none."""
 
     def __init__(self, path: str, *, replace: bool = True, through_link: bool = True) -> None:
-        self._name, self._path, self._replace = path, _destination(path, through_link), replace
+        self._name, self._path, self._replace = path, resolve_target(path, through_link), replace
         folder, name = os.path.split(self._path)
         hidden = os.path.join(folder, f".{name[:55]}.{os.urandom(6).hex()}")
         self._aside, self._former = f"{hidden}.tmp", f"{hidden}.old"
@@ -235,8 +235,8 @@ class FileOutput(Output):
             windows.remove(self._former)
 
 
-def _destination(path: str, through_link: bool) -> str:
-    """A link is written through, except to a hub cache's blob: then the link itself is replaced."""
+def resolve_target(path: str, through_link: bool) -> str:
+    """Find the file that writing to a path replaces. A link to a hub cache's blob is not followed."""
     own = step = _in_real_folder(path)
     if is_blob(own) and os.path.lexists(own):
         problem = "it is a blob that the snapshots of a hub cache share; choose another target"

@@ -1,196 +1,227 @@
-"""What makes a folder of weights a model folder: their name, their config and the side files."""
+"""Makes a target folder one model: its weights, its config and its tokenizer, and no older ones."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from typing import Any
 
-from ptfile.checkpoint import Checkpoint
-from ptfile.dtypes import DType
-from ptfile.errors import CorruptError, Error, UsageError, warn
+from ptfile.errors import Error, UsageError
 from ptfile.formats.opener import Opener
-from ptfile.models import config as model_config
-from ptfile.models import side_files
-from ptfile.models.config import DTYPE_KEYS, MODEL_DTYPES, Edited, dtype_in
-from ptfile.models.folders import (
-    ADAPTER_CONFIG,
-    CONFIG,
-    MODULES,
-    folder_of,
-    stem_of,
-    usual_weights,
-    within,
-)
+from ptfile.formats.table import MODEL_FILES
+from ptfile.limits import Limits
+from ptfile.losses import Loss
+from ptfile.models import config as configs
+from ptfile.models.folders import ADAPTER_CONFIG, CONFIG, MODULES, stem_of, within
+from ptfile.models.loader_files import OWN_WEIGHTS, find_group
 from ptfile.models.side_files import SideFiles
-from ptfile.sources.locations import child, display_name
-from ptfile.text import listing, quoted
+from ptfile.reports import Change
+from ptfile.sources.locations import child, display_name, is_url, local_path
+from ptfile.sources.locks import lock_folder
+from ptfile.sources.output import resolve_target
+from ptfile.text import listing
 from ptfile.wording import option
-from ptfile.writing.side_copies import Copies
+from ptfile.writing import commit, old_weights
+from ptfile.writing.commit import File
+from ptfile.writing.folder_config import ModelFiles, WrittenWeights, plan_config
+from ptfile.writing.side_copies import SideCopies
 from ptfile.writing.target import WriteOptions
 
 _ADAPTER, _DIFFUSION = "adapter_model", "diffusion_pytorch_model"
-MOST_KEYS = 20
 
 
 class ModelFolderWriter:
-    """The files of a target folder that are no weights. For any other target it has none."""
+    """Plans a target folder part by part, and then writes it.
+
+    Unless this is a dry run, it holds the folder's lock until `held` is closed, so that what it has
+    found there stays true. `inputs` are the files that the call reads.
+    """
 
     def __init__(
         self,
-        request: WriteOptions,
+        options: WriteOptions,
         found: SideFiles,
-        source: Opener,
-        target: Opener,
-        passed_over: Sequence[str],
-        *,
-        has_parts: bool,
+        inputs: Collection[str],
+        limits: Limits | None,
+        held: ExitStack,
     ) -> None:
-        self._request, self._found, self._source, self._target = request, found, source, target
-        self.passed_over = passed_over  # the weights in the source that were not read
-        self._has_modules = has_parts and MODULES in found.records
-        self._copies = Copies(request.folder or "", target, request.own_copies)
+        assert options.folder is not None
+        self._options, self._folder, self._inputs = options, options.folder, inputs
+        self._records, self._left_out = dict(found.records), dict(found.left_out)
+        for loss in found.losses:
+            options.accepted.require(loss)
+        if not (options.dry_run or is_url(self._folder)):
+            commit.make_folder(local_path(self._folder), held)
+            held.enter_context(lock_folder(local_path(self._folder)))
+        self._opener = Opener(None, limits, options.storage_options)
+        held.callback(self._opener.open_files.close)
+        self._copies = SideCopies(options, self._folder, self._opener)
+        self._weights: list[File] = []
         self._edited: dict[str, bytes] = {}
-        self._fits: dict[str, bool] = {}
+        self._stale: set[str] = set()
         self._config_names: dict[str, str] = {}
 
-    def request_for(self, part: str, weights: str, config: Mapping[str, Any]) -> WriteOptions:
-        """With the place and the name under which the part's loader looks for its weights."""
-        request, records = self._request, self._found.records
-        if request.folder is None:
-            return request
-        stem, adapter_config = stem_of(weights), within(part, ADAPTER_CONFIG)
-        has_config = within(part, CONFIG) in records
-        is_adapter = adapter_config in records and (stem == _ADAPTER or not has_config)
-        if is_adapter:
-            stem, self._config_names[part] = _ADAPTER, ADAPTER_CONFIG
-        elif has_config and (stem == _DIFFUSION or (not stem and "_diffusers_version" in config)):
-            stem = _DIFFUSION
-        else:
-            stem = ""
-        if not is_adapter and adapter_config in records:
-            del records[adapter_config]
-            self._found.left_out[adapter_config] = "it would make loaders look for an adapter"
-        folder = child(request.folder, part) if part else request.folder
-        if not is_adapter and self._copies.stays(adapter_config):
-            warn(
-                f"{display_name(folder)}: it holds {ADAPTER_CONFIG}, so loaders will apply that "
-                "adapter on top of the new weights; remove it, or choose another folder"
-            )
-        request = request._replace(folder=folder)
-        suffix = request.capabilities.file_name.rpartition(".")[2]
-        if stem and suffix in ("safetensors", "bin"):
-            request = request._replace(
-                capabilities=request.capabilities._replace(file_name=f"{stem}.{suffix}")
-            )
-        if request.shard_bytes and is_adapter:
-            warn(f"{display_name(folder)}: an adapter is one file, since PEFT reads no shards")
-        # sentence-transformers' own modules, such as Dense, read none either.
-        if is_adapter or (self._has_modules and "model_type" not in config):
-            request = request._replace(shard_bytes=0)
-        return request
+    @property
+    def side_files(self) -> Sequence[File]:
+        return self._copies.files
 
-    def configure(
+    @property
+    def changes(self) -> list[Change]:
+        return self._copies.changes
+
+    def locate_weights(
+        self, part: str, source_name: str, config: Mapping[str, Any]
+    ) -> WriteOptions:
+        """Choose the place and the name under which a part's loader looks for its weights."""
+        options, stem = self._options, stem_of(source_name)
+        has_config, adapter_config = (
+            within(part, CONFIG) in self._records,
+            within(part, ADAPTER_CONFIG),
+        )
+        is_adapter = adapter_config in self._records and (stem == _ADAPTER or not has_config)
+        self._config_names[part] = ADAPTER_CONFIG if is_adapter else CONFIG
+        if adapter_config in self._records and not is_adapter:
+            del self._records[adapter_config]
+            self._left_out[adapter_config] = "it would make loaders look for an adapter"
+        is_own = source_name in OWN_WEIGHTS and not has_config
+        is_diffusion = stem == _DIFFUSION or (not stem and "_diffusers_version" in config)
+        name = options.capabilities.file_name
+        if is_own and name.endswith(".safetensors"):
+            name = source_name
+        elif name.endswith((".safetensors", ".bin")) and (
+            is_adapter or (has_config and is_diffusion)
+        ):
+            name = (_ADAPTER if is_adapter else _DIFFUSION) + os.path.splitext(name)[1]
+        # PEFT reads no shards, and nor do sentence-transformers' own modules, such as Dense.
+        is_module = bool(part) and MODULES in self._records and "model_type" not in config
+        return options._replace(
+            folder=child(self._folder, part) if part else self._folder,
+            capabilities=options.capabilities._replace(file_name=name),
+            shard_bytes=0 if is_adapter or is_own or is_module else options.shard_bytes,
+        )
+
+    def add_part(
         self,
         part: str,
-        source: Mapping[str, Any],
-        needed: Mapping[str, Any],
+        located: WriteOptions,
+        files: Sequence[File],
+        weights: WrittenWeights,
         asked: Mapping[str, Any],
-        dtypes: Collection[str],
-        cast: DType | None,
-        entry: str,
-    ) -> Mapping[str, Any]:
-        """Set the keys that the tensors need and those asked for. Returns the config to be.
-
-        `dtypes` are those of the written tensors, and `entry` is the file that leads to them.
-        """
-        name = within(part, self._config_names.get(part, CONFIG))
-        target = display_name(self._request.target)
-        dtype = (
-            cast.name if cast and cast.name in dtypes and not name.endswith(ADAPTER_CONFIG) else ""
+    ) -> None:
+        """Take the planned weights of a part, clear the way for them, and work out their config."""
+        self._weights += files
+        self._clear_old_weights(part, located, files)
+        prefix = f"{part}/" if part else ""
+        own = {n.removeprefix(prefix): r for n, r in self._records.items() if n.startswith(prefix)}
+        theirs = self._copies.list_loader_files(part)
+        # The source's config, tokenizer and processor each replace all the files of the target's.
+        brought = {"config"} if CONFIG in own else set()
+        brought.update({"tokenizer", "processor"}.intersection(map(find_group, own)))
+        if "tokenizer" in brought:
+            brought.add("template")
+        if self._config_names[part] == CONFIG:
+            brought.add("adapter")
+        self._stale.update(within(part, name) for name in theirs if find_group(name) in brought)
+        is_brought = "tokenizer" in brought
+        tokenizer = {
+            name: record
+            for name in (own if is_brought else theirs)
+            if find_group(name) == "tokenizer"
+            if (record := own.get(name) or self._copies.read(within(part, name)))
+        }
+        self._configure(
+            part, weights, asked, ModelFiles({}, tokenizer, is_brought or not tokenizer)
         )
-        original = self._found.records.get(name)
-        is_kept = self._request.folder is not None and self._copies.stays(name)
-        record = self._copies.record(name) if is_kept else original
-        if record is None:
-            if asked:
+
+    def _clear_old_weights(self, part: str, located: WriteOptions, files: Sequence[File]) -> None:
+        """Refuse a folder that holds another model, or with `force` plan to remove its weights."""
+        folder, file_name = str(located.folder), located.capabilities.file_name
+        present = old_weights.files_in(folder, located.storage_options)
+        rivals = old_weights.find_rivals(folder, present, file_name, located.storage_options)
+        others = [n for n in old_weights.find_other_models(present, file_name) if n not in rivals]
+        if not (located.force or located.replaces_weights):
+            for file in files:
+                commit.refuse_existing(file.target, located.storage_options)
+            read = {os.path.abspath(name) for name in self._inputs}
+            if held := rivals or [
+                n for n in others if os.path.abspath(child(folder, n)) not in read
+            ]:
                 raise UsageError(
-                    f"{option('config')} has no {name} to edit: the source is no model folder "
-                    "that has one, and the target has none"
+                    f"it holds another model ({listing(held, 3)})",
+                    advice=f"choose another folder, or pass {option('force', True)} to replace it",
+                    file=display_name(folder),
                 )
-            if needed:
-                told = listing([f"{key}={value}" for key, value in needed.items()], 20)
-                warn(f"{target}: no {CONFIG} is written; the model's own must have {told}")
-            return source
-        try:
-            config = model_config.parsed(record, self._target if is_kept else self._source)
-        except Error:
-            if needed or asked or dtype in MODEL_DTYPES:
-                raise
-            return {}
-        keys = {**needed, **asked}
-        model_config.warn_of_slips(config, asked, target)
-        result = _updated(config, dtype, entry, keys)
-        if result.changes:
-            self._edited[name] = result.text()
-            self._copies.changes += [replace(c, name=within(part, c.name)) for c in result.changes]
-        if is_kept and original:
-            with suppress(CorruptError, UsageError):  # then their bytes are compared
-                fresh = _updated(model_config.parsed(original, self._source), dtype, entry, keys)
-                self._compare(name, result.config, fresh.config)
-        stated = dtype_in(result.config)
-        is_stale = stated not in dtypes and (dtype or stated != dtype_in(source))
-        if stated and dtypes and is_stale and asked.keys().isdisjoint(DTYPE_KEYS):
-            why = f"no model can be built in {dtype}" if dtype else "it is the target's own"
-            warn(f"{target}: {name} still says {quoted(stated)}, unlike the weights, as {why}")
-        return result.config
+        written = {os.path.basename(display_name(file.target)) for file in files}
+        for name in rivals:
+            if name not in written:
+                self._copies.remove(within(part, name), "old weights that loaders would read")
+        for name in others:
+            self._copies.report(within(part, name), "kept: loaders prefer the new weights", "kept")
 
-    def _compare(self, name: str, kept: Mapping[str, Any], fresh: Mapping[str, Any]) -> None:
-        differences = model_config.differences(kept, fresh)
-        self._fits[name] = not differences
-        if len(differences) > MOST_KEYS:
-            differences[MOST_KEYS:] = [f"and {len(differences) - MOST_KEYS:,} more"]
-        if differences:
-            warn(
-                f"{display_name(self._request.target)}: it keeps its own {name}, which may not fit "
-                f"the new weights ({'; '.join(differences)}); remove it to have the source's"
+    def _configure(
+        self, part: str, weights: WrittenWeights, asked: Mapping[str, Any], files: ModelFiles
+    ) -> None:
+        """Bring a part's config up to date. It is the source's, or else the target's own."""
+        name = within(part, self._config_names[part])
+        record = self._records.get(name) or (
+            None if name in self._stale else self._copies.read(name)
+        )
+        if record is None and asked:
+            raise UsageError(
+                f"{option('config')} has no {name} to edit: the source is no model folder that has "
+                "one, and the target has none"
             )
+        config = configs.parsed(record, self._opener) if record else {}
+        if self._config_names[part] == ADAPTER_CONFIG:  # it says nothing that an edit could change
+            edited = configs.edited(config, asked)
+        else:
+            is_from_source = files.is_from_source and (record is None or name in self._records)
+            files = files._replace(config=config, is_from_source=is_from_source)
+            try:
+                edited = plan_config(weights, files, asked, self._options.accepted)
+            except Error as error:
+                raise error._at(file=display_name(child(self._folder, name))) from None
+        if edited.changes and record:
+            self._edited[name] = edited.text()
+            self.changes.extend(replace(c, name=within(part, c.name)) for c in edited.changes)
 
-    def warn_of_stray_config(self, file: str, config: Mapping[str, Any]) -> None:
-        """A config beside a file of another name may be this model's, or any other's."""
-        if self._request.folder is None or self._found.records or self._found.left_out:
-            return
-        if "model_type" in config and not self._copies.stays(CONFIG):
-            warn(
-                f"{file}: the {CONFIG} beside it is not copied, since the file is not named as a "
-                "model folder's weights are; if it is this model's, copy it to the target"
-            )
-
-    def copies(self) -> Copies:
-        """Once, when every part is configured."""
-        self._copies.plan(self._found, self._edited, self._fits)
-        return self._copies
-
-
-def _updated(config: Mapping[str, Any], dtype: str, entry: str, keys: Mapping[str, Any]) -> Edited:
-    wanted = model_config.dtype_keys(config, dtype) if dtype in MODEL_DTYPES else {}
-    if "transformers_weights" in config:
-        wanted["transformers_weights"] = entry
-    return model_config.edited(config, {**wanted, **keys})
+    def write(self) -> None:
+        """Plan the side files, now that every part is added, and unless this is a dry run write all."""
+        options, copies = self._options, self._copies
+        copies.plan(self._records, self._edited, self._stale)
+        for name, why in self._left_out.items():
+            copies.report(name, f"left out: {why}", "left out")
+        files = [*copies.files, *self._weights]
+        paths = [] if is_url(self._folder) else [local_path(str(file.target)) for file in files]
+        real = {path: resolve_target(path, through_link=False) for path in paths}
+        commit.protect_inputs(real, copies.removing, files, self._inputs)
+        if not options.dry_run:
+            options = options._replace(force=options.force or options.replaces_weights)
+            commit.write_files(files, options, copies.replacing, copies.removing)
 
 
-def side_files_of(checkpoint: Checkpoint, copy: Sequence[str]) -> tuple[SideFiles, str]:
-    """With the name of the file by which its weights were found, if that is known."""
-    model = folder_of(checkpoint)
-    read = {record.source.name for record in checkpoint._contents.storages}
-    found = side_files.find_beside(model, checkpoint._opener, copy, read)
-    if model is None:
-        return found, ""
-    weights = model.weights or usual_weights(model.folder)
-    if not weights:
-        unread = checkpoint._contents.passed_over
-        return side_files.without_own_weights(
-            found, [n for n in found.other_weights() if "/" not in n and n not in unread]
-        ), ""
-    return side_files.without_own_weights(found, [weights]), weights
+def check_config_beside(
+    options: WriteOptions, describe: Callable[[], WrittenWeights], limits: Limits
+) -> None:
+    """Refuse to write a file as the weights of a model folder whose config would not fit them."""
+    target = options.target
+    name = os.path.basename(display_name(target))
+    if not isinstance(target, str | os.PathLike) or name not in MODEL_FILES or "adapter" in name:
+        return
+    opener = Opener(None, limits, options.storage_options)
+    with closing(opener.open_files):
+        config = {}
+        with suppress(Error, OSError):  # then it is no config of a model
+            around = opener.open_files.folder_around(os.fsdecode(target))
+            record = around[0].record(CONFIG) if around else None
+            config = configs.parsed(record, opener) if record else {}
+    if not config:
+        return
+    edited = plan_config(describe(), ModelFiles(config, {}, False), {}, options.accepted)
+    keys = [c.name for c in edited.changes if not c.name.endswith(configs.DTYPE_KEYS)]
+    if keys:
+        problem = f"the {CONFIG} beside it would not fit it, in {listing(keys)}"
+        advice = "write the folder, with a final slash, so that its config follows"
+        options.accepted.require(Loss("mismatch", problem, advice), file=display_name(target))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ptfile.errors import Error, UsageError
@@ -32,7 +32,7 @@ class Plan(NamedTuple):
     options: WriteOptions
     files: list[File]
     changes: list[Change]
-    dropped: Collection[str]  # the tied names that are not written
+    dropped: Mapping[str, str]  # each tied name that is not written, and the one that is
 
 
 def plan(tree: Any, options: WriteOptions, limits: Limits, inherited: Mapping[str, str]) -> Plan:

@@ -1,4 +1,4 @@
-"""What becomes of each side file in a target folder: it is copied, kept or removed."""
+"""Decides what becomes of each side file in a target folder: it is copied, kept or removed."""
 
 from __future__ import annotations
 
@@ -7,80 +7,102 @@ import re
 from collections.abc import Collection, Mapping
 
 from ptfile.dtypes import UINT8
-from ptfile.errors import Error, warn
+from ptfile.errors import Error, UsageError
 from ptfile.formats.opener import Opener
-from ptfile.models.side_files import SideFiles
+from ptfile.losses import Loss
+from ptfile.models.folders import within
+from ptfile.models.loader_files import TEMPLATES, find_group, is_card_or_licence
 from ptfile.reports import Change
 from ptfile.sources.locations import child, display_name, is_url
-from ptfile.sources.places import exists
+from ptfile.sources.places import exists, names_in
 from ptfile.sources.reader import Reader
 from ptfile.sources.records import Record
 from ptfile.tensors.strided import StridedTensor
 from ptfile.text import listing, quoted
+from ptfile.wording import option
 from ptfile.writing.commit import File
+from ptfile.writing.target import WriteOptions
 
 _MEANS_MORE_IN_URLS = re.compile(r"[*?#\[]|::")  # to fsspec: a glob, a query or a chain
 _PIECE = 1 << 20
 
 
-class Copies:
-    """`plan` fills the lists. Nothing is written."""
+class SideCopies:
+    """Plans the files of a target folder that are no weights. Nothing is written."""
 
-    def __init__(self, folder: str, opener: Opener, renewable: Collection[str]) -> None:
-        self._folder, self._opener, self._renewable = folder, opener, renewable
+    def __init__(self, options: WriteOptions, folder: str, opener: Opener) -> None:
+        self._options, self._folder, self._opener = options, folder, opener
         self.files: list[File] = []
-        self.replacing: set[str] = set()  # the targets among `files` that may be there already
+        self.replacing: set[str] = set()  # the targets among `files` that are there already
         self.removing: list[str] = []
         self.changes: list[Change] = []
 
-    def stays(self, name: str) -> bool:
-        options = self._opener.open_files.storage_options
-        return name not in self._renewable and bool(exists(child(self._folder, name), options))
+    def has(self, name: str) -> bool:
+        return bool(exists(child(self._folder, name), self._options.storage_options))
 
-    def record(self, name: str) -> Record | None:
+    def read(self, name: str) -> Record | None:
+        """Open a file of the target that is not an earlier run's copy."""
+        if name in self._options.own_copies or not self.has(name):
+            return None
+        return self._open(name)
+
+    def _open(self, name: str) -> Record | None:
         around = self._opener.open_files.folder_around(child(self._folder, name))
         return around[0].record(around[1]) if around else None
 
-    def plan(self, found: SideFiles, edited: Mapping[str, bytes], fits: Mapping[str, bool]) -> None:
-        """`edited` has the new content of configs, which may be the target's own.
+    def list_loader_files(self, part: str) -> list[str]:
+        """List the target's configs and tokenizer files in one part, relative to that."""
+        folder = child(self._folder, part) if part else self._folder
+        names = names_in(folder, self._options.storage_options) or []
+        if names:
+            templates = names_in(child(folder, TEMPLATES), self._options.storage_options) or []
+            names += [within(TEMPLATES, name) for name in templates]
+        return list(filter(find_group, names))
 
-        `fits` tells of each kept config that was compared by its keys whether it has the same.
+    def plan(
+        self, copied: Mapping[str, Record], edited: Mapping[str, bytes], stale: Collection[str]
+    ) -> None:
+        """Let the source's files replace the target's, and remove the `stale` ones.
+
+        `edited` has the new text of configs, which are the target's own where the source has none.
         """
-        left_out, differing = dict(found.left_out), []
-        for name in dict.fromkeys((*found.records, *edited)):
+        conflicts = []
+        contents: dict[str, bytes | Record] = {**copied, **edited}
+        for name, content in contents.items():
+            is_there, is_own = self.has(name), name in self._options.own_copies
+            with_keys = ", with keys set" if name in edited else ""
             if is_url(self._folder) and _MEANS_MORE_IN_URLS.search(name):
-                left_out[name] = why = "a name that a URL cannot hold"
-                warn(f"{display_name(self._folder)}: {quoted(name)} is left out: {why}")
-                continue
-            is_kept = self.stays(name)
-            if name in edited:
-                self._write(name, edited[name], is_kept)
-                fate = "kept" if is_kept else "copied"
-                self._report(name, f"{fate}, with keys set", fate)
-            elif not is_kept:
-                self._write(name, found.records[name], is_kept)
-                self._report(name, "copied", "copied")
-            elif fits[name] if name in fits else self._has_same(name, found.records[name]):
-                self._report(name, "kept: the target has the same", "same")
+                loss = Loss("incomplete", f"a URL cannot hold the name {quoted(name)}", "rename it")
+                self._options.accepted.require(loss, file=display_name(self._folder))
+            elif not is_there:
+                self._write(name, content, "copied" + with_keys, "copied")
+            elif self._has_same(name, content):
+                self.report(name, "kept: the target has the same", "same")
+            elif name not in copied:
+                self._write(name, content, "kept" + with_keys, "kept")
+            elif is_card_or_licence(name) and not is_own and name not in self._options.copy:
+                self.report(name, "kept: the target has its own", "kept")
             else:
-                self._report(name, "kept: the target has its own", "kept")
-                differing += [name] * (name not in fits)
-        for name in sorted(self._renewable):
-            if name not in found.records:
-                self.removing.append(child(self._folder, name))
-                self._report(name, "removed: no longer a side file of the source", "removed")
-        for name, why in left_out.items():
-            self._report(name, f"left out: {why}", "left out")
-        if differing:
-            warn(
-                f"{display_name(self._folder)}: it keeps its own {listing(differing, 20)}, unlike "
-                "the source's; remove a file to have it copied"
+                self._write(name, content, "replaced" + with_keys, "replaced")
+                conflicts += [] if is_own else [name]
+        for name in sorted({*stale, *self._options.own_copies} - {*copied}):
+            self.remove(name, "it belongs to the old model")
+            conflicts += [] if name in self._options.own_copies else [name]
+        if conflicts and not self._options.force:
+            raise UsageError(
+                f"it has its own {listing(conflicts, 10)}, unlike the source",
+                advice=f"choose another folder, or pass {option('force', True)} to replace the model",
+                file=display_name(self._folder),
             )
 
-    def _report(self, name: str, detail: str, reason: str) -> None:
+    def remove(self, name: str, why: str) -> None:
+        self.removing.append(child(self._folder, name))
+        self.report(name, f"removed: {why}", "removed")
+
+    def report(self, name: str, detail: str, reason: str) -> None:
         self.changes.append(Change("file", name, detail, reason))
 
-    def _write(self, name: str, content: bytes | Record, is_kept: bool) -> None:
+    def _write(self, name: str, content: bytes | Record, detail: str, reason: str) -> None:
         target = child(self._folder, name)
         if isinstance(content, bytes):
             self.files.append(File(target, [content]))
@@ -88,16 +110,19 @@ class Copies:
             self.files.append(
                 File(target, [StridedTensor(content, UINT8, (content.nbytes,), (1,))])
             )
-        if is_kept or name in self._renewable or os.path.islink(target):  # a broken link
+        if reason != "copied" or os.path.islink(target):  # a broken link
             self.replacing.add(target)
+        self.report(name, detail, reason)
 
-    def _has_same(self, name: str, new: Record) -> bool:
+    def _has_same(self, name: str, new: bytes | Record) -> bool:
         try:
-            old = self.record(name)
+            old = self._open(name)
         except (Error, OSError):
             return False
-        if old is None or old.nbytes != new.nbytes:
+        if old is None or old.nbytes != (len(new) if isinstance(new, bytes) else new.nbytes):
             return False
         reader = Reader()
+        if isinstance(new, bytes):
+            return reader.read(old, 0, old.nbytes) == new
         spans = ((at, min(_PIECE, new.nbytes - at)) for at in range(0, new.nbytes, _PIECE))
         return all(reader.read(old, *span) == reader.read(new, *span) for span in spans)

@@ -39,6 +39,8 @@ class WriteOptions(NamedTuple):
     config: Mapping[str, Any] = {}  # the keys to set in its config
     copy: Sequence[str] = ()  # globs for further side files
     own_copies: Collection[str] = ()  # the side files there that an earlier run copied
+    replaces_weights: bool = False  # those there are an earlier run's too
+    dry_run: bool = False
     force: bool = False
     accepted: Accepted = Accepted()
     storage_options: StorageOptions = None
@@ -81,6 +83,8 @@ def parse_write_options(options: Mapping[str, Any]) -> WriteOptions:
         copy=list(Patterns("copy", options["copy"])),
         own_copies=options["own_copies"] or (),
         accepted=options["accept"],
+        replaces_weights=bool(options["replaces_weights"]),
+        dry_run=bool(options["dry_run"]),
         force=options["force"],
         storage_options=options["storage_options"],
         threads=options["threads"],

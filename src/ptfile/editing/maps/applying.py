@@ -43,7 +43,7 @@ class _Values(NamedTuple):
     dtype: DType
 
 
-class _Output(NamedTuple):
+class _Made(NamedTuple):
     values: _Values
     source: str  # the first of the tensors that it is made from
     number: int  # of its entry; 0 if it is only kept
@@ -70,13 +70,13 @@ class _Mapper:
         if self._dropped:
             self._index = Index((n for n in draft.entries if n not in self._dropped), self._search)
         self._read: set[str] = set()
-        self._outputs: dict[str, _Output] = {}
+        self._outputs: dict[str, _Made] = {}
 
     def follow_entries(self) -> None:
         entries = self._document.entries
         ranked = sorted((binding.precedence(entry), at) for at, entry in enumerate(entries, 1))
         for _, peers in groupby(ranked, key=lambda pair: pair[0]):
-            made: dict[str, _Output] = {}
+            made: dict[str, _Made] = {}
             read: set[str] = set()
             for _, number in peers:
                 try:
@@ -92,7 +92,7 @@ class _Mapper:
         return f"{self._file}: {self._document.entries[number - 1].label(number)}"
 
     def _follow(
-        self, entry: MapEntry, number: int, made: dict[str, _Output], read: set[str]
+        self, entry: MapEntry, number: int, made: dict[str, _Made], read: set[str]
     ) -> None:
         """`made` and `read` are shared with the entries of the same precedence."""
         uses = binding.uses(entry, self._index)
@@ -120,7 +120,7 @@ class _Mapper:
                         f"entry {first.number} from {quoted(first.source)}"
                     )
                 if name not in self._outputs:
-                    made[name] = _Output(tensor, names_read[0], number)
+                    made[name] = _Made(tensor, names_read[0], number)
         if uses and not counts:
             warn(f"{self._label(number)} does nothing: more specific entries take all it matches")
         if len(counts) > 1:
@@ -219,7 +219,7 @@ class _Mapper:
                     f"{self._label(self._outputs[name].number)}: it makes {quoted(name)}, and a "
                     'tensor of that name is kept too; list that under "drop" to replace it'
                 )
-            self._outputs[name] = _Output(self._values_of(name), name, 0)
+            self._outputs[name] = _Made(self._values_of(name), name, 0)
 
 
 def _names(entry: MapEntry, use: Use, count: int) -> list[str]:

@@ -6,6 +6,7 @@ import os
 import re
 import tempfile
 from collections import Counter
+from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -141,29 +142,29 @@ def convert_assigned(source: Assignment, **options: Any) -> ConvertReport:
         now = receipts.receipt_for(origin, recipe, files, storage)
         if skipped := _skipped(source, kept, now._replace(side_files=[*copies.values()]), options):
             return skipped
-        options["force"] = True
     if not (options["dry_run"] or is_url(target)):
         os.makedirs(os.path.dirname(local_path(target)), exist_ok=True)
-    report = run_conversion(
-        list(source), Options(options | {"target": target, "own_copies": copies})
-    )
+    renewal = {"target": target, "own_copies": copies, "replaces_weights": bool(files)}
+    renewal["force"] = options["force"] or (bool(files) and not is_folder)
+    report = run_conversion(list(source), Options(options | renewal))
     if not options["dry_run"]:
         receipt = receipts.receipt_for(origin, recipe, output_files(), storage)
-        _keep(
-            target, receipt._replace(side_files=_stamps(target, report, "copied", storage)), storage
-        )
+        _keep(target, receipt._replace(side_files=_stamp_copies(target, report, storage)), storage)
     return report
 
 
-def _stamps(target: str, report: ConvertReport, fate: str, storage: StorageOptions) -> list[str]:
-    names = [c.name for c in report.changes if c.kind == "file" and c.reason == fate]
+def _stamp_copies(target: str, report: ConvertReport, storage: StorageOptions) -> list[str]:
+    """Stamp the side files that are as the conversion makes them."""
+    names = [c.name for c in report.changes if c.reason in ("copied", "replaced", "same")]
     return [receipts.side_file_stamp(target, name, storage) for name in names]
 
 
-def _plan_if_complete(source: Assignment, options: dict[str, Any]) -> ConvertReport | None:
-    """None if a side file is missing, or a config lacks what this conversion sets."""
+def _plan_if_complete(
+    source: Assignment, options: dict[str, Any], faults: Collection[str]
+) -> ConvertReport | None:
+    """Report a dry run, unless it gives a side file a fate that is among `faults`."""
     plan = convert(list(source), source.target, **options | _PLANNING)
-    if any(c.kind == "config" or (c.kind, c.reason) == ("file", "copied") for c in plan.changes):
+    if any(change.kind == "file" and change.reason in faults for change in plan.changes):
         return None
     return replace(plan, dry_run=False, skipped=True)
 
@@ -178,7 +179,8 @@ def _skipped(
         if not now.recipe or kept.recipe != now.recipe:
             return None
         if kept.touched == now.touched:
-            return _plan_if_complete(source, options)
+            # A side file that differs has been edited since, and stays.
+            return _plan_if_complete(source, options, ["copied"])
     held = ExitStack()
     try:
         found = _models_in(target, options, held)
@@ -193,9 +195,9 @@ def _skipped(
     with held:
         report = _compared(source, found, options)
     if options["max_shard_size"] is not None and not any(map(is_stream, source)):
-        if (plan := _plan_if_complete(source, options)) is None:
+        if (plan := _plan_if_complete(source, options, ["copied", "replaced"])) is None:
             return None
-        same = _stamps(target, plan, "same", storage)  # as good as copied
+        same = _stamp_copies(target, plan, storage)
         report, now = plan, now._replace(side_files=sorted({*now.side_files, *same}))
     if not options["dry_run"]:
         _keep(target, now, storage)

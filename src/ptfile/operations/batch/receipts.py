@@ -21,6 +21,7 @@ from ptfile.formats.opener import Opener
 from ptfile.formats.table import MODEL_FILES
 from ptfile.models.folders import ADAPTER_CONFIG, MODULES, PIPELINE, stem_of
 from ptfile.models.parts import parts_of
+from ptfile.models.side_files import find_beside
 from ptfile.sources import places
 from ptfile.sources.base import Source
 from ptfile.sources.compression import codec_of
@@ -33,8 +34,7 @@ from ptfile.sources.locations import (
     split_url,
 )
 from ptfile.sources.places import Stamp
-from ptfile.writing.commit import files_in, is_model_file
-from ptfile.writing.model_folder import side_files_of
+from ptfile.writing.old_weights import files_in, is_model_file
 
 # Every other option counts, so that a new one cannot be forgotten.
 _WITHOUT_EFFECT = ("dry_run", "force", "limits", "progress", "storage_options", "threads")
@@ -105,7 +105,7 @@ def _open_all(location: str, opener: Opener, copy: Sequence[str], *, is_folder: 
         checkpoint = Checkpoint(opener.open(location), opener, display_name(location), None, False)
         if is_folder:
             checkpoint._source = location
-            side_files_of(checkpoint, copy)
+            find_beside(checkpoint, copy)
 
 
 def _files_named(

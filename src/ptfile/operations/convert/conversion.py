@@ -2,32 +2,30 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from ptfile import collector
+from ptfile.checkpoint import Checkpoint
 from ptfile.editing.draft import Draft, EditContext
-from ptfile.editing.finishing import finish
+from ptfile.editing.finishing import describe_weights, finish
 from ptfile.editing.options import Matches, Options
 from ptfile.editing.pipeline import Pipeline
-from ptfile.errors import Error, UnsupportedError, UsageError, warn
-from ptfile.formats.opener import Opener
+from ptfile.errors import Error, UnsupportedError, UsageError
+from ptfile.losses import Loss
 from ptfile.models import side_files
 from ptfile.models.folders import within
-from ptfile.models.layer_counts import warn_of_layer_counts
 from ptfile.models.parts import Parts
-from ptfile.models.side_files import SideFiles
 from ptfile.models.source import ModelSource
 from ptfile.opening.inputs import Input
 from ptfile.operations.convert.report import ConvertReport, PlannedPart, make_report
-from ptfile.sources.locations import display_name
 from ptfile.text import counted, listing, quoted
 from ptfile.wording import option
 from ptfile.writing import commit
 from ptfile.writing.container import plan_in_container
-from ptfile.writing.model_folder import ModelFolderWriter, side_files_of
+from ptfile.writing.model_folder import ModelFolderWriter, check_config_beside
 from ptfile.writing.plan import plan
 from ptfile.writing.provenance import describe_source
 from ptfile.writing.target import WriteOptions, parse_write_options
@@ -40,61 +38,73 @@ def run_conversion(source: Input, options: Options) -> ConvertReport:
         model = ModelSource(source, options, held, for_folder=target.folder is not None)
         if not target.force and target.folder is None:
             commit.refuse_existing(target.target, target.storage_options)
-        existing = Opener(None, options["limits"], target.storage_options)
-        with closing(existing.open_files), collector.Paused():
-            drafts, folder = _draft_parts(model, pipeline, target, existing, held)
-            parts = [_plan_part(draft, folder, model.parts) for draft in drafts]
-            copies = folder.copies()
-        if not options["dry_run"]:
-            weights = [file for part in parts if part.plan for file in part.plan.files]
-            commit.write_files([*copies.files, *weights], target, copies.replacing)
-            commit.remove_files(copies.removing, target.storage_options)
-        return make_report(model.file, parts, copies, folder.passed_over, options)
+        with collector.Paused():
+            if model.parts:
+                _refuse_what_needs_a_root(model.parts, pipeline, target, model.file)
+            contexts = _open_parts(model, target, held)
+            folder, passed_over = _start_folder(model, contexts, target, held)
+            drafts = [pipeline.apply(source.tree, context) for source, context in contexts]
+            drafts[0].context.matches.check()
+            parts = [_plan_part(draft, model.parts) for draft in drafts]
+            _check_destination(parts, folder, model)
+        if folder:
+            folder.write()
+        elif parts[0].plan and not target.dry_run:
+            commit.write_files(parts[0].plan.files, target)
+        return make_report(model.file, parts, folder, passed_over, options)
 
 
-def _draft_parts(
-    model: ModelSource, pipeline: Pipeline, target: WriteOptions, existing: Opener, held: ExitStack
-) -> tuple[list[Draft], ModelFolderWriter]:
-    """Apply the pipeline to each part of a model. A source that is one checkpoint has the part ""."""
-    parts, matches, drafts = model.parts, Matches(), []
-    if parts:
-        _refuse_what_needs_a_root(parts, pipeline, target, model.file)
-        opened = {part: model.open(part) for part in sorted(parts.weights, key=lambda p: not p)}
-        found, weights = parts.side_files(model.opener, target.copy), parts.weights
-        passed_over, opener = found.other_weights(), model.opener
-        side_files.warn_of_unread([] if model.is_open else passed_over, model.file)
-    else:
-        opened = {"": model.open("")}
-        original, is_folder = opened[""][1], target.folder is not None
-        found, name = side_files_of(original, target.copy) if is_folder else (SideFiles({}, {}), "")
-        weights, passed_over, opener = (
-            {"": name},
-            list(original._contents.passed_over),
-            original._opener,
-        )
-    folder = ModelFolderWriter(target, found, opener, existing, passed_over, has_parts=bool(parts))
-    for part, (checkpoint, original) in opened.items():
+def _open_parts(
+    model: ModelSource, target: WriteOptions, held: ExitStack
+) -> list[tuple[Checkpoint, EditContext]]:
+    """Open each part of a model, the root last. A source that is one checkpoint has the part ""."""
+    matches, opened = Matches(), []
+    for part in sorted(model.parts.weights if model.parts else [""], key=lambda part: not part):
+        source, original = model.open(part)
         context = EditContext(
-            checkpoint._file,
-            checkpoint._limits,
+            source._file,
+            source._limits,
             target.objects,
             held,
             target.accepted,
-            source=checkpoint,
+            target,
+            source=source,
             opened=original,
-            origin=describe_source(checkpoint),
+            origin=describe_source(source),
             part=part,
             model=model,
             matches=matches,
         )
-        config = {} if target.folder is None else context.config
-        folder.warn_of_stray_config(original._file, config)
-        context.target = folder.request_for(part, weights[part], config)
-        drafts.append(pipeline.apply(checkpoint.tree, context))
-    matches.check()
-    if parts and all(draft.excluded and not draft.entries for draft in drafts):
-        raise UsageError("the filters leave out every tensor of every part", file=model.file)
-    return drafts, folder
+        opened.append((source, context))
+    return opened
+
+
+def _start_folder(
+    model: ModelSource,
+    opened: list[tuple[Checkpoint, EditContext]],
+    target: WriteOptions,
+    held: ExitStack,
+) -> tuple[ModelFolderWriter | None, Sequence[str]]:
+    """Find the side files for a target folder, and tell each part where its weights go.
+
+    Also list the weights in the source that are not read.
+    """
+    original = opened[0][1].opened
+    assert original is not None
+    passed_over = original._contents.passed_over
+    if target.folder is None:
+        return None, passed_over
+    if model.parts:
+        found, names = model.parts.side_files(model.opener, target.copy), model.parts.weights
+        passed_over = found.other_weights()
+        side_files.warn_of_unread([] if model.is_open else passed_over, model.file)
+    else:
+        found, name = side_files.find_beside(original, target.copy)
+        names = {"": name}
+    folder = ModelFolderWriter(target, found, model.list_files(), model.opener.limits, held)
+    for _, context in opened:
+        context.target = folder.locate_weights(context.part, names[context.part], context.config)
+    return folder, passed_over
 
 
 def _refuse_what_needs_a_root(
@@ -122,17 +132,16 @@ def _select_config_keys(part: str, keys: Mapping[str, Any], parts: Parts | None)
     return own
 
 
-def _plan_part(draft: Draft, folder: ModelFolderWriter, parts: Parts | None) -> PlannedPart:
-    """Finish a draft, plan its files, and bring its config up to date."""
+def _plan_part(draft: Draft, parts: Parts | None) -> PlannedPart:
+    """Finish a draft, and plan its files."""
     context, target = draft.context, draft.context.target
-    assert target is not None and context.source is not None
-    asked = _select_config_keys(context.part, target.config, parts)
-    config = context.config if draft.is_edited or target.folder is not None else {}
+    assert target is not None
     finished = finish(draft)
     if parts and draft.excluded and not draft.entries:
-        folder.configure(context.part, config, {}, asked, (), None, parts.weights[context.part])
-        warn(f"{context.file}: the filters take none of its tensors, so it gets no weights")
-        return PlannedPart(draft, finished.rounding, None)
+        problem = f"the filters take none of the tensors of the part {quoted(context.part or '.')}"
+        loss = Loss("incomplete", problem, "convert the other parts by their paths")
+        context.accepted.require(loss, file=parts.folder.name)
+        return PlannedPart(draft, finished, None)
     try:
         if not (target.capabilities.nesting or draft.entries or draft.lost):
             _refuse_emptiness(draft, target.format.name)
@@ -143,19 +152,26 @@ def _plan_part(draft: Draft, folder: ModelFolderWriter, parts: Parts | None) -> 
         )
     except Error as error:
         raise error._at(file=context.file) from None
-    commit.check_place(planned.files, planned.options)
-    written = {name: entry for name, entry in draft.entries.items() if name not in planned.dropped}
-    dtypes = {entry.dtype.name for entry in written.values()}
-    entry_file = os.path.basename(display_name(planned.files[-1].target))
-    config = folder.configure(
-        context.part, config, draft.config_changes, asked, dtypes, draft.cast_dtype, entry_file
-    )
-    if config:
-        source_names = {name: entry.source_name for name, entry in written.items()}
-        warn_of_layer_counts(
-            list(context.source), list(written), config, context.file, source_names
-        )
-    return PlannedPart(draft, finished.rounding, planned)
+    return PlannedPart(draft, finished, planned)
+
+
+def _check_destination(
+    parts: list[PlannedPart], folder: ModelFolderWriter | None, model: ModelSource
+) -> None:
+    """Hand the plans to the target folder, or check the one file against what lies around it."""
+    if not any(part.plan for part in parts):
+        raise UsageError("the filters leave out every tensor of every part", file=model.file)
+    for draft, finished, planned in parts:
+        if planned is None:
+            continue
+        context, target = draft.context, planned.options
+        describe = partial(describe_weights, draft, finished, planned)
+        if folder:
+            asked = _select_config_keys(context.part, target.config, model.parts)
+            folder.add_part(context.part, target, planned.files, describe(), asked)
+        else:
+            commit.check_file_target(planned.files, target, model.list_files())
+            check_config_beside(target, describe, context.limits)
 
 
 def _refuse_emptiness(draft: Draft, format: str) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ptfile.checkpoint import Checkpoint
 from ptfile.editing.draft import Draft
-from ptfile.editing.finishing import Rounding
+from ptfile.editing.finishing import Finished
 from ptfile.editing.options import Options
 from ptfile.errors import LimitError
 from ptfile.models.folders import within
@@ -17,8 +17,8 @@ from ptfile.reports import Change, Problem, Report
 from ptfile.sources.locations import display_name
 from ptfile.trees.names import Names
 from ptfile.trees.roles import likely_model_key
+from ptfile.writing.model_folder import ModelFolderWriter
 from ptfile.writing.plan import Plan
-from ptfile.writing.side_copies import Copies
 
 
 @dataclass(frozen=True)
@@ -66,20 +66,23 @@ class PlannedPart(NamedTuple):
     """A checkpoint that is ready to be written. One that the filters leave empty has no plan."""
 
     draft: Draft
-    rounding: Rounding
+    finished: Finished
     plan: Plan | None
 
 
 def make_report(
     file: str,
     parts: list[PlannedPart],
-    copies: Copies,
+    folder: ModelFolderWriter | None,
     passed_over: Sequence[str],
     options: Options,
 ) -> ConvertReport:
     """Report on a conversion. It knows what a cast lost only once the files are written."""
     plans = [part.plan for part in parts if part.plan]
-    files = [*(file for plan in plans for file in plan.files), *copies.files]
+    files = [
+        *(file for plan in plans for file in plan.files),
+        *(folder.side_files if folder else ()),
+    ]
 
     def gather(names_of: Callable[[Draft], Iterable[str]]) -> tuple[str, ...]:
         return tuple(
@@ -97,7 +100,7 @@ def make_report(
         tensors=tuple(tensor for part in parts for tensor in _list_written(part)),
         changes=(
             *(change for part in parts for change in _list_changes(part)),
-            *copies.changes,
+            *(folder.changes if folder else ()),
             *accepted,
         ),
         lost=gather(lambda draft: draft.lost),
@@ -133,7 +136,7 @@ def _list_changes(part: PlannedPart) -> list[Change]:
     for device, count in Counter(entry.leaf.device for entry in draft.entries.values()).items():
         if device not in ("cpu", "meta"):
             changes.append(Change("device", device, f"{count:,} tagged {device} became cpu"))
-    changes += part.rounding.list_losses(part.plan.dropped)
+    changes += part.finished.rounding.list_losses(part.plan.dropped)
     folder = draft.context.part
     return [replace(c, name=within(folder, c.name)) for c in changes] if folder else changes
 
