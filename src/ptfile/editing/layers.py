@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
+import json
 import re
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from ptfile.editing.draft import Draft
+from ptfile.editing.draft import Draft, Entry
 from ptfile.editing.options import Options
 from ptfile.editing.pipeline import Edit
-from ptfile.errors import UsageError, warn
+from ptfile.errors import UsageError
+from ptfile.losses import Loss
 from ptfile.models.layer_counts import (
     LAYER_NUMBER,
-    Stack,
-    numbered_lists,
+    find_lists,
+    find_shared_tensors,
+    list_sections,
     padded_width,
-    warn_of_misfits,
+    trace_layers,
 )
+from ptfile.models.layer_keys import follow_layers
 from ptfile.pickling import configs
 from ptfile.tensors.base import Tensor
 from ptfile.text import quoted, shorten, suggestion
 from ptfile.trees.children import label_of
 from ptfile.trees.editing import has_entries
+from ptfile.trees.outline import brief
 from ptfile.trees.rules import check_pair, list_rules
 from ptfile.trees.state_dicts import module_versions
 from ptfile.trees.walking import Move, rewrite, walk
@@ -46,6 +51,7 @@ class _LayerRule(NamedTuple):
 class _Drop(NamedTuple):
     numbers: list[int]  # in order
     width: int  # to which the list's numbers are padded with zeros
+    shared: set[str]  # the tensors of a dropped first layer that stay, for the layers that do
 
 
 def prepare(options: Options) -> Edit:
@@ -95,10 +101,12 @@ def _drop_layers(rules: list[_LayerRule], draft: Draft) -> None:
         if (versions := module_versions(node)) is not None:
             moved = ((_renumber(drops, label_of(k), prefix), v) for k, v in versions.items())
             vars(node)["_metadata"] = OrderedDict(pair for pair in moved if pair[0] is not None)
-    staying = set(draft.entries.values())
-    if len(staying) < len(old):
-        kept = {name for name, entry in old.items() if entry in staying}
-        _warn_of_the_rest(draft, _stacks(old, kept, drops))
+    if len(draft.entries) < len(old):
+        _refuse_stale_optimizer(draft, drops)
+        _follow_configs(draft, old, drops)
+    for drop in drops.values():
+        for name in sorted(drop.shared & draft.entries.keys()):
+            draft.report("spared", name, "stays in the first layer, since every layer uses it")
 
 
 def _renumber(drops: Mapping[str, _Drop], label: str, prefix: str = "") -> str | None:
@@ -108,7 +116,7 @@ def _renumber(drops: Mapping[str, _Drop], label: str, prefix: str = "") -> str |
         if drop := drops.get(path[: found.start()]):
             number = int(found[0])
             below = bisect_left(drop.numbers, number)
-            if drop.numbers[below : below + 1] == [number]:
+            if drop.numbers[below : below + 1] == [number] and path not in drop.shared:
                 return None
             parts += [path[done : found.start()], str(number - below).zfill(drop.width)]
             done = found.end()
@@ -134,7 +142,10 @@ def _check_rules(rules: list[_LayerRule], draft: Draft) -> dict[str, _Drop]:
             raise UsageError(f"{rule} has layers {_as_spans(there)}, not {shorten(asked)}")
         numbers = {number for span in spans for number in span}
         numbers.update(drops[prefix].numbers if prefix in drops else ())
-        drops[prefix] = _Drop(sorted(numbers), padded_width(labels))
+        stack = find_lists(names, prefix)[prefix[:-1]]
+        is_moved = 0 in numbers and not numbers.issuperset(there)
+        shared = find_shared_tensors(stack) if is_moved else set()
+        drops[prefix] = _Drop(sorted(numbers), padded_width(labels), shared)
     return drops
 
 
@@ -154,12 +165,12 @@ def _list_paths_towards(goal: str, draft: Draft) -> Iterator[str]:
 
 
 def _describe_lists(prefix: str, names: list[str]) -> str:
-    lists = numbered_lists(names)
+    lists = find_lists(names)
     if not lists:
         return ", and the source has none"
     if len(lists) > 5:
         return suggestion(prefix[:-1], lists)
-    each = (f"{quoted(f'{path}:{_as_spans(sorted(found))}')}" for path, found in lists.items())
+    each = (f"{quoted(f'{path}:{_as_spans(list(found.layers))}')}" for path, found in lists.items())
     return f"; the source has {', '.join(each)}"
 
 
@@ -172,33 +183,77 @@ def _span_text(first: int, last: int) -> str:
     return str(first) if first == last else f"{first}-{last}"
 
 
-def _stacks(old: Iterable[str], kept: set[str], drops: Iterable[str]) -> list[Stack]:
-    """The outermost lists, and those within them that lost layers."""
-    names = list(old)
-    lists = numbered_lists(names)
-    for prefix in drops:
-        inner = (name.removeprefix(prefix) for name in names if name.startswith(prefix))
-        layers = numbered_lists(inner).get("", {})
-        lists[prefix[:-1]] = {n: [prefix + name for name in layers[n]] for n in layers}
-    stacks = []
-    for path, layers in lists.items():
-        stay = tuple(i for i, n in enumerate(sorted(layers)) if not kept.isdisjoint(layers[n]))
-        stacks.append(Stack(path, sum(map(len, layers.values())), len(layers), len(stay), stay))
-    return stacks
-
-
-def _warn_of_the_rest(draft: Draft, stacks: list[Stack]) -> None:
-    """Of what else the output holds about the model as it was."""
-    file, target, entries = draft.context.file, draft.context.target, dict[str, Any](draft.entries)
-    if target is None or target.capabilities.nesting:
-        entries = {visit.path: visit.node for visit in walk(draft.tree, draft.context.limits)}
-    if found := next(filter(None, map(_OPTIMIZER.search, entries)), None):
-        warn(
-            f"{file}: the optimizer's state ({quoted(found.string)}) still counts the dropped "
-            f"layers, and will not load into the smaller model; leave it out with "
-            f"{option('exclude')}"
+def _refuse_stale_optimizer(draft: Draft, drops: Collection[str]) -> None:
+    """Refuse an optimizer's state, unless it mirrors the model's names and was dropped from too."""
+    context, paths = draft.context, list(draft.entries)
+    if _holds_values(draft):
+        paths = [visit.path for visit in walk(draft.tree, context.limits)]
+    for found in filter(None, map(_OPTIMIZER.search, paths)):
+        above = found.string[: found.end()]
+        if found[2] != "param_groups" and any(prefix.startswith(above) for prefix in drops):
+            continue
+        place = re.sub(r"(^|\.)state\.[0-9]+$", "", found.string[: found.start()]) or found[2]
+        problem = (
+            f"the optimizer's state ({quoted(found.string)}) still counts the dropped layers, and "
+            "would not load into the smaller model"
         )
-    for path, value in entries.items():
+        advice = f"leave it out with {option('exclude', shorten(place))}"
+        context.accepted.require(Loss("mismatch", problem, advice))
+        return
+
+
+def _holds_values(draft: Draft) -> bool:
+    target = draft.context.target
+    return target is None or target.capabilities.nesting
+
+
+def _follow_configs(draft: Draft, old: Mapping[str, Entry], drops: Collection[str]) -> None:
+    """Mend the settings that the checkpoint holds, and tell what a config beside it would need."""
+    context, tensors = draft.context, {name: entry.tensor for name, entry in old.items()}
+    lists = find_lists(old)
+    for prefix in drops:
+        lists |= find_lists(old, prefix)
+    old_names = {entry: name for name, entry in old.items()}
+    traced = trace_layers(
+        lists.values(), {new: old_names[e] for new, e in draft.entries.items() if e in old_names}
+    )
+    if _holds_values(draft):
+        given = {change.name for change in draft.changes if change.kind == "set"}
+        followed = follow_layers(_list_settings(draft), lists, traced, tensors, given)
+        for problem in followed.problems:
+            advice = f"change the checkpoint's own settings with {option('set')}"
+            context.accepted.require(Loss("mismatch", problem, advice))
+        _set_values(draft, followed.keys)
+    if context.target is None or context.target.folder is None:
+        keys = follow_layers(list_sections(context.config), lists, traced, tensors).keys
+        for key, value in keys.items():
+            detail = f"no config is written; the model's own needs {shorten(json.dumps(value))}"
+            draft.report("config", key, detail, "needed")
+
+
+def _list_settings(draft: Draft) -> dict[str, dict[str, Any]]:
+    """List the tree's plain values and lists, by the path of what holds them."""
+    sections: dict[str, dict[str, Any]] = {}
+    for visit in walk(draft.tree, draft.context.limits):
+        value, key = visit.node, visit.trail[1]
         if isinstance(configs.node_state(value).get("_content"), list | tuple):
-            entries[path] = list(value)
-    warn_of_misfits(stacks, entries, "set", file)
+            value = [item for _, item in configs.entries(value)]
+        if isinstance(key, str) and isinstance(value, int | float | str | list | tuple):
+            sections.setdefault(visit.path.removesuffix(key), {})[key] = value
+    return sections
+
+
+def _set_values(draft: Draft, values: Mapping[str, Any]) -> None:
+    def replace(prefix: str, label: str, node: object) -> object:
+        new = values.get(prefix + label, node)
+        if new is node or (type(node) is int and new == node):
+            return node
+        old = [item for _, item in configs.entries(node)] or node
+        draft.report("set", prefix + label, f"{brief(old)} became {brief(new)}", "layers")
+        return new
+
+    def enter(path: str, _: object) -> bool:
+        return any(goal.startswith(f"{path}.") for goal in values)
+
+    if values:
+        draft.restructure(lambda tree: rewrite(tree, replace, draft.context.limits, enter=enter))

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import copy
 import json
-from collections import deque
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from difflib import get_close_matches
+from difflib import SequenceMatcher, get_close_matches
 from typing import Any, NamedTuple
 
 from ptfile.checkpoint import Checkpoint
-from ptfile.errors import CorruptError, Error, UnsupportedError, UsageError, warn
+from ptfile.errors import CorruptError, Error, UnsupportedError, UsageError
 from ptfile.formats.documents import parse_json
 from ptfile.formats.opener import Opener
+from ptfile.losses import Accepted, Loss
 from ptfile.models.folders import CONFIG, folder_of
 from ptfile.reports import Change
 from ptfile.sources.records import Record
 from ptfile.text import quoted, shorten
 from ptfile.trees.patterns import Rules
-from ptfile.trees.rules import PYTHON_CONSTANTS, parse_assignments
+from ptfile.trees.rules import parse_assignments
 from ptfile.wording import option
 
 LARGEST_CONFIG = 16 << 20
@@ -29,6 +30,14 @@ MODEL_DTYPES = ("float16", "bfloat16", "float32", "float64")
 _DEEPEST_TOWER = 4
 MOST_STEPS = 100  # of a dotted key
 DEEPEST_INDENT = 10  # indenting makes a deeper config grow by its depth, so that is one line
+REMOVED = object()  # as a key's new value
+_SIBLING_WORD = re.compile(
+    r"[a-z]?|bos|eos|eoi|boi|eoa|boa|pad|sep|(en|de)c(oder)?|min|max|in|out|kv|qk"
+    r"|use|num|moe|mtp|mlp|rope|nope|row|col|width|depth"
+)
+# A key of these objects has no effect when it is set beside them.
+_WRAPPED = ("text_config", "rope_parameters", "vision_config")
+_AT_EVERY_DEPTH = re.compile(r"_token_id$|dtype$|^(tie_word_embeddings|architectures|model_type)$")
 
 
 def quantization_method(config: Mapping[str, Any]) -> str | None:
@@ -126,6 +135,9 @@ def edited(config: Mapping[str, Any], keys: Mapping[str, Any]) -> Edited:
                 raise UsageError(f"the config's {quoted(key)} cannot be set: {problem}")
             holder[step] = copy.copy(holder.get(step)) or {}
             holder = holder[step]
+        if value is REMOVED:
+            result.changes.append(Change("config", key, f"{_shown(holder.pop(rest))} was removed"))
+            continue
         if rest not in holder:
             result.changes.append(Change("config", key, f"set to {_shown(value)}"))
         elif _json(holder[rest]) != _json(value):  # 1, 1.0 and true differ
@@ -135,32 +147,44 @@ def edited(config: Mapping[str, Any], keys: Mapping[str, Any]) -> Edited:
     return result
 
 
-def warn_of_slips(config: Mapping[str, Any], keys: Mapping[str, Any], file: str) -> None:
-    """A misspelt key, or Python's `False`, gives a config that loaders misread."""
-    for key, value in keys.items():
-        rule = f"{file}: {option('config')} {quoted(key)}"
-        if key not in config and (near := get_close_matches(key, config, 1, cutoff=0.9)):
-            warn(f"{rule} adds a key; did you mean {quoted(near[0])}?")
-        if value in PYTHON_CONSTANTS:
-            warn(f"{rule} is given the text {quoted(value)}; JSON has true, false and null")
+def refuse_misspelt_keys(
+    config: Mapping[str, Any], keys: Iterable[str], accepted: Accepted
+) -> None:
+    """Refuse a new key that is nearly one of the config's, since loaders would ignore it."""
+    for key in keys:
+        if meant := _find_near_miss(config, key):
+            problem = f"{option('config')} {quoted(key)} would add a key that the config lacks"
+            accepted.require(Loss("guess", problem, f"write {quoted(meant)} if you meant that"))
 
 
-def differences(kept: Mapping[str, Any], fresh: Mapping[str, Any]) -> list[str]:
-    """Each dotted key in which two configs differ, with its values."""
-    found, waiting = [], deque([("", kept, fresh, 1)])
-    while waiting:
-        prefix, ours, theirs, depth = waiting.popleft()
-        for key in {**ours, **theirs}:
-            old, new = ours.get(key), theirs.get(key)
-            if isinstance(old, dict) and isinstance(new, dict) and depth <= _DEEPEST_TOWER:
-                waiting.append((f"{shorten(prefix + key)}.", old, new, depth + 1))
-            elif (key in ours, _json(old, sort_keys=True)) != (
-                key in theirs,
-                _json(new, sort_keys=True),
-            ):
-                was, wanted = (_shown(c[key], 40) if key in c else "absent" for c in (ours, theirs))
-                found.append(f"{shorten(prefix + key)} is {was}, not {wanted}")
-    return found
+def _find_near_miss(config: Mapping[str, Any], key: str) -> str:
+    """Find the path that a dotted key misses by its spelling, or by the object that it lies in."""
+    holder, prefix, rest = config, "", key
+    while rest not in holder and isinstance(holder.get(step := rest.partition(".")[0]), dict):
+        holder, prefix, rest = holder[step], f"{prefix}{step}.", rest[len(step) + 1 :]
+    step, dot, below = rest.partition(".")
+    if rest in holder or step in holder:
+        return ""
+    for name in get_close_matches(step, holder, 5, cutoff=0.7):
+        if _is_misspelling(step, name):
+            return prefix + name + dot + below
+    if step.lower() in holder:
+        return prefix + step.lower() + dot + below
+    if dot or _AT_EVERY_DEPTH.search(step):
+        return ""
+    inner = (name for name in _WRAPPED if isinstance(holder.get(name), dict))
+    return next((f"{prefix}{name}.{step}" for name in inner if step in holder[name]), "")
+
+
+def _is_misspelling(new: str, known: str) -> bool:
+    """Tell a slip of a letter or two from a sibling, such as `bos_token_id` beside `eos_token_id`."""
+    words = set(new.split("_")) ^ set(known.split("_"))
+    if words and all(_SIBLING_WORD.fullmatch(word) for word in words):
+        return False
+    if re.sub("[0-9]", "", new) == re.sub("[0-9]", "", known):
+        return False
+    matched = sum(block.size for block in SequenceMatcher(None, new, known).get_matching_blocks())
+    return max(len(new), len(known)) - matched <= (2 if len(known) > 15 else 1)
 
 
 def _shown(value: object, width: int = 200) -> str:

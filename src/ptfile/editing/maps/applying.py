@@ -91,9 +91,7 @@ class _Mapper:
     def _label(self, number: int) -> str:
         return f"{self._file}: {self._document.entries[number - 1].label(number)}"
 
-    def _follow(
-        self, entry: MapEntry, number: int, made: dict[str, _Made], read: set[str]
-    ) -> None:
+    def _follow(self, entry: MapEntry, number: int, made: dict[str, _Made], read: set[str]) -> None:
         """`made` and `read` are shared with the entries of the same precedence."""
         uses = binding.uses(entry, self._index)
         if not uses:

@@ -1,0 +1,327 @@
+"""Says whether a model's weights, config and tokenizer fit together.
+
+A misfit is reported only where it is sure. What the names and keys leave open counts as fitting.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import closing, suppress
+from itertools import islice
+from typing import Any, NamedTuple
+
+from ptfile.checkpoint import Checkpoint
+from ptfile.errors import CorruptError
+from ptfile.formats.documents import parse_json
+from ptfile.formats.opener import Opener
+from ptfile.models.config import parsed
+from ptfile.models.folders import CONFIG, folder_of, stem_of
+from ptfile.models.layer_counts import (
+    LAYER_NUMBER,
+    Count,
+    LayerList,
+    find_counts,
+    find_lists,
+    list_sections,
+    match_counts,
+)
+from ptfile.sources.records import Record
+from ptfile.tensors.base import Tensor
+from ptfile.text import counted, listing, quoted, shorten
+from ptfile.wording import option
+
+TIE = "tie_word_embeddings"
+VOCABULARY_FILES = (
+    "tokenizer.json", "vocab.json", "vocab.txt", "added_tokens.json", "tokenizer_config.json",
+)  # fmt: skip
+_EMBEDDING = re.compile(
+    r"(?<![^.])(embed_tokens|wte|word_embeddings?|shared|embed_in|tok_embeddings|token_embedding"
+    r"|backbone\.embeddings)\.weight$"
+)
+_SURE_COUNT = re.compile(
+    r"num_(hidden_|decoder_|single_)?layers|n_layers?|(en|de)coder_layers|layers_block_type|depth"
+)
+_SURE_LIST = re.compile(r"(?<![^.])(layers?|h|blocks?|(single_)?transformer_blocks|resblocks)$")
+# With one of these, a count is of stages, of layers that share weights, or of an inner model.
+_GROUPED = (
+    "depths", "num_hidden_groups", "block_out_channels", "block_sizes", "hidden_sizes",
+    "num_block_repeats", "num_layers_per_stack", "n_recurrent_layers", "backbone_config", "text_config",
+)  # fmt: skip
+_MORE_ROWS = ("mllama", "mllama_text_model", "moshi")
+_PREDICTS_TOKENS = re.compile(r"(ForCausalLM|LMHeadModel|ForConditionalGeneration)$")
+# Gemma 3's tokenizer has such a token also where the model has no row for it.
+_PLACEHOLDER = re.compile(r"image|audio|video|vision|img", re.IGNORECASE)
+# With one of these, a layer may use a part of an earlier one.
+_SHARING = ("num_kv_shared_layers", "indexer_types", "kv_source_layers")
+_WIDTH = re.compile(r"hidden_size|d_model|n_embd|dim")
+_OTHER_WIDTH = re.compile(r"embed\w*_(size|dim|rank)")  # of an embedding that is then projected
+
+
+class Misfit(NamedTuple):
+    """A way in which a model's files contradict each other."""
+
+    kind: str  # of the loss: "mismatch" or "incomplete"
+    subject: str  # the same for the same misfit, whatever its numbers and tensors' names
+    problem: str
+    advice: str = ""
+
+
+def check_folder(checkpoint: Checkpoint) -> list[str]:
+    """Say how a model folder's files contradict each other. Any other source has no misfit."""
+    model = folder_of(checkpoint)
+    if model is None or (model.weights and not _is_whole_model(model.weights)):
+        return []
+    if not (record := model.folder.record(CONFIG)) or model.folder.has("adapter_config.json"):
+        return []
+    try:
+        config = parsed(record, checkpoint._opener)
+    except CorruptError as error:
+        return [str(error)]
+    tokenizer = {name: found for name in VOCABULARY_FILES if (found := model.folder.record(name))}
+    misfits = find_misfits(config, checkpoint, tokenizer)
+    return [f"{record.source.name}: {misfit.problem}" for misfit in misfits]
+
+
+def _is_whole_model(file_name: str) -> bool:
+    return stem_of(file_name) not in ("", "adapter_model") and "-of-" not in file_name
+
+
+def find_misfits(
+    config: Mapping[str, Any], tensors: Mapping[str, Tensor], tokenizer: Mapping[str, Record]
+) -> list[Misfit]:
+    """Compare the names and shapes of a model's tensors with its config and its tokenizer's files."""
+    embeddings = find_embeddings(tensors)
+    misfits = list(_check_tokenizer(tokenizer, embeddings))
+    if is_model_config(config):
+        misfits += _check_layers(config, tensors)
+        misfits += _check_embeddings(config, embeddings, tensors)
+        misfits += _check_heads(config, embeddings, tensors)
+    return misfits
+
+
+def is_model_config(config: Mapping[str, Any]) -> bool:
+    """Tell whether transformers or diffusers builds a model from a config."""
+    return "model_type" in config or "_class_name" in config
+
+
+def is_embedding(name: str) -> bool:
+    return bool(_EMBEDDING.search(name)) and not LAYER_NUMBER.search(name)
+
+
+def find_embeddings(tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
+    """Find the tables of token embeddings that are not packed, with their shapes."""
+    named = filter(is_embedding, tensors)
+    return {
+        n: tensors[n].shape for n in named if tensors[n].ndim == 2 and tensors[n].dtype.kind == "f"
+    }
+
+
+def _check_layers(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Iterator[Misfit]:
+    sections = list_sections(config)
+    lists = [
+        stack
+        for stack in find_lists(tensors).values()
+        if _SURE_LIST.search(stack.path) and not re.search("head|postnet", stack.path)
+    ]
+    checked = set()
+    for count, found in match_counts(find_counts(sections), lists).items():
+        section = sections[count.section]
+        if not (found and _SURE_COUNT.fullmatch(count.key) and section.keys().isdisjoint(_GROUPED)):
+            continue
+        if count.key == "depth" and "num_hidden_layers" in section:
+            continue
+        stack = next((each for each in found if count.fits(max(each.layers) + 1)), None)
+        if stack is None:
+            yield _describe_length(count, found[0])
+        elif stack.path not in checked:
+            checked.add(stack.path)
+            yield from _check_list(count, stack, section)
+        kinds = section.get("layer_types")
+        is_listed = count.key == "num_hidden_layers" and isinstance(kinds, list)
+        if stack and is_listed and not count.fits(len(kinds)):
+            key = f"{count.section}layer_types"
+            problem = (
+                f"{quoted(key)} has {len(kinds):,} entries for {counted(count.value, 'layer')}"
+            )
+            yield Misfit("mismatch", key, problem)
+
+
+def _describe_length(count: Count, stack: LayerList) -> Misfit:
+    problem = (
+        f"{quoted(count.path)} gives {counted(count.value, 'layer')}, and {quoted(stack.path)}"
+    )
+    if (last := max(stack.layers)) >= len(stack.layers):
+        problem += f" has {len(stack.layers):,} with numbers up to {last:,}"
+        return Misfit(
+            "mismatch", count.path, problem, f"close the gaps with {option('reindex', True)}"
+        )
+    return Misfit("mismatch", count.path, f"{problem} has {last + 1:,}")
+
+
+def _check_list(count: Count, stack: LayerList, section: Mapping[str, Any]) -> Iterator[Misfit]:
+    """Find the layers that are missing, or that lack weights which most others have."""
+    if "block_configs" in section:  # which may make any part of a layer do nothing
+        return
+    if (
+        missing := next(n for n in range(len(stack.layers) + 1) if n not in stack.layers)
+    ) < count.value:
+        problem = f"{quoted(stack.path)} has no layer {missing}, of {count.value:,}"
+        yield Misfit(
+            "incomplete", count.path, problem, f"close the gap with {option('reindex', True)}"
+        )
+        return
+    layers = [
+        frozenset(
+            name[len(stack.path) :].split(".", 2)[-1] for name in names if name.endswith(".weight")
+        )
+        for names in islice(stack.layers.values(), count.value)
+    ]
+    if not layers or any(section.get(key) for key in _SHARING):
+        return
+    usual, times = Counter(layers).most_common(1)[0]
+    # The first and the last layer are often built with less.
+    odd = [n for n, layer in enumerate(layers) if layer < usual and 0 < n < len(layers) - 1]
+    if odd and times > len(layers) // 2:
+        lacking = [f"{stack.path}.{odd[0]}.{name}" for name in sorted(usual - layers[odd[0]])]
+        problem = f"a layer lacks what the others have: {listing(lacking, 3)}"
+        yield Misfit("incomplete", f"{count.path} layers", problem)
+
+
+def _check_embeddings(
+    config: Mapping[str, Any],
+    embeddings: Mapping[str, tuple[int, ...]],
+    tensors: Mapping[str, Tensor],
+) -> Iterator[Misfit]:
+    """Compare the sizes in the config with the embedding and the output layer."""
+    sections = {p: s for p, s in list_sections(config).items() if type(s.get("vocab_size")) is int}
+    path = "text_config." if "text_config" in config else ""
+    if not embeddings or path not in sections or sections.keys() - {"", "text_config."}:
+        return
+    section, name = sections[path], next(iter(embeddings))
+    numbers = {key: value for key, value in section.items() if type(value) is int}
+    size, sides = section["vocab_size"], {side for shape in embeddings.values() for side in shape}
+
+    def describe(key: str, name: str) -> Misfit:
+        shape = list(tensors[name].shape)
+        problem = f"{quoted(path + key)} is {section[key]:,}, and {quoted(name)} is {shape}"
+        return Misfit("mismatch", key, problem)
+
+    # A model may pad its vocabulary, or add rows for tokens that it reads and never predicts.
+    has_other_size = "auto_map" in config or any(
+        v and "vocab" in k and k != "vocab_size" for k, v in numbers.items()
+    )
+    has_other_size |= config.get("model_type") in _MORE_ROWS
+    if size not in sides and not (has_other_size and size < max(sides)):
+        yield describe("vocab_size", name)
+    head = tensors.get("lm_head.weight")
+    if (
+        head is not None
+        and head.dtype.kind == "f"
+        and size not in head.shape
+        and not has_other_size
+    ):
+        yield describe("vocab_size", "lm_head.weight")._replace(subject="lm_head")
+    if numbers.get("pad_token_id", 0) >= max(sides) > 0:
+        yield describe("pad_token_id", name)._replace(advice=f"set it with {option('config')}")
+    widths = [key for key in numbers if _WIDTH.fullmatch(key)]
+    others = [key for key in numbers if _OTHER_WIDTH.search(key)]
+    if widths and sides.isdisjoint(numbers[key] for key in widths + others):
+        yield describe(widths[0], name)
+
+
+def is_untied(config: Mapping[str, Any]) -> bool:
+    """Tell whether a config says that the output layer has weights of its own."""
+    holders = (config, config.get("text_config"))
+    stated = [holder[TIE] for holder in holders if isinstance(holder, dict) and TIE in holder]
+    return bool(stated) and not any(stated)
+
+
+def _check_heads(
+    config: Mapping[str, Any],
+    embeddings: Mapping[str, tuple[int, ...]],
+    tensors: Mapping[str, Tensor],
+) -> Iterator[Misfit]:
+    """Check the last layer of the class that the config names."""
+    classes, labels = config.get("architectures"), config.get("id2label")
+    model_class = shorten(str(classes[0])) if isinstance(classes, list) and classes else ""
+    head = tensors.get("classifier.weight", tensors.get("score.weight"))
+    is_classifier = model_class.endswith("Classification") and isinstance(labels, dict)
+    if (
+        is_classifier
+        and labels
+        and head is not None
+        and head.dtype.kind == "f"
+        and len(labels) not in head.shape
+    ):
+        problem = f"'id2label' has {counted(len(labels), 'label')}, and the classifier is {list(head.shape)}"
+        yield Misfit("mismatch", "id2label", problem, f"set it with {option('config')}")
+    if embeddings and _PREDICTS_TOKENS.search(model_class) and is_untied(config):
+        shape = next(iter(embeddings.values()))
+        if not any(_may_be_head(n, t, shape) for n, t in tensors.items() if n not in embeddings):
+            problem = (
+                f"{quoted(TIE)} is false, and the weights have no output layer for {model_class}"
+            )
+            yield Misfit("incomplete", "head", problem)
+
+
+def _may_be_head(name: str, tensor: Tensor, embedding: tuple[int, ...]) -> bool:
+    if LAYER_NUMBER.search(name):
+        return "head" in name.partition(".")[0]
+    return "head" in name or (tensor.ndim > 1 and max(embedding) in tensor.shape)
+
+
+def _check_tokenizer(
+    files: Mapping[str, Record], embeddings: Mapping[str, tuple[int, ...]]
+) -> Iterator[Misfit]:
+    if not embeddings or not files:
+        return
+    name = max(embeddings, key=lambda name: embeddings[name][0])
+    rows = embeddings[name][0]
+    # The one file holds all that the others do, and loaders prefer it.
+    names = (
+        ("tokenizer.json", "added_tokens.json") if "tokenizer.json" in files else VOCABULARY_FILES
+    )
+    for file in (file for file in names if file in files):
+        try:
+            tokens = _read_tokens(file, files[file])
+        except CorruptError as error:
+            yield Misfit("mismatch", file, str(error))
+            continue
+        beyond = [
+            text for text, number in tokens if number >= rows and not _PLACEHOLDER.search(text)
+        ]
+        if beyond:
+            problem = (
+                f"{file} has {counted(len(beyond), 'token')} beyond the {rows:,} rows of "
+                f"{quoted(name)}: {listing(beyond, 3)}"
+            )
+            yield Misfit("mismatch", f"tokenizer for {rows}", problem)
+            return
+
+
+def _read_tokens(file: str, record: Record) -> list[tuple[str, int]]:
+    """Read the tokens and their ids from one of a tokenizer's files. An unknown layout has none."""
+    opener = Opener(None, None, None)
+    with closing(opener.open_files):
+        if file == "vocab.txt":
+            lines = opener.content(record).decode(errors="replace").rstrip("\r\n").split("\n")
+            return [(line, number) for number, line in enumerate(lines)]
+        document = parse_json(record, opener)
+    pairs: list[tuple[object, object]] = []
+    with suppress(AttributeError, KeyError, IndexError, TypeError, ValueError):
+        if file == "tokenizer.json":
+            pairs += [(token["content"], token["id"]) for token in document.get("added_tokens", ())]
+            vocabulary = document["model"]["vocab"]
+            is_list = isinstance(vocabulary, list)  # of a unigram model, with each token's score
+            pairs += (
+                [(each[0], n) for n, each in enumerate(vocabulary)]
+                if is_list
+                else vocabulary.items()
+            )
+        elif file == "tokenizer_config.json":
+            pairs += [(t["content"], int(n)) for n, t in document["added_tokens_decoder"].items()]
+        else:
+            pairs += document.items()
+    return [(str(text), number) for text, number in pairs if type(number) is int]
