@@ -8,107 +8,68 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+# For type checkers and editors, to which `X as X` says that a name is public.
 if TYPE_CHECKING:
-    from ptfile import lazy
-    from ptfile.checkpoint import Checkpoint, open
-    from ptfile.dtypes import DType
-    from ptfile.errors import (
-        ChecksumError,
-        CorruptError,
-        Error,
-        FileWarning,
-        LimitError,
-        NotACheckpointError,
-        TruncatedError,
-        UnsupportedError,
-        UsageError,
-    )
-    from ptfile.formats.layout import Layout
-    from ptfile.limits import Limits
-    from ptfile.operations.batch import Failure, batch
-    from ptfile.operations.convert import convert
-    from ptfile.operations.convert.report import ConvertReport, Written
-    from ptfile.operations.diff import DiffReport, TensorDifference, ValueDifference, diff
-    from ptfile.operations.fixtures import FixturesReport, fixtures
-    from ptfile.operations.hash import hash
-    from ptfile.operations.hash.report import CheckReport, HashReport, TensorDigest
-    from ptfile.operations.info import InfoReport, Totals, info
-    from ptfile.operations.load import load
-    from ptfile.operations.match import MatchReport, Origin, Rule, match
-    from ptfile.operations.merge import MergeReport, merge
-    from ptfile.operations.save import save
-    from ptfile.operations.scan import ScanReport, scan
-    from ptfile.operations.scan.places import Place
-    from ptfile.operations.show import ShowReport, show
-    from ptfile.operations.stats import StatsReport, TensorStats, stats
-    from ptfile.operations.verify import VerifyReport, verify
-    from ptfile.pickling.opaque import Opaque
-    from ptfile.reports import Change, Problem, Report
-    from ptfile.tensors.base import Tensor
-    from ptfile.trees.names import flatten
-    from ptfile.trees.plain import plain
+    from ptfile import lazy as lazy
+    from ptfile.checkpoint import Checkpoint as Checkpoint
+    from ptfile.checkpoint import open as open
+    from ptfile.dtypes import DType as DType
+    from ptfile.errors import ChecksumError as ChecksumError
+    from ptfile.errors import CorruptError as CorruptError
+    from ptfile.errors import Error as Error
+    from ptfile.errors import FileWarning as FileWarning
+    from ptfile.errors import LimitError as LimitError
+    from ptfile.errors import NotACheckpointError as NotACheckpointError
+    from ptfile.errors import TruncatedError as TruncatedError
+    from ptfile.errors import UnsupportedError as UnsupportedError
+    from ptfile.errors import UsageError as UsageError
+    from ptfile.formats.layout import Layout as Layout
+    from ptfile.limits import Limits as Limits
+    from ptfile.operations.batch import Failure as Failure
+    from ptfile.operations.batch import batch as batch
+    from ptfile.operations.convert import convert as convert
+    from ptfile.operations.convert.report import ConvertReport as ConvertReport
+    from ptfile.operations.convert.report import Written as Written
+    from ptfile.operations.diff import DiffReport as DiffReport
+    from ptfile.operations.diff import TensorDifference as TensorDifference
+    from ptfile.operations.diff import ValueDifference as ValueDifference
+    from ptfile.operations.diff import diff as diff
+    from ptfile.operations.fixtures import FixturesReport as FixturesReport
+    from ptfile.operations.fixtures import fixtures as fixtures
+    from ptfile.operations.hash import hash as hash
+    from ptfile.operations.hash.report import CheckReport as CheckReport
+    from ptfile.operations.hash.report import HashReport as HashReport
+    from ptfile.operations.hash.report import TensorDigest as TensorDigest
+    from ptfile.operations.info import InfoReport as InfoReport
+    from ptfile.operations.info import Totals as Totals
+    from ptfile.operations.info import info as info
+    from ptfile.operations.load import load as load
+    from ptfile.operations.match import MatchReport as MatchReport
+    from ptfile.operations.match import Origin as Origin
+    from ptfile.operations.match import Rule as Rule
+    from ptfile.operations.match import match as match
+    from ptfile.operations.merge import MergeReport as MergeReport
+    from ptfile.operations.merge import merge as merge
+    from ptfile.operations.save import save as save
+    from ptfile.operations.scan import ScanReport as ScanReport
+    from ptfile.operations.scan import scan as scan
+    from ptfile.operations.scan.places import Place as Place
+    from ptfile.operations.show import ShowReport as ShowReport
+    from ptfile.operations.show import show as show
+    from ptfile.operations.stats import StatsReport as StatsReport
+    from ptfile.operations.stats import TensorStats as TensorStats
+    from ptfile.operations.stats import stats as stats
+    from ptfile.operations.verify import VerifyReport as VerifyReport
+    from ptfile.operations.verify import verify as verify
+    from ptfile.pickling.opaque import Opaque as Opaque
+    from ptfile.reports import Change as Change
+    from ptfile.reports import Problem as Problem
+    from ptfile.reports import Report as Report
+    from ptfile.tensors.base import Tensor as Tensor
+    from ptfile.trees.names import flatten as flatten
+    from ptfile.trees.plain import plain as plain
 
 __version__ = "0.2.0"
-__all__ = [
-    "Change",
-    "CheckReport",
-    "Checkpoint",
-    "ChecksumError",
-    "ConvertReport",
-    "CorruptError",
-    "DType",
-    "DiffReport",
-    "Error",
-    "Failure",
-    "FileWarning",
-    "FixturesReport",
-    "HashReport",
-    "InfoReport",
-    "Layout",
-    "LimitError",
-    "Limits",
-    "MatchReport",
-    "MergeReport",
-    "NotACheckpointError",
-    "Opaque",
-    "Origin",
-    "Place",
-    "Problem",
-    "Report",
-    "Rule",
-    "ScanReport",
-    "ShowReport",
-    "StatsReport",
-    "Tensor",
-    "TensorDifference",
-    "TensorDigest",
-    "TensorStats",
-    "Totals",
-    "TruncatedError",
-    "UnsupportedError",
-    "UsageError",
-    "ValueDifference",
-    "VerifyReport",
-    "Written",
-    "batch",
-    "convert",
-    "diff",
-    "fixtures",
-    "flatten",
-    "hash",
-    "info",
-    "lazy",
-    "load",
-    "match",
-    "merge",
-    "open",
-    "plain",
-    "save",
-    "scan",
-    "show",
-    "stats",
-    "verify",
-]
 
 # Each name is imported at its first use, so that a command pays only for what it needs.
 _MODULES = {
@@ -142,6 +103,7 @@ _MODULES = {
 }
 
 if not TYPE_CHECKING:
+    __all__ = sorted(["lazy", *" ".join(_MODULES.values()).split()])
 
     def __getattr__(name: str) -> object:
         if name not in __all__:

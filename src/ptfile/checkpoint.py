@@ -28,11 +28,10 @@ from ptfile.sources.records import memory_record
 from ptfile.tensors.base import Tensor
 from ptfile.tensors.ties import distinct
 from ptfile.text import byte_size, counted, listing, printable, quoted, suggestion
-from ptfile.trees.names import Names
+from ptfile.trees.names import Names, plain_values
 from ptfile.trees.patterns import Filters
 from ptfile.trees.selection import Key, select
 from ptfile.trees.surprises import bytes_values, has_placeholders
-from ptfile.trees.tensorless import plain_values
 from ptfile.wording import either, option
 
 _error_of = attrgetter("error")

@@ -85,10 +85,6 @@ def number_cell(value: float | None) -> str:
     return cell(f"{value:,.0f}" if 100 <= abs(value) < 1e7 else f"{value:.3g}")
 
 
-def shape_text(shape: Sequence[int]) -> str:
-    return str(list(shape))
-
-
 def block(width: int, height: int) -> str:
     """A border, since a browser prints no backgrounds."""
     return f'<i style="display:inline-block;width:{width}px;border-top:{height}px solid"></i>'

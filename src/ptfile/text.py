@@ -38,6 +38,10 @@ def byte_size(nbytes: float) -> str:
     return f"{nbytes:.1f} PB"
 
 
+def shape_text(shape: Sequence[int]) -> str:
+    return str(list(shape))
+
+
 def natural_order(text: str) -> list[tuple[int, str]]:
     """A sort key under which rank 2 comes before rank 10."""
     parts = re.split(r"([0-9]{1,30})", text)

@@ -20,7 +20,7 @@ import psutil
 import pytest
 
 import ptfile
-from ptfile.cli.status import status_of
+from ptfile.cli.terminal import status_of
 from tests.cli.test_cluster import cluster  # noqa: F401
 from tests.support import STATE, put, run, written
 from tests.webserver import WebServer

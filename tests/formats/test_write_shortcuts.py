@@ -10,7 +10,7 @@ import torch
 import ptfile
 from ptfile.formats.containers import zip_writer
 from ptfile.formats.torch import pickler
-from ptfile.pickling.stencils import Stencil
+from ptfile.pickling.writer import Stencil
 from ptfile.tensors import sharing
 from tests.oracle import saved
 from tests.support import flipped

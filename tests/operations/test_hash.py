@@ -22,7 +22,7 @@ import ptfile
 from ptfile import lazy
 from ptfile.dtypes import FLOAT32, UINT8
 from ptfile.sources import jobs
-from ptfile.sources.interleaving import interleaved
+from ptfile.sources.jobs import interleaved
 from ptfile.tensors.blocks import EncodedTensor, Encoding
 from ptfile.tensors.strided import ArrayTensor
 from tests.oracle import Net, saved

@@ -20,7 +20,7 @@ import ptfile.tensors
 from ptfile import lazy
 from ptfile.dtypes import DTYPES
 from ptfile.sources.reader import Reader
-from ptfile.tensors.adapters import as_tensor
+from ptfile.tensors.adapters import DeviceTensor, as_tensor
 from ptfile.tensors.arithmetic import CheckedSum, RescaledToNorm
 from ptfile.tensors.base import Chunk, Tensor, box_slices, whole
 from ptfile.tensors.blocks import EncodedTensor, Encoding
@@ -33,7 +33,6 @@ from ptfile.tensors.computed import (
     ReshapedTensor,
 )
 from ptfile.tensors.foreign import ForeignTensor
-from ptfile.tensors.live import DeviceTensor
 from ptfile.tensors.structural import Flattened, RowCached, SlicedTensor
 from ptfile.tensors.tiled import Tiled
 from tests.oracle import saved

@@ -7,11 +7,11 @@ from typing import Any
 
 import click
 
-from ptfile.cli import hints, options, terminal
-from ptfile.cli.arguments import expanded, source_of
+from ptfile.cli import options, terminal
+from ptfile.cli.arguments import as_argument, expanded, flags, source_of
 from ptfile.errors import UsageError
 from ptfile.operations.diff import SORT_FIELDS, DiffReport, TensorDifference, diff
-from ptfile.text import counted, quoted
+from ptfile.text import counted, quoted, shape_text
 from ptfile.trees.outline import brief
 
 EXAMPLES = """\b
@@ -58,10 +58,8 @@ def command(a: str, b: str | None, join: bool, as_json: bool, **rest: Any) -> in
     else:
         _show_report(report)
     if report.added and report.removed and len(report.added + report.removed) > report.compared / 2:
-        words = list(map(hints.as_argument, (a, b) if join else (report.file, report.other)))
-        words += hints.flags(
-            **{name: rest[name] or None for name in ("key", "key_a", "key_b", "member")}
-        )
+        words = list(map(as_argument, (a, b) if join else (report.file, report.other)))
+        words += flags(**{name: rest[name] or None for name in ("key", "key_a", "key_b", "member")})
         words += ["--join"] * join + ["--by=names"] * rest["shapes"]
         terminal.note(
             f"hint: to pair tensors of other names, run: ptfile match {shlex.join(words)}"
@@ -95,7 +93,7 @@ def _show_report(report: DiffReport) -> None:
 
 def _describe_change(change: TensorDifference) -> str:
     """Say in one line how a tensor's dtype, shape and values changed."""
-    shapes = tuple(map(terminal.shape_text, change.shapes))
+    shapes = tuple(map(shape_text, change.shapes))
     parts = [f"{old} -> {new}" for old, new in (change.dtypes, shapes) if old != new]
     if change.differing and not change.max_abs:
         parts.append("the same values, stored as other integers")

@@ -8,7 +8,7 @@ from importlib import import_module
 import click
 
 from ptfile import __version__
-from ptfile.cli.status import status_of
+from ptfile.cli.terminal import status_of
 from ptfile.sources.windows import writing_to_pipe
 
 COMMANDS = (

@@ -12,7 +12,7 @@ from ptfile.cli.arguments import source_of
 from ptfile.sources.records import Record
 from ptfile.tensors.base import Tensor
 from ptfile.tensors.ties import aliases, distinct
-from ptfile.text import byte_size, counted
+from ptfile.text import byte_size, counted, shape_text
 from ptfile.trees.patterns import Filters, Globs
 
 _COLUMNS = (
@@ -82,7 +82,7 @@ def _row(name: str, tensor: Tensor, is_tied: bool) -> tuple[str, ...]:
     if tensor.storage is None and tensor._fault():
         notes.append("meta" if tensor.device == "meta" else "shard only")
     size = byte_size(tensor.nbytes)
-    return name, tensor.dtype.name, terminal.shape_text(tensor.shape), size, " ".join(notes)
+    return name, tensor.dtype.name, shape_text(tensor.shape), size, " ".join(notes)
 
 
 def _storage_labels(tensors: Iterable[Tensor]) -> dict[Record, str]:
@@ -116,7 +116,7 @@ def _place(tensor: Tensor, labels: dict[Record, str]) -> dict[str, Any]:
 def _place_cells(tensor: Tensor, labels: dict[Record, str]) -> tuple[str, str, str]:
     strides, offset, storage, nbytes = _place(tensor, labels).values()
     return (
-        "-" if strides is None else terminal.shape_text(strides),
+        "-" if strides is None else shape_text(strides),
         "-" if offset is None else str(offset),
         "-" if storage is None else f"{storage} ({byte_size(nbytes)})",
     )

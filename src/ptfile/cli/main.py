@@ -5,13 +5,12 @@ from __future__ import annotations
 import gc
 import sys
 
-from ptfile.cli import terminal
-from ptfile.cli.status import end_by_signal, status_of
+from ptfile.cli.terminal import end_by_signal, prepare_streams, status_of
 from ptfile.sources import interrupts
 
 
 def main() -> None:
-    terminal.prepare_streams()
+    prepare_streams()
     try:
         with interrupts.handled():
             _run(sys.argv[1:])

@@ -10,14 +10,14 @@ from typing import Any
 
 import click
 
-from ptfile.cli import hints, options, terminal
-from ptfile.cli.arguments import source_of
+from ptfile.cli import options, terminal
+from ptfile.cli.arguments import as_argument, flags, free_names, source_of
 from ptfile.errors import UsageError
 from ptfile.operations.match import MatchReport, Origin, match
 from ptfile.operations.match.name_similarity import mask_numbers
 from ptfile.operations.match.report import is_stray_scalar
 from ptfile.operations.match.rules import format_percent
-from ptfile.text import counted, listing
+from ptfile.text import counted, listing, shape_text
 from ptfile.writing.suffixes import suffix_of
 
 EXAMPLES = """\b
@@ -98,7 +98,7 @@ def _show_findings(report: MatchReport, status: str, title: str, colour: str) ->
     for alike in list(kinds.values())[:MOST_LINES]:
         origin = max(alike, key=lambda each: each.error or 0)
         more = f" (and {len(alike) - 1:,} like it)" if alike[1:] else ""
-        shape = terminal.shape_text(origin.shapes[-1])
+        shape = shape_text(origin.shapes[-1])
         terminal.say(f"  {origin.name} {shape}{''.join(_describe_origin(origin))}{more}")
     if len(kinds) > MOST_LINES:
         terminal.say(f"  ... and {len(kinds) - MOST_LINES:,} more; --json has them all")
@@ -109,7 +109,7 @@ def _describe_origin(origin: Origin) -> Iterator[str]:
     source = listing(origin.sources, 3)
     if origin.status == "mismatched":
         is_alike = len(set(origin.shapes)) == 1
-        form = "of another kind" if is_alike else terminal.shape_text(origin.shapes[0])
+        form = "of another kind" if is_alike else shape_text(origin.shapes[0])
         yield f": A's {source} is {form}"
     elif origin.status == "ambiguous":
         yield f": taken from {source}"
@@ -133,11 +133,11 @@ def _advise(report: MatchReport, source: list[str], given: dict[str, Any]) -> No
         return
     suffix = suffix_of(report.other)
     suffix = suffix if suffix in _WRITTEN_AS_IS else ".safetensors"
-    words = [*source, next(hints.free_names("converted", suffix))]
-    words[0] = hints.as_argument(words[0])
+    words = [*source, next(free_names("converted", suffix))]
+    words[0] = as_argument(words[0])
     words += ["--map", os.fspath(given["write"] or "map.json")]
     key = given["key"] if given["key_a"] is None else given["key_a"]
-    words += hints.flags(key=key, member=given["member"])
+    words += flags(key=key, member=given["member"])
     words += ["--all"] * given["all_tensors"]
     before = "to" if given["write"] else "add --write map.json; then, to"
     terminal.say(f"{before} convert A, or any other checkpoint of that model:")

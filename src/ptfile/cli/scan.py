@@ -9,13 +9,12 @@ from typing import Any
 
 import click
 
-from ptfile.cli import hints, options, terminal
-from ptfile.cli.problems import problem_lines
+from ptfile.cli import options, terminal
+from ptfile.cli.arguments import as_argument, free_names
 from ptfile.cli.runs import Run
 from ptfile.limits import DEFAULT_LIMITS
 from ptfile.operations.batch.search import might_be_unpickled
-from ptfile.operations.scan import POLICIES, ScanReport, scan, torch_rules
-from ptfile.operations.scan.allow_lists import read_allow_lists
+from ptfile.operations.scan import POLICIES, ScanReport, read_allow_lists, scan, torch_rules
 from ptfile.text import listing
 
 MOST_COMMANDS = 3
@@ -91,7 +90,7 @@ def _show(joined: dict[str, str], given: dict[str, Any], report: ScanReport) -> 
         terminal.say(f"  its own loader could run: {listing(report.code, 10)}", "yellow")
     elif report.has_code:
         terminal.say("  it holds TorchScript or Python code, which loading would run", "yellow")
-    for line in problem_lines(report.problems, report.file):
+    for line in terminal.problem_lines(report.problems, report.file):
         terminal.say(f"  not read whole: {line}", "red")
     terminal.say(
         f"  torch.load(weights_only=True) {'accepts' if report.weights_only else 'refuses'} it"
@@ -113,7 +112,7 @@ def _show(joined: dict[str, str], given: dict[str, Any], report: ScanReport) -> 
 def _copy_commands(
     report: ScanReport, glob: str | None, given: dict[str, Any]
 ) -> Iterator[list[str]]:
-    source = hints.as_argument(glob or report.file)
+    source = as_argument(glob or report.file)
     if len(report._unjoined) > MOST_EXCLUDED:
         yield [source, "--out-dir", "clean", "--format", "zip"]
         return
@@ -121,7 +120,7 @@ def _copy_commands(
     flags += [f"--exclude={name}" for name in report._unjoined]
     if torch_rules.DAMAGED in report.reasons:
         flags.append("--salvage")
-    targets = hints.free_names("clean", ".pt")
+    targets = free_names("clean", ".pt")
     chosen = given["member"]
     for member in report._members[:MOST_COMMANDS] or [chosen]:
         if report._members and chosen is not None:

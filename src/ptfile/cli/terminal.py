@@ -1,20 +1,24 @@
-"""Lines, tables, JSON and progress. All text is escaped here, on its way out."""
+"""Lines, tables, JSON, progress and the exit status. All text is escaped here, on its way out."""
 
 from __future__ import annotations
 
 import io
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, NoReturn, TextIO
 
+from ptfile.errors import Error, FileWarning
 from ptfile.sources.windows import writing_to_pipe
-from ptfile.text import printable
+from ptfile.text import counted, listing, printable
+from ptfile.wording import as_command
 
 if TYPE_CHECKING:
     import rich.progress
 
+    from ptfile.reports import Problem
     from ptfile.sources.jobs import Progress
 
 Column = tuple[str, str, str | None]  # title, "<" or ">", colour
@@ -22,6 +26,7 @@ Column = tuple[str, str, str | None]  # title, "<" or ">", colour
 FINE, FINDING, FAILED, INTERRUPTED = 0, 1, 2, 130
 WIDEST_NAME = 100  # one very long name should not push every other row aside
 PROGRESS_FROM = 64 << 20
+MOST_ALIKE = 5
 
 
 def prepare_streams() -> None:
@@ -118,10 +123,6 @@ def print_json(data: object, *, one_line: bool = False) -> None:
     _write(text, sys.stdout)
 
 
-def shape_text(shape: Sequence[int]) -> str:
-    return str(list(shape))
-
-
 def _cells(text: str) -> int:
     if text.isascii():
         return len(text)
@@ -198,3 +199,61 @@ def _start_bar(label: str, total: int) -> rich.progress.Progress:
     bar.add_task(label, total=total)
     bar.start()
     return bar
+
+
+def status_of(command: Callable[[], int | None]) -> int:
+    """Run a command. Turn its warnings into lines, and its error into a line and an exit status."""
+    try:
+        with warnings.catch_warnings(), writing_to_pipe():
+            warnings.simplefilter("default", FileWarning)
+            warnings.showwarning = show_warning
+            status = as_command(command) or FINE
+        flush()
+    except Error as failure:
+        error(str(failure))
+    except BrokenPipeError:  # not from printing, which outlives its reader
+        error("the pipe was closed before all was written")
+        flush()  # or the interpreter would fail at it as it exits
+    except OSError as failure:
+        place = f"{failure.filename}: " if failure.filename else ""
+        error(f"{place}{failure.strerror or failure}")
+    except MemoryError:
+        error("out of memory")
+    except KeyboardInterrupt:
+        error("interrupted")
+        return INTERRUPTED
+    else:
+        return status
+    return FAILED
+
+
+def end_by_signal(number: int) -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:  # the terminal has hung up; failing again at exit would change the status
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), stream.fileno())
+    sys.exit(128 + number)
+
+
+def problem_lines(problems: Sequence[Problem], file: str) -> Iterator[str]:
+    """Make lines of a report's problems, with a flood of like ones summed up.
+
+    Problems are alike in their kind, their advice, and in affecting tensors.
+    """
+    groups: dict[tuple[str, str, bool], list[Problem]] = {}
+    for problem in problems:
+        groups.setdefault((problem.kind, problem.advice, bool(problem.tensors)), []).append(problem)
+    for group in groups.values():
+        shown = group if len(group) <= MOST_ALIKE else group[:2]
+        for problem in shown:
+            yield problem.message.removeprefix(file + ": ")
+            others = problem.tensors[1:]
+            yield from (f"  also {name}" for name in others[:MOST_ALIKE])
+            if more := others[MOST_ALIKE:]:
+                yield f"  and {counted(len(more), 'more tensor')}; --json names them all"
+        if rest := group[len(shown) :]:
+            names = [name for problem in rest for name in problem.tensors]
+            where = f", in {listing(names, 3)}" if names else ""
+            yield f"and {len(rest):,} more like these{where}; --json lists them all"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import click
 
 from ptfile.cli import options, terminal
-from ptfile.cli.problems import problem_lines
 from ptfile.cli.runs import Run
 from ptfile.operations.batch.search import can_be_verified
 from ptfile.operations.verify import VerifyReport, verify
@@ -37,7 +36,7 @@ def _show(report: VerifyReport) -> None:
         terminal.say(f"{report.file}: ok ({', '.join(facts)})", "green")
     else:
         terminal.say(f"{report.file}: {counted(len(report.problems), 'problem')}", "red")
-    for line in problem_lines(report.problems, report.file):
+    for line in terminal.problem_lines(report.problems, report.file):
         terminal.say(f"  {line}")
     for note in report.notes:
         terminal.say(f"  note: {note}", "yellow")

@@ -12,7 +12,7 @@ from ptfile.errors import UsageError
 from ptfile.operations.convert.report import ConvertReport
 from ptfile.operations.merge import MergeReport
 from ptfile.reports import Change
-from ptfile.text import byte_size, counted, listing, quoted
+from ptfile.text import byte_size, counted, listing, quoted, shape_text
 
 MOST_LOSSES, MOST_FILES = 5, 30
 _SUMMARIES = {
@@ -56,7 +56,7 @@ def show_written(report: ConvertReport, has_plan: bool = True) -> None:
             (
                 t.name,
                 t.dtype,
-                terminal.shape_text(t.shape),
+                shape_text(t.shape),
                 f"from {t.source_name}" if t.source_name != t.name else "",
             )
             for t in report.tensors

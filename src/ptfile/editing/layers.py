@@ -26,7 +26,7 @@ from ptfile.tensors.base import Tensor
 from ptfile.text import quoted, shorten, suggestion
 from ptfile.trees.children import label_of
 from ptfile.trees.editing import has_entries
-from ptfile.trees.rules import check_pair, list_rules
+from ptfile.trees.patterns import check_pair, list_rules
 from ptfile.trees.state_dicts import module_versions
 from ptfile.trees.walking import Move, rewrite, walk
 from ptfile.wording import option

@@ -15,8 +15,7 @@ from ptfile.models.layer_counts import LAYER_NUMBER, padded_width
 from ptfile.tensors.base import Tensor
 from ptfile.text import quoted
 from ptfile.trees.children import Route, children
-from ptfile.trees.patterns import as_list, matches_nothing
-from ptfile.trees.rules import parse_pairs
+from ptfile.trees.patterns import as_list, matches_nothing, parse_pairs
 from ptfile.trees.state_dicts import module_versions, rename_keys
 from ptfile.trees.walking import walk
 from ptfile.wording import option

@@ -10,10 +10,9 @@ from ptfile.editing.options import Options
 from ptfile.editing.pipeline import Edit
 from ptfile.opening.damage import Damage
 from ptfile.tensors.base import Tensor
-from ptfile.trees.names import Survey
+from ptfile.trees.names import Survey, plain_values
 from ptfile.trees.patterns import Filters
 from ptfile.trees.pruning import Pruner
-from ptfile.trees.tensorless import plain_values
 
 
 def prepare(options: Options) -> Edit:

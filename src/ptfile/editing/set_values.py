@@ -19,8 +19,13 @@ from ptfile.text import listing, quoted
 from ptfile.trees.children import is_module
 from ptfile.trees.copying import copied
 from ptfile.trees.outline import brief
-from ptfile.trees.patterns import Patterns, matches_nothing
-from ptfile.trees.rules import PYTHON_CONSTANTS, list_rules, parse_assignments
+from ptfile.trees.patterns import (
+    PYTHON_CONSTANTS,
+    Patterns,
+    list_rules,
+    matches_nothing,
+    parse_assignments,
+)
 from ptfile.trees.walking import rewrite, walk
 from ptfile.wording import option
 

@@ -15,8 +15,7 @@ from ptfile.errors import Error, UnsupportedError, UsageError, warn
 from ptfile.tensors.base import Shape, Tensor
 from ptfile.tensors.computed import PermutedTensor
 from ptfile.text import listing, quoted
-from ptfile.trees.patterns import Patterns, matches_nothing
-from ptfile.trees.rules import check_pair, list_rules
+from ptfile.trees.patterns import Patterns, check_pair, list_rules, matches_nothing
 from ptfile.wording import option
 
 

@@ -19,8 +19,7 @@ from ptfile.errors import (
 )
 from ptfile.formats import table
 from ptfile.formats.contract import HEAD, Contents, Format, lose_unchecked
-from ptfile.formats.open_files import OpenFiles
-from ptfile.formats.sibling_files import SiblingFiles
+from ptfile.formats.open_files import OpenFiles, SiblingFiles
 from ptfile.limits import Allowance, Limits, exceeded
 from ptfile.pickling.machine import Dialect, Machine
 from ptfile.pickling.stream import Stream

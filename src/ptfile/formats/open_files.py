@@ -1,8 +1,9 @@
-"""`OpenFiles`: the sources that one opening holds open, and the allowances that they have bought."""
+"""The sources that one opening holds open, the allowances they have bought, and their siblings."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import cached_property
 from typing import TypeVar
 
 from ptfile import budget
@@ -13,12 +14,13 @@ from ptfile.pickling.machine import Census
 from ptfile.sources import places
 from ptfile.sources.base import Source
 from ptfile.sources.files import DescriptorPool, FileSource
-from ptfile.sources.folders import Directory, Folder
+from ptfile.sources.folders import Directory, Folder, inside
 from ptfile.sources.locations import OneSource, StorageOptions
 from ptfile.sources.records import Record
 
 FILE_BYTES = 4096  # the least that a file takes on a disk
 S = TypeVar("S", bound=Source)
+_LFS_POINTER = b"version https://git-lfs"
 
 
 def checked_limits(limits: Limits | None) -> Limits:
@@ -67,3 +69,42 @@ class OpenFiles:
     def close(self) -> None:
         for source in self.sources:
             source.close()
+
+
+class SiblingFiles:
+    """The folder in which a file lies, and the files there that it names.
+
+    `find` gives the folder, and the file's name in it. Few formats ask, so it is called late.
+    """
+
+    def __init__(self, find: Callable[[], tuple[Folder, str] | None] | None = None) -> None:
+        self._find = find
+        self._files: dict[str, Source] = {}
+
+    @cached_property
+    def _place(self) -> tuple[Folder | None, str]:
+        return (self._find and self._find()) or (None, "")
+
+    @property
+    def folder(self) -> Folder | None:
+        return self._place[0]
+
+    @property
+    def name(self) -> str:
+        return self._place[1]
+
+    def file(self, name: str, content: Callable[[Record], Source]) -> Source | None:
+        """Each is opened once under all its names, since its bytes buy work."""
+        if (folder := self.folder) is None:
+            return None
+        real = folder.real_name(inside(name, folder.name), self.name)
+        if real not in self._files:
+            if (record := folder.record(name)) is None:
+                return None
+            file = content(record)
+            if file.size < 1024 and file.peek(0, len(_LFS_POINTER)) == _LFS_POINTER:
+                from ptfile.formats.diagnosis import diagnose
+
+                raise diagnose(file)
+            self._files[real] = file
+        return self._files[real]

@@ -12,7 +12,7 @@ from ptfile.formats import members, table
 from ptfile.formats.contract import HEAD, Contents, ReaderContext, parent_of
 from ptfile.formats.file_opener import FileOpener, several
 from ptfile.formats.members import Member
-from ptfile.formats.sibling_files import SiblingFiles
+from ptfile.formats.open_files import SiblingFiles
 from ptfile.formats.survey import MOST_LOOKS, FolderSurvey, passed_over_by_name, sharded_model
 from ptfile.sources.base import Source
 from ptfile.sources.folders import Archive, Directory, Folder

@@ -11,7 +11,7 @@ from ptfile.dtypes import FLOAT32, DType
 from ptfile.kernels.arrays import Array, as_numpy, bits_of
 
 
-class _Format(NamedTuple):
+class _FloatFormat(NamedTuple):
     mantissa: int  # bits
     bias: int
     largest: int  # the code of the largest finite value
@@ -20,13 +20,13 @@ class _Format(NamedTuple):
 
 
 _FORMATS = {
-    "float16": _Format(10, 15, 0x7BFF, 0x7C00, 0x7E00),
-    "bfloat16": _Format(7, 127, 0x7F7F, 0x7F80, 0x7FC0),
-    "float8_e4m3fn": _Format(3, 7, 0x7E, 0x7E, 0x7F),
-    "float8_e5m2": _Format(2, 15, 0x7B, 0x7C, 0x7F),
-    "float8_e4m3fnuz": _Format(3, 8, 0x7F, 0x80, 0x80),
-    "float8_e5m2fnuz": _Format(2, 16, 0x7F, 0x80, 0x80),
-    "float8_e8m0fnu": _Format(0, 127, 0xFE, 0xFF, 0xFF),
+    "float16": _FloatFormat(10, 15, 0x7BFF, 0x7C00, 0x7E00),
+    "bfloat16": _FloatFormat(7, 127, 0x7F7F, 0x7F80, 0x7FC0),
+    "float8_e4m3fn": _FloatFormat(3, 7, 0x7E, 0x7E, 0x7F),
+    "float8_e5m2": _FloatFormat(2, 15, 0x7B, 0x7C, 0x7F),
+    "float8_e4m3fnuz": _FloatFormat(3, 8, 0x7F, 0x80, 0x80),
+    "float8_e5m2fnuz": _FloatFormat(2, 16, 0x7F, 0x80, 0x80),
+    "float8_e8m0fnu": _FloatFormat(0, 127, 0xFE, 0xFF, 0xFF),
 }
 _INFINITE = 0x7F800000
 
@@ -97,7 +97,7 @@ def narrow(single: Array, target: Array, dtype: DType) -> tuple[int, int]:
     return overflows, int(np.count_nonzero((codes == 0) & (magnitude > 0)))
 
 
-def _rounded(magnitude: Array, form: _Format) -> Array:
+def _rounded(magnitude: Array, form: _FloatFormat) -> Array:
     """The nearest code, or the even one of two, as if the exponent had no upper bound."""
     shift = 23 - form.mantissa
     rebased = magnitude - ((127 - form.bias) << 23)

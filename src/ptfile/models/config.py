@@ -18,8 +18,7 @@ from ptfile.models.folders import CONFIG, folder_of
 from ptfile.reports import Change
 from ptfile.sources.records import Record
 from ptfile.text import quoted, shorten
-from ptfile.trees.patterns import Rules
-from ptfile.trees.rules import PYTHON_CONSTANTS, parse_assignments
+from ptfile.trees.patterns import PYTHON_CONSTANTS, Rules, parse_assignments
 from ptfile.wording import option
 
 LARGEST_CONFIG = 16 << 20

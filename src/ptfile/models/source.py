@@ -13,7 +13,7 @@ from ptfile.formats.opener import Opener
 from ptfile.models.parts import Parts, parts_of
 from ptfile.models.side_files import is_training_state
 from ptfile.opening.inputs import Input, name_of, opened
-from ptfile.trees.rules import parse_pairs
+from ptfile.trees.patterns import parse_pairs
 from ptfile.trees.selection import Key
 from ptfile.wording import either, option
 

@@ -21,7 +21,7 @@ from ptfile.tensors.ties import distinct, tie_groups
 from ptfile.trees import counters
 from ptfile.trees.children import is_module, label_of
 from ptfile.trees.quantizers import quantizer_tensors
-from ptfile.trees.roles import ROLES, Role, is_optimizer_label, likely_model_key, roles
+from ptfile.trees.roles import ROLES, RoleAndPlace, is_optimizer_label, likely_model_key, roles
 from ptfile.trees.selection import Key
 
 # A top-level key, and the library whose checkpoints have it.
@@ -154,16 +154,18 @@ def info(
         )
 
 
-def _group_by_role(checkpoint: Checkpoint) -> dict[Role, list[str]]:
+def _group_by_role(checkpoint: Checkpoint) -> dict[RoleAndPlace, list[str]]:
     """Group the tensors' names by role. Under an optimizer's key, all are the optimizer's."""
     key = checkpoint._key
     steps = key if isinstance(key, tuple | list) else str(key).split(".")
     if checkpoint and steps and is_optimizer_label(label_of(steps[0])):
-        return {Role("optimizer", ""): list(checkpoint)}
+        return {RoleAndPlace("optimizer", ""): list(checkpoint)}
     return roles(checkpoint._name_tensors())
 
 
-def _count_by_role(checkpoint: Checkpoint, parts: dict[Role, list[str]]) -> dict[str, Totals]:
+def _count_by_role(
+    checkpoint: Checkpoint, parts: dict[RoleAndPlace, list[str]]
+) -> dict[str, Totals]:
     """Total each role. A pickled optimizer holds the model's parameters, which count only once."""
     found, counted = {}, set[object]()
     for kind in ROLES:
@@ -177,7 +179,7 @@ def _count_by_role(checkpoint: Checkpoint, parts: dict[Role, list[str]]) -> dict
 
 
 def _find_step_and_epoch(
-    checkpoint: Checkpoint, parts: dict[Role, list[str]]
+    checkpoint: Checkpoint, parts: dict[RoleAndPlace, list[str]]
 ) -> tuple[counters.Count | None, counters.Count | None]:
     """Find the whole file's step and epoch. Without a step, an optimizer's own count is taken."""
     contents = checkpoint._contents

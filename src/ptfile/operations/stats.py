@@ -24,7 +24,7 @@ from ptfile.tensors.sparse import SparseTensor
 from ptfile.tensors.streaming import Pass, check_amplification
 from ptfile.tensors.strided import without_repeats
 from ptfile.tensors.ties import tie_groups
-from ptfile.text import counted
+from ptfile.text import counted, shape_text
 from ptfile.trees.patterns import Filters, Globs, as_list
 from ptfile.trees.selection import Key
 
@@ -298,7 +298,7 @@ def _render_tensor(tensor: TensorStats, with_counts: bool = False) -> Iterator[s
     if with_counts:
         for count, colour in ((tensor.nan, markup.RED), (tensor.inf, markup.YELLOW)):
             yield cell(badge(f"{count:,}", colour) if count else "0")
-    yield markup.tag_cell(tensor.dtype + markup.shape_text(tensor.shape))
+    yield markup.tag_cell(tensor.dtype + shape_text(tensor.shape))
     is_constant = tensor.min is not None and tensor.min == tensor.max
     yield cell(markup.dim("constant") if is_constant else _render_histogram(tensor.histogram))
     yield from (number_cell(getattr(tensor, measure)) for measure in MEASURES)

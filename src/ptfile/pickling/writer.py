@@ -15,7 +15,6 @@ from ptfile.pickling import opaque as origins
 from ptfile.pickling import opcodes as op
 from ptfile.pickling.opaque import Opaque
 from ptfile.pickling.spellings import modern, respelled
-from ptfile.pickling.stencils import Stencil
 from ptfile.recursion import Recursion, unwind
 from ptfile.sources.base import Buffer
 
@@ -24,6 +23,7 @@ _U64 = Struct("<BQ")
 _SCALARS = frozenset({type(None), bool, int, float, str})
 LONGEST_PLAIN_TUPLE = 16  # a longer one is written once for each object
 _SMALL_TUPLES = (op.EMPTY_TUPLE, op.TUPLE1, op.TUPLE2, op.TUPLE3)
+INDEX_SIZE = 4  # of a memo index from 256 on
 
 
 class Global(NamedTuple):
@@ -485,3 +485,24 @@ class _DryRunWriter(Writer):
     def _pairs(self, pairs: Iterable[tuple[object, object]]) -> Recursion:
         takes = self._takes
         return super()._pairs(p for p in pairs if type(p[0]) is not str or not takes(p[1]))
+
+
+class Stencil:
+    """The opcodes of one value, from which those of its likes are made without walking them.
+
+    They are `head`, then a string that is the value's own, then a tail in which memo indexes vary.
+    """
+
+    __slots__ = ("_fields", "_pack", "head", "puts")
+
+    def __init__(self, head: bytes, tail: bytes, stops: Sequence[int]) -> None:
+        """A memo index ends at each of `stops`, the last of which is the end of `tail`."""
+        self.head, self.puts = head, len(stops)
+        starts = [0, *stops[:-1]]
+        pieces = [tail[a : b - INDEX_SIZE] for a, b in zip(starts, stops, strict=True)]
+        self._fields: list[bytes | int] = [field for piece in pieces for field in (piece, 0)]
+        self._pack = Struct("<" + "".join([f"{len(piece)}sI" for piece in pieces])).pack
+
+    def tail(self, first_index: int) -> bytes:
+        self._fields[1::2] = range(first_index, first_index + self.puts)
+        return self._pack(*self._fields)

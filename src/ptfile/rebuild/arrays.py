@@ -16,9 +16,8 @@ from ptfile.pickling.machine import OPCODE_COST, Constructor, Machine
 from ptfile.pickling.opaque import Opaque, is_global
 from ptfile.rebuild.standard import or_opaque, raw_bytes
 from ptfile.sources.records import Record, memory_record
-from ptfile.tensors.base import NUMPY, Form, Shape, checked_indexes, checked_shape
+from ptfile.tensors.base import NUMPY, SWAP, Form, Shape, checked_indexes, checked_shape
 from ptfile.tensors.strided import contiguous
-from ptfile.tensors.views import SWAP
 
 if TYPE_CHECKING:
     import numpy as np

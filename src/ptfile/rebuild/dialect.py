@@ -6,12 +6,13 @@ import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from ptfile.dtypes import TORCH_DTYPES
+from ptfile.dtypes import TORCH_DTYPES, DType
 from ptfile.pickling.machine import Constructor, Machine
-from ptfile.pickling.opaque import Opaque, is_global
-from ptfile.rebuild import arrays, foreign, shortcut, standard, tensors
+from ptfile.pickling.opaque import CALL, Opaque, is_global, name_of
+from ptfile.rebuild import arrays, shortcut, standard, tensors
 from ptfile.rebuild.container import ContainerDialect
-from ptfile.tensors.base import Tensor
+from ptfile.tensors.base import STORAGE, Tensor
+from ptfile.tensors.strided import StridedTensor
 
 _CONSTANTS = standard.CONSTANTS | {f"torch.{name}": dtype for name, dtype in TORCH_DTYPES.items()}
 _BUILDERS = arrays.BUILDERS | tensors.BUILDERS
@@ -29,7 +30,7 @@ class TorchDialect(ContainerDialect):
         return _CONSTANTS.get(name, NotImplemented)
 
     def unknown(self, machine: Machine, made: Opaque) -> Any:
-        return foreign.tensor_from(machine, made) or standard.pairs_as_items(machine, made)
+        return _foreign_tensor(machine, made) or standard.pairs_as_items(machine, made)
 
     def build(self, machine: Machine, target: object, state: object) -> object:
         if isinstance(target, Tensor):
@@ -52,3 +53,42 @@ class TorchDialect(ContainerDialect):
 
     def shortcut(self, machine: Machine, data: bytes, start: int, pos: int) -> int:
         return shortcut.read_tensors(self, machine, data, start, pos)
+
+
+def _foreign_tensor(machine: Machine, call: Opaque) -> Tensor | None:
+    """The tensor that another library rebuilds with this call, if it stands for one.
+
+    Such a function is told by its arguments, which are those of one of torch's two.
+    """
+    if call._origin_ != CALL or call.kwargs_ or not is_global(call._maker_):
+        return None
+    match call.args_:
+        # torch_npu: as _rebuild_tensor_v2, and then how the device lays it out.
+        case (
+            StridedTensor() as data,
+            int(offset),
+            tuple(shape),
+            tuple(strides),
+            bool(grad),
+            *rest,
+        ):
+            if data._form.role != STORAGE or len(shape) != len(strides) or data.dtype.kind == "q":
+                return None
+            dtype = next((value for value in rest if isinstance(value, DType)), None)
+            if dtype is None and "Untyped" in name_of(data._form.subclass):
+                return None
+            made: object = tensors.view(machine, data, offset, shape, strides, grad, dtype=dtype)
+        # fastai: as _rebuild_from_type.
+        case (function, class_, tuple(args), state) if _is_torch_rebuilder(function):
+            made = tensors.from_type(machine, function, class_, args, state)
+        case _:
+            return None
+    if not isinstance(made, Tensor):
+        return None
+    if made._fault() is None:  # with an original, a damaged view would pass for a sound shard
+        made._form = made._form._replace(original=call)
+    return made
+
+
+def _is_torch_rebuilder(function: object) -> bool:
+    return is_global(function) and name_of(function).startswith("torch._utils._rebuild_")

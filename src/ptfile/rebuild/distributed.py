@@ -1,4 +1,7 @@
-"""DTensor and ShardedTensor: one rank's local data, given its place in the whole tensor."""
+"""DTensor and ShardedTensor: one rank's local data, given its place in the whole tensor.
+
+A rank's shard or a chunk must be a dense tensor, so a wrapper subclass around one is taken off.
+"""
 
 from __future__ import annotations
 
@@ -11,9 +14,8 @@ from typing import Any
 from ptfile.dtypes import DType
 from ptfile.errors import CorruptError, Error, UnsupportedError
 from ptfile.pickling.machine import MALFORMED, OPCODE_COST, Machine
-from ptfile.pickling.opaque import name_of
+from ptfile.pickling.opaque import Opaque, name_of
 from ptfile.rebuild.values import WrapperSubclass, torch_value_text
-from ptfile.rebuild.wrappers import cannot_join, unwrapped
 from ptfile.tensors.base import (
     Chunk,
     Form,
@@ -25,8 +27,13 @@ from ptfile.tensors.base import (
 )
 from ptfile.tensors.chunked import ChunkedTensor
 from ptfile.tensors.strided import StridedTensor
+from ptfile.text import shorten
+from ptfile.wording import option
 
 CHUNK_COST = 40 * OPCODE_COST
+DEEPEST = 8
+# These hold the master weight as `_tensor`. Their scales serve only to cast it for a product.
+_FLOAT8_TRAINING = "torchao.float8.fsdp_utils."
 
 
 def _assemble(
@@ -151,3 +158,47 @@ DISTRIBUTED: dict[str, Callable[[Machine, WrapperSubclass, DType, Shape], Tensor
     "DTensor": partial(_assemble, _dtensor_chunks),
     "ShardedTensor": partial(_assemble, _sharded_chunks),
 }
+
+
+def unwrapped(value: object) -> object:
+    """The tensor inside a wrapper that adds nothing to its values; else the value itself."""
+    inner = value
+    for _ in range(DEEPEST):
+        if not isinstance(inner, WrapperSubclass):
+            break
+        held = inner.attributes
+        if inner.class_.startswith(_FLOAT8_TRAINING):
+            parts = [held.get("_tensor")]
+        else:  # a float could be a scale
+            parts = [v for v in held.values() if isinstance(v, Tensor | WrapperSubclass | float)]
+        if len(parts) != 1 or not _is_like(parts[0], inner):
+            return value
+        inner = parts[0]
+    return inner
+
+
+def _is_like(part: object, wrapper: WrapperSubclass) -> bool:
+    if not isinstance(part, Tensor | WrapperSubclass):
+        return False
+    shapes = (part.shape, wrapper.shape)
+    are_shapes = all(isinstance(s, tuple) and all(type(n) is int for n in s) for s in shapes)
+    return part.dtype is wrapper.dtype and are_shapes and part.shape == wrapper.shape
+
+
+def inner_tensors(wrapper: WrapperSubclass) -> list[Tensor]:
+    found, pending, seen = [], [wrapper], {id(wrapper)}
+    while pending:
+        for value in pending.pop().attributes.values():
+            if isinstance(value, Tensor):
+                found.append(value)
+            elif isinstance(value, WrapperSubclass) and id(value) not in seen:
+                seen.add(id(value))
+                pending.append(value)
+    return found
+
+
+def cannot_join(wrapper: Opaque) -> UnsupportedError:
+    return UnsupportedError(
+        f"each of its shards is a {shorten(wrapper.class_)}, whose values only that class can work "
+        f"out; leave it out with {option('exclude')}, or pick another part with {option('key')}"
+    )

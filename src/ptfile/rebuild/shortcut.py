@@ -17,9 +17,8 @@ from ptfile.pickling.machine import MALFORMED, SKIPPED, Machine
 from ptfile.pickling.opaque import is_global
 from ptfile.rebuild.container import ContainerDialect
 from ptfile.rebuild.tensors import REBUILD_V2, storage_dtype
-from ptfile.tensors.base import Shape, checked_index, checked_indexes, checked_shape
+from ptfile.tensors.base import Shape, check_view, checked_index, checked_indexes, checked_shape
 from ptfile.tensors.strided import StridedTensor
-from ptfile.tensors.views import check_view
 
 _GET, _PUT, _INT = rb"(?:h.|j....)", rb"r....", rb"(?:K.|M..|J....)"
 _TUPLE = rb"(?:%b\x85|%b{2}\x86|%b{3}\x87|\(%b{4,8}t)" % (_INT, _INT, _INT, _INT)

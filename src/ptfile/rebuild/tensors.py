@@ -18,7 +18,9 @@ from ptfile.rebuild.standard import raw_bytes
 from ptfile.rebuild.values import Size, WrapperSubclass, torch_value_text
 from ptfile.sources.records import memory_record
 from ptfile.tensors.base import (
+    CONJUGATE,
     MOST_AXES,
+    NEGATE,
     PARAMETER,
     PLAIN,
     STORAGE,
@@ -26,16 +28,17 @@ from ptfile.tensors.base import (
     MetaTensor,
     Tensor,
     Unreadable,
+    check_view,
     checked_index,
     checked_indexes,
     checked_shape,
+    is_contiguous,
 )
 from ptfile.tensors.computed import CastTensor
 from ptfile.tensors.nested import NestedTensor
 from ptfile.tensors.quantized import QuantizedTensor
 from ptfile.tensors.sparse import INDEX_NAMES, SparseTensor
 from ptfile.tensors.strided import PackedTensor, StridedTensor, contiguous
-from ptfile.tensors.views import CONJUGATE, NEGATE, check_view, is_contiguous
 from ptfile.text import quoted
 
 REBUILD_V2 = "torch._utils._rebuild_tensor_v2"

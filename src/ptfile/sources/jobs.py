@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import copy_context
+from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple, TypeAlias
 
@@ -57,7 +59,7 @@ def run(
     """Run the jobs. The first exception stops the rest, and is raised once they have stopped."""
     batches = _batches(jobs)
     first = list(islice(batches, 2))
-    workers = _Workers(chain(first, batches), progress, total, ordered)
+    workers = _WorkerThreads(chain(first, batches), progress, total, ordered)
     helper_count = threads - 1 if len(first) > 1 else 0
     # The context says how messages are worded, and a new thread does not inherit it.
     helpers = [
@@ -97,7 +99,7 @@ def _batches(jobs: Iterable[Job]) -> Iterator[tuple[list[Job], int]]:
         yield batch, size
 
 
-class _Workers:
+class _WorkerThreads:
     def __init__(
         self,
         batches: Iterator[tuple[list[Job], int]],
@@ -176,3 +178,39 @@ class _Workers:
                 self._progress(min(self.done, self._total), self._total)
             self._changed.notify_all()
         return True
+
+
+def interleaved(series: Iterable[Iterable[Job]]) -> Iterator[Job]:
+    """Put several series side by side for an unordered run. Each is still consumed in its order.
+
+    A free thread goes on with a series that no other is on, or begins the next. Once all are
+    begun, it produces ahead in a busy one. No job may be `is_large`, as those can be passed over.
+    """
+    waiting = iter(series)
+    # Each series, with the end of its last job.
+    begun: deque[tuple[Iterator[Job], threading.Event | None]] = deque()
+    while True:
+        idle = next((each for each in begun if each[1] is None or each[1].is_set()), None)
+        if idle is None and (fresh := next(waiting, None)) is not None:
+            begun.append((iter(fresh), None))
+            continue
+        if not begun:
+            return
+        jobs, before = chosen = idle or begun[0]
+        begun.remove(chosen)
+        if job := next(jobs, None):
+            done = threading.Event()
+            begun.append((jobs, done))
+            # Alone, or a failure earlier in its batch would leave the next one waiting for ever.
+            yield Job(job.size, partial(_in_turn, job, before, done), alone=True)
+
+
+def _in_turn(job: Job, before: threading.Event | None, done: threading.Event) -> None:
+    try:
+        result = job.produce() if job.produce else None
+        if before:
+            before.wait()
+        if job.consume:
+            job.consume(result)
+    finally:
+        done.set()

@@ -7,7 +7,7 @@ import os
 import re
 import stat
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from ptfile.errors import UsageError
@@ -255,3 +255,20 @@ def open_output(
         kind = type(target).__name__
         raise UsageError(f"the target must be a path, a URL or a binary file object, not {kind}")
     return StreamOutput(target)
+
+
+def first_bytes(location: Location, options: StorageOptions, most: int, *, if_absent: str) -> bytes:
+    """Read a small text file that a user names in an option, such as a map or a list of digests."""
+    if not isinstance(location, str | os.PathLike):
+        return location.read(most)
+    data = small_file(os.fspath(location), options, most)
+    if not data and exists(os.fspath(location), options) is False:
+        raise UsageError(if_absent)
+    return data
+
+
+def numbered_lines(data: bytes, errors: str = "strict") -> Iterator[tuple[int, str]]:
+    """Split text in UTF-8, UTF-16 or UTF-32, with any system's line ends."""
+    import json
+
+    return enumerate(re.split(r"\r*\n|\r", data.decode(json.detect_encoding(data), errors)), 1)

@@ -12,7 +12,7 @@ from contextlib import nullcontext
 from functools import partial
 from itertools import count
 from operator import attrgetter
-from typing import TYPE_CHECKING
+from typing import Any, TypeVar
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
@@ -23,9 +23,6 @@ from ptfile.sources.digests import Digest, EarlyPieces, Hashing
 from ptfile.sources.jobs import Job
 from ptfile.sources.records import FRAME_SLACK, Record
 
-if TYPE_CHECKING:
-    from ptfile.sources.pass_cache import PassCache
-
 LOCAL_PIECE = 2 << 20  # one huge page, and still in the cache when its CRC is taken
 REMOTE_PIECE = 8 << 20
 SMALL_RECORD = 64 << 10  # below this, a second copy costs less than two system calls
@@ -34,6 +31,8 @@ SHORTEST_STRIP = 512  # bytes that repay a system call of their own
 MOST_WAITING_PIECES = 256
 LONGEST_HEADER = 30 + 0xFFFF
 TINY_RECORD = 16 << 10  # reading these is mostly Python's work, which a second thread only slows
+MOST_EACH = 2  # a box across a boundary needs the value before it and the one after
+T = TypeVar("T")
 
 
 def piece_size(record: Record) -> int:
@@ -334,3 +333,35 @@ def _runs(records: list[Record], remote: bool) -> Iterator[list[Record]]:
         end = record.position + record.nbytes
     if run:
         yield run
+
+
+class PassCache:
+    """What a pass holds on to while it is on one tensor, since many boxes need it.
+
+    It keeps the last `MOST_EACH` values that were made for each owner.
+    It cannot know what a slower thread still needs. So a tensor with more values than that says
+    `_wants_boxes_in_order`, or else they may be made twice.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._owners: dict[object, tuple[threading.Lock, dict[object, Any]]] = {}
+
+    def __len__(self) -> int:
+        return len(self._owners)
+
+    def get(self, owner: object, key: object, make: Callable[[], T]) -> T:
+        with self._lock:
+            making, values = self._owners.setdefault(owner, (threading.Lock(), {}))
+        with making:
+            if key not in values:
+                if len(values) == MOST_EACH:
+                    del values[next(iter(values))]
+                values[key] = make()
+            value: T = values[key]
+            return value
+
+    def drop(self, owners: Iterable[object]) -> None:
+        with self._lock:
+            for owner in owners:
+                self._owners.pop(owner, None)

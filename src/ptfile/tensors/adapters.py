@@ -3,21 +3,34 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ptfile.dtypes import TORCH_DTYPES, UINT8, DType, from_numpy, numpy_dtype
+from ptfile.dtypes import TORCH_DTYPES, UINT8, DType, from_numpy, needs_ml_dtypes, numpy_dtype
 from ptfile.errors import UnsupportedError, warn
-from ptfile.tensors.base import PARAMETER, Form, MetaTensor, Tensor
+from ptfile.tensors.base import (
+    PARAMETER,
+    Array,
+    Box,
+    Form,
+    MemoryPosition,
+    MetaTensor,
+    Tensor,
+    box_slices,
+)
 from ptfile.tensors.foreign import foreign_tensor, is_foreign_array, may_be_foreign
-from ptfile.tensors.live import DeviceTensor, host_array, stays_on_device
-from ptfile.tensors.origins import SavedForm
 from ptfile.tensors.quantized import QuantizedTensor
+from ptfile.tensors.source_info import SavedForm
 from ptfile.tensors.sparse import INDEX_NAMES, SparseTensor
 from ptfile.tensors.strided import ArrayTensor, PackedTensor
 from ptfile.text import listing
 
+if TYPE_CHECKING:
+    from ptfile.sources.reader import Reader
+
 # NumPy spells a dtype's name anew each time, which takes longer than all else here.
 _BY_SCALAR_TYPE: dict[type, DType] = {}
+# On the last four, a tensor's strides and offset do not say where its values lie.
+_FETCHED_WHOLE = ("cpu", "xla", "lazy", "mtia", "maia")
 
 
 def as_tensor(value: Any, origin: SavedForm | None = None) -> Tensor:
@@ -113,3 +126,47 @@ def _from_torch(torch: Any, value: Any) -> Tensor:
 def _with_source(tensor: ArrayTensor, source: Any) -> ArrayTensor:
     tensor.source = source
     return tensor
+
+
+def host_array(value: Any, dtype: DType) -> Array:
+    """A dense torch tensor's values. If they are on the host already, it is no copy."""
+    value = value.resolve_conj().resolve_neg()
+    if needs_ml_dtypes(dtype) or dtype.kind == "p":
+        value = value.view(getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}"))
+    array: Array = value.cpu().numpy()
+    return array if array.dtype == numpy_dtype(dtype) else array.view(numpy_dtype(dtype))
+
+
+def stays_on_device(value: Any) -> bool:
+    return value.device.type not in _FETCHED_WHOLE
+
+
+class DeviceTensor(Tensor):
+    """A caller's dense torch tensor that lies on a device. The host gets it a block at a time."""
+
+    __slots__ = ("source",)
+
+    def __init__(self, source: Any, dtype: DType) -> None:
+        super().__init__(dtype, tuple(source.shape))
+        self.source = source
+        # A copy waits for the work on its own thread's stream, and the blocks have other threads.
+        host_array(source[(slice(0, 1),) * self.ndim], dtype)
+
+    def _read(self, box: Box, reader: Reader) -> Array:
+        return self._borrow(box, reader).copy()
+
+    def _borrow(self, box: Box, reader: Reader) -> Array:
+        block = host_array(self.source[box_slices(box)], self.dtype)
+        return block if block.flags.c_contiguous else block.copy()
+
+    def _place(self) -> MemoryPosition:
+        source = self.source
+        # `_cdata` is what torch.save tells storages apart by.
+        space = (source.untyped_storage()._cdata, self.dtype, source.is_conj(), source.is_neg())
+        return MemoryPosition(space, source.storage_offset(), tuple(source.stride()))
+
+    def _identity(self) -> object:
+        return (self._place(), self.shape) if self.size else id(self)
+
+    def _flat_from_start(self, length: int) -> Tensor:
+        return DeviceTensor(self.source.as_strided((length,), (1,)), self.dtype)

@@ -17,9 +17,9 @@ from ptfile.tensors.base import (
     box_shape,
     box_slices,
     c_strides,
+    is_contiguous,
 )
 from ptfile.tensors.strided import StridedTensor
-from ptfile.tensors.views import is_contiguous
 
 if TYPE_CHECKING:
     from ptfile.sources.reader import Reader

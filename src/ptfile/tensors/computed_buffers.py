@@ -5,13 +5,12 @@ from __future__ import annotations
 from ptfile.sources.base import MemorySource
 from ptfile.sources.jobs import Progress
 from ptfile.sources.records import Record
-from ptfile.tensors.base import Array, Tensor
+from ptfile.tensors.base import SWAP, Array, Tensor
 from ptfile.tensors.filling import Put, array_for, fill
 from ptfile.tensors.memory import read_in_part
 from ptfile.tensors.nested import NestedTensor
 from ptfile.tensors.sparse import SparseTensor
 from ptfile.tensors.strided import StridedTensor, contiguous
-from ptfile.tensors.views import SWAP
 from ptfile.tensors.windows import needs_swap
 
 

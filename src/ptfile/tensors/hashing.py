@@ -17,11 +17,10 @@ from ptfile.errors import Error, UnsupportedError
 from ptfile.limits import Limits
 from ptfile.sources import jobs
 from ptfile.sources.checked import finish_checks
-from ptfile.sources.interleaving import interleaved
-from ptfile.sources.jobs import Job, Progress
+from ptfile.sources.jobs import Job, Progress, interleaved
 from ptfile.sources.reader import SMALL_RECORD, Reader, is_small
 from ptfile.sources.records import Record
-from ptfile.tensors.base import Box, Tensor
+from ptfile.tensors.base import Box, Tensor, is_contiguous
 from ptfile.tensors.chunked import ChunkedTensor
 from ptfile.tensors.computed import CastTensor
 from ptfile.tensors.grains import are_followed
@@ -29,7 +28,6 @@ from ptfile.tensors.quantized import QuantizedTensor
 from ptfile.tensors.streaming import BLOCK, WIDEST_ITEM, Pass, blaming, check_amplification
 from ptfile.tensors.strided import ArrayTensor, PackedTensor, StridedTensor
 from ptfile.tensors.ties import tie_groups
-from ptfile.tensors.views import is_contiguous
 from ptfile.wording import option
 
 PER_TENSOR, PER_CHANNEL, PER_CHANNEL_FRACTIONAL = range(3)

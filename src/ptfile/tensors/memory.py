@@ -15,9 +15,8 @@ from ptfile.sources.files import most_mappings
 from ptfile.sources.jobs import Job
 from ptfile.sources.reader import Reader, is_small
 from ptfile.sources.records import Record, memory_record
-from ptfile.tensors.base import Array, Shape, Tensor, c_strides
+from ptfile.tensors.base import SWAP, Array, Shape, Tensor, c_strides
 from ptfile.tensors.strided import StridedTensor, views_in
-from ptfile.tensors.views import SWAP
 from ptfile.tensors.windows import needs_swap
 
 READ_IN_PART = 1 << 20  # from this size, a record that is mostly unused is not read whole

@@ -7,9 +7,18 @@ from struct import unpack
 from typing import TYPE_CHECKING, Any, Self
 
 from ptfile.errors import CorruptError, UnsupportedError
-from ptfile.tensors.base import Array, Box, Tensor, checked_index, checked_indexes, checked_shape
+from ptfile.tensors.base import (
+    SWAP,
+    Array,
+    Box,
+    Tensor,
+    check_view,
+    checked_index,
+    checked_indexes,
+    checked_shape,
+    is_contiguous,
+)
 from ptfile.tensors.strided import StridedTensor
-from ptfile.tensors.views import SWAP, check_view, is_contiguous
 
 if TYPE_CHECKING:
     from ptfile.sources.reader import Reader

@@ -7,9 +7,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ptfile.pickling.writer import LONGEST_PLAIN_TUPLE
-from ptfile.tensors.base import STORAGE, Shape, Tensor, c_strides
+from ptfile.tensors.base import STORAGE, Shape, Tensor, c_strides, extent, is_contiguous
 from ptfile.tensors.strided import ArrayTensor, StridedTensor
-from ptfile.tensors.views import extent, is_contiguous
 
 # Views keep their strides unless the range that they span is mostly of no use to them.
 SPARSEST, ALWAYS_KEPT = 2, 64 << 10

@@ -14,14 +14,12 @@ from ptfile.dtypes import swap_unit
 from ptfile.errors import Error
 from ptfile.limits import Limits, exceeded
 from ptfile.sources import jobs
-from ptfile.sources.copies import CopyingReader
 from ptfile.sources.jobs import Job, Progress
-from ptfile.sources.pass_cache import PassCache
-from ptfile.sources.reader import REMOTE_PIECE, TINY_RECORD, Reader
+from ptfile.sources.reader import REMOTE_PIECE, TINY_RECORD, PassCache, Reader
 from ptfile.sources.records import Record
 from ptfile.tensors.base import Array, Box, StorageOrder, Tensor, whole
 from ptfile.tensors.grains import are_followed, boxes, evened, has_long_strips, tiles
-from ptfile.tensors.spooling import Spool
+from ptfile.tensors.spooling import CopyingReader, Spool
 from ptfile.tensors.strided import views_in
 
 BLOCK = 2 << 20  # stays in the cache from the read to the write
@@ -31,7 +29,7 @@ WIDEST_ITEM = 16  # working bytes an element, of any kind
 T = TypeVar("T")
 
 
-class _Copies(threading.local):
+class _SpooledCopies(threading.local):
     """The spooled copies that stand in for the tensors of the job that this thread is on."""
 
     def __init__(self) -> None:
@@ -44,7 +42,7 @@ class Pass:
     def __init__(self, tensors: Iterable[Tensor], threads: int | None) -> None:
         self._owners: dict[Record, Tensor] = {}
         self._spools: set[Spool] = set()
-        self._copies = _Copies()
+        self._copies = _SpooledCopies()
         remote = False
         sharers: dict[Record, list[Tensor]] = {}
         for tensor in tensors:

@@ -12,6 +12,7 @@ from ptfile.limits import DEFAULT_LIMITS, Limits, exceeded
 from ptfile.sources.records import Record
 from ptfile.tensors.base import (
     PLAIN,
+    SWAP,
     Array,
     Box,
     MemoryPosition,
@@ -21,9 +22,10 @@ from ptfile.tensors.base import (
     box_shape,
     box_slices,
     c_strides,
+    check_view,
+    extent,
     whole,
 )
-from ptfile.tensors.views import SWAP, check_view, extent
 
 if TYPE_CHECKING:
     from ptfile.sources.reader import Reader

@@ -8,12 +8,21 @@ from functools import partial
 from math import prod
 from typing import TYPE_CHECKING
 
-from ptfile.sources.pass_cache import MOST_EACH
+from ptfile.sources.reader import MOST_EACH
 from ptfile.sources.records import Record
-from ptfile.tensors.base import Array, Box, Shape, StorageOrder, Tensor, box_shape, c_strides, whole
+from ptfile.tensors.base import (
+    Array,
+    Box,
+    Shape,
+    StorageOrder,
+    Tensor,
+    box_shape,
+    c_strides,
+    is_contiguous,
+    whole,
+)
 from ptfile.tensors.computed import Computed, ReshapedTensor
 from ptfile.tensors.strided import StridedTensor
-from ptfile.tensors.views import is_contiguous
 
 if TYPE_CHECKING:
     from ptfile.sources.reader import Reader

@@ -12,7 +12,7 @@ from math import prod
 from typing import TYPE_CHECKING
 
 from ptfile.sources.files import SpooledSource
-from ptfile.sources.pass_cache import MOST_EACH
+from ptfile.sources.reader import MOST_EACH
 from ptfile.sources.records import Record
 from ptfile.tensors import structural
 from ptfile.tensors.base import Array, Box, Chunk, Tensor, box_shape, whole

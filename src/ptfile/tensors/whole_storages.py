@@ -9,11 +9,20 @@ from typing import Any
 from ptfile.dtypes import UINT8, swap_unit
 from ptfile.pickling.writer import WrongChoice
 from ptfile.sources.records import Record, memory_record
-from ptfile.tensors.base import STORAGE, Array, Shape, Tensor, c_strides
-from ptfile.tensors.live import DeviceTensor
+from ptfile.tensors.adapters import DeviceTensor
+from ptfile.tensors.base import (
+    CONJUGATE,
+    NEGATE,
+    STORAGE,
+    SWAP,
+    Array,
+    Shape,
+    Tensor,
+    c_strides,
+    extent,
+)
 from ptfile.tensors.sharing import View
 from ptfile.tensors.strided import ArrayTensor, StridedTensor
-from ptfile.tensors.views import CONJUGATE, NEGATE, SWAP, extent
 
 
 def unkept(problem: str) -> WrongChoice:

@@ -11,11 +11,12 @@ from ptfile.dtypes import DType, swap_unit
 from ptfile.kernels.arrays import bits_of, bytes_of, copy_across, new_array, swap_bytes
 from ptfile.sources.reader import LOCAL_GAP, Reader, reads_apart
 from ptfile.sources.records import Record
-from ptfile.tensors.base import Array, Shape
-from ptfile.tensors.views import (
+from ptfile.tensors.base import (
     CONJUGATE,
     NEGATE,
     SWAP,
+    Array,
+    Shape,
     extent,
     is_contiguous,
 )

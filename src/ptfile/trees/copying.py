@@ -15,7 +15,7 @@ from ptfile.rebuild.values import is_instance
 from ptfile.recursion import Recursion, unwind
 from ptfile.tensors.adapters import as_tensor
 from ptfile.tensors.base import Tensor
-from ptfile.tensors.origins import origin_of
+from ptfile.tensors.source_info import origin_of
 from ptfile.trees.children import LEAF, VALUE, kind_of
 from ptfile.trees.names import Trail, trail_name
 

@@ -12,7 +12,7 @@ from ptfile.sources import jobs
 from ptfile.sources.checked import finish_checks
 from ptfile.sources.jobs import Job, Progress
 from ptfile.sources.reader import Reader
-from ptfile.tensors import origins, source_info
+from ptfile.tensors import source_info
 from ptfile.tensors.base import PLAIN, Array, Tensor, whole
 from ptfile.tensors.memory import Loader
 from ptfile.tensors.nested import NestedTensor
@@ -104,7 +104,7 @@ class Loading:
         for number, tensor in graph.tensors.items():
             is_special = tensor._form is not PLAIN or tensor.requires_grad or number in graph.hashed
             if is_special and number in arrays:
-                origins.remember(arrays[number], tensor, is_key_too=number in graph.hashed)
+                source_info.remember_form(arrays[number], tensor, is_key_too=number in graph.hashed)
         if home:
             for array in arrays.values():
                 source_info.remember(array, home)

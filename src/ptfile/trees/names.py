@@ -277,3 +277,20 @@ def trail_keys(trail: Trail, most: int = -1) -> list[object]:
 def trail_name(trail: Trail) -> str:
     """A trail as a dotted path for a report, which must not grow with a hostile tree's depth."""
     return ".".join(label_of(key)[:200] for key in trail_keys(trail, 32))
+
+
+def plain_values(tree: object, survey: Survey) -> Iterator[tuple[str, Any]]:
+    """Yield the largest subtrees without a tensor, by path."""
+    pending: list[tuple[object, Trail]] = [(tree, None)]
+    seen: set[int] = set()
+    while pending:
+        node, trail = pending.pop()
+        if kind_of(node) == LEAF or id(node) in survey.state_dicts:
+            continue
+        is_entered = isinstance(node, dict) and bool(node) and trail is None
+        if not is_entered and id(node) not in survey.leads_to_tensor:
+            survey.work.spend(budget.LINK + len(path := trail_name(trail)) // 2)
+            yield path, node
+        elif id(node) not in seen:
+            seen.add(id(node))
+            pending += [(child, (trail, key)) for key, child in children(node)][::-1]

@@ -17,7 +17,7 @@ from ptfile.rebuild.values import Size, is_instance, torch_value_text
 from ptfile.tensors.base import Tensor
 from ptfile.text import shorten
 from ptfile.trees.children import BRANCH, LEAF, VALUE, children, is_module, kind_of, label_of
-from ptfile.trees.fingerprints import Fingerprints
+from ptfile.trees.differences import Fingerprints
 from ptfile.trees.names import Survey, Trail, is_state_dict, trail_name
 from ptfile.trees.patterns import Filters
 from ptfile.trees.plain import Simplifier

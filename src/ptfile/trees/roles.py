@@ -33,7 +33,7 @@ _BOOKKEEPING = re.compile(
 _WEIGHTS = re.compile(r"(weight|bias|kernel|embedding)$|(^|[./])(vars|batch_stats|params)[./]")
 
 
-class Role(NamedTuple):
+class RoleAndPlace(NamedTuple):
     """`kind` is one of `ROLES`, and `place` the start of the names that have it."""
 
     kind: str
@@ -80,14 +80,14 @@ def find_training_state(names: Names) -> dict[str, str]:
     return {name: kind for name, kind in kinds.items() if kind in ("optimizer", "other")}
 
 
-def roles(names: Names) -> dict[Role, list[str]]:
+def roles(names: Names) -> dict[RoleAndPlace, list[str]]:
     """Every name, by what its tensor is for. With no sign of anything else, it is the model's."""
     model_key = likely_model_key(names.root, names.survey)
     known = set(_torch_optimizers(names))
-    found: dict[Role, list[str]] = {}
+    found: dict[RoleAndPlace, list[str]] = {}
     for name in names.tensors:
         found.setdefault(_labelled_role(name, known), []).append(name)
-    unsure = found.pop(Role("model", ""), [])
+    unsure = found.pop(RoleAndPlace("model", ""), [])
     # Only beside the model or an optimizer does a key stand for a part, rather than for a layer.
     holders = {role.place.rpartition(".")[0] for role in found if role.kind == "optimizer"}
     is_nested = model_key in _USUAL_KEYS or (model_key is not None and bool(holders))
@@ -99,7 +99,7 @@ def roles(names: Names) -> dict[Role, list[str]]:
     for place, members in parts.items():
         is_model = place in ("", model_key) or place.rpartition(".")[2] in _USUAL_KEYS
         is_model = is_model or any(map(_WEIGHTS.search, members))
-        found.setdefault(Role("model" if is_model else "other", place), []).extend(members)
+        found.setdefault(RoleAndPlace("model" if is_model else "other", place), []).extend(members)
     return found
 
 
@@ -124,26 +124,28 @@ def _torch_optimizers(names: Names) -> Iterator[str]:
         level = below
 
 
-def _labelled_role(name: str, optimizers: set[str]) -> Role:
+def _labelled_role(name: str, optimizers: set[str]) -> RoleAndPlace:
     if "" in optimizers:
-        return Role("optimizer", "")
-    role = Role("model", "")
+        return RoleAndPlace("optimizer", "")
+    role = RoleAndPlace("model", "")
     for found in islice(_LABEL.finditer(name), _LEVELS):
         label, place = found[0], name[: found.end()]
         if place in optimizers or is_optimizer_label(label):
             # The optimizers of early Flax and of NNX hold the model.
             held = _LABEL.match(name, found.end() + 1)
             if held and held[0] in ("target", "model"):
-                return Role("model", name[: held.end()])
-            return Role("optimizer", place)
+                return RoleAndPlace("model", name[: held.end()])
+            return RoleAndPlace("optimizer", place)
         if role.kind != "ema" and _EMA.search(label) and place != name:
-            role = Role("ema", place)
+            role = RoleAndPlace("ema", place)
         elif not found.start() and _BOOKKEEPING.fullmatch(label) and not _WEIGHTS.search(name):
-            role = Role("other", place)
+            role = RoleAndPlace("other", place)
     return role
 
 
-def _false_copies(found: dict[Role, list[str]], model: list[str], names: Names) -> list[Role]:
+def _false_copies(
+    found: dict[RoleAndPlace, list[str]], model: list[str], names: Names
+) -> list[RoleAndPlace]:
     """Layers are called EMA too, and a copy that has no original is the model."""
     tensors = names.tensors
     shapes = {tensors[name].shape for name in model}

@@ -13,9 +13,8 @@ from ptfile.reports import Change
 from ptfile.tensors.base import PLAIN, STORAGE, Form, Tensor
 from ptfile.text import byte_size
 from ptfile.trees.children import children, label_of
-from ptfile.trees.names import ROOT_NAME, Names
+from ptfile.trees.names import ROOT_NAME, Names, plain_values
 from ptfile.trees.plain import Simplification, Simplifier
-from ptfile.trees.tensorless import plain_values
 from ptfile.wording import option
 
 

@@ -26,8 +26,7 @@ from ptfile.tensors.source_info import SourceInfo, source_of_array
 from ptfile.text import listing
 from ptfile.trees.children import LEAF, kind_of
 from ptfile.trees.graph import Graph
-from ptfile.trees.names import Names
-from ptfile.trees.tensorless import plain_values
+from ptfile.trees.names import Names, plain_values
 from ptfile.wording import option
 from ptfile.writing.suffixes import suffix_of
 

@@ -14,7 +14,7 @@ from ptfile.editing.maps.steps import PLAIN_DTYPES, SYNONYMS, VALUES, is_integer
 from ptfile.editing.maps.templates import REST, Template, template
 from ptfile.errors import LimitError, UnsupportedError, UsageError
 from ptfile.sources.locations import Location, StorageOptions, display_name
-from ptfile.sources.user_files import first_bytes
+from ptfile.sources.places import first_bytes
 from ptfile.text import byte_size, listing, quoted, shorten, suggestion
 from ptfile.wording import option
 

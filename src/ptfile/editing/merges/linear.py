@@ -19,8 +19,8 @@ from ptfile.models.config import DTYPE_KEYS, MODEL_DTYPES, dtype_keys
 from ptfile.tensors.arithmetic import CheckedSum
 from ptfile.tensors.base import Tensor
 from ptfile.text import counted, listing, quoted
+from ptfile.trees.names import plain_values
 from ptfile.trees.patterns import Globs
-from ptfile.trees.tensorless import plain_values
 from ptfile.wording import option
 
 MOST_LISTED = 10

@@ -38,7 +38,7 @@ _DESCRIPTOR = Struct("<4sIII")
 
 def zip_segments(records: Mapping[str, Part], *, zip64: bool = False) -> list[Segment]:
     """As torch writes: each CRC and size follows its data, so the output need not seek."""
-    placed: list[_Member | _SmallMembers] = []
+    placed: list[_ZipEntry | _SmallMembers] = []
     run, position = None, 0
     for name, content in records.items():
         size = content.nbytes if isinstance(content, Tensor) else 0
@@ -52,7 +52,7 @@ def zip_segments(records: Mapping[str, Part], *, zip64: bool = False) -> list[Se
                 placed.append(run := _SmallMembers(position))
             position = run.add(name.encode(), content, size)
         else:
-            placed.append(member := _Member(name.encode(), Summed([content]), position, zip64))
+            placed.append(member := _ZipEntry(name.encode(), Summed([content]), position, zip64))
             run, position = None, member.stop + member.descriptor_size
     return _streamed(placed, len(records), zip64)
 
@@ -63,16 +63,16 @@ def zip_layouts(members: Members) -> Layouts:
     return Layouts(_streamed(placed, len(placed)), partial(_amended, placed))
 
 
-def _placed(members: Members) -> list[_Member]:
+def _placed(members: Members) -> list[_ZipEntry]:
     placed, position = [], 0
     for name, parts in members.items():
-        placed.append(_Member(name.encode(), Summed(parts), position))
+        placed.append(_ZipEntry(name.encode(), Summed(parts), position))
         position = placed[-1].stop + placed[-1].descriptor_size
     return placed
 
 
 def _streamed(
-    members: Sequence[_Member | _SmallMembers], count: int, zip64: bool = False
+    members: Sequence[_ZipEntry | _SmallMembers], count: int, zip64: bool = False
 ) -> list[Segment]:
     segments: list[Segment] = []
     entries = []
@@ -89,7 +89,7 @@ def _streamed(
     return _with_directory(segments, entries, count, zip64)
 
 
-def _amended(members: list[_Member]) -> list[Segment]:
+def _amended(members: list[_ZipEntry]) -> list[Segment]:
     """The data lies where it does when streamed. Padding takes up the descriptors' room."""
     segments: list[Segment] = []
     entries, position = [], 0
@@ -113,7 +113,7 @@ def _with_directory(
     return [*body, *directory, end]
 
 
-class _Member:
+class _ZipEntry:
     def __init__(self, name: bytes, content: Summed, position: int, zip64: bool = False) -> None:
         self._name, self.content, self.position = name, content, position
         self.size = size_of(content)
@@ -157,7 +157,7 @@ class _Member:
 
 
 class _SmallMembers:
-    """Small tensors in a row, each laid out as a streamed `_Member` that needs no zip64."""
+    """Small tensors in a row, each laid out as a streamed `_ZipEntry` that needs no zip64."""
 
     _FLAGS = UTF8 | HAS_DESCRIPTOR
 

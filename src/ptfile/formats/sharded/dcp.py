@@ -13,8 +13,8 @@ from ptfile.formats.contract import Claim, Claims, Contents, ReaderContext, pare
 from ptfile.formats.dialect import FileDialect
 from ptfile.formats.documents import malformed
 from ptfile.formats.sharded.hub import missing_shard
+from ptfile.rebuild.distributed import cannot_join, inner_tensors, unwrapped
 from ptfile.rebuild.values import WrapperSubclass
-from ptfile.rebuild.wrappers import cannot_join, inner_tensors, unwrapped
 from ptfile.sources.base import Source, Window
 from ptfile.sources.folders import Folder, inside, whole_file
 from ptfile.sources.records import Record

@@ -18,11 +18,17 @@ from ptfile.formats.sharded.hub import missing_shard
 from ptfile.pickling.opaque import Opaque
 from ptfile.sources.folders import Folder
 from ptfile.sources.records import Record
-from ptfile.tensors.base import Shape, Tensor, Unreadable, checked_index, checked_shape
+from ptfile.tensors.base import (
+    Shape,
+    Tensor,
+    Unreadable,
+    checked_index,
+    checked_shape,
+    is_contiguous,
+)
 from ptfile.tensors.chunked import ChunkedTensor, concatenated
 from ptfile.tensors.computed import CastTensor, ReshapedTensor
 from ptfile.tensors.strided import StridedTensor
-from ptfile.tensors.views import is_contiguous
 from ptfile.text import quoted
 
 _OPTIMIZER = "{prefix}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"

@@ -19,8 +19,7 @@ from ptfile.sources.folders import Folder, inside, whole_file
 from ptfile.sources.records import Record
 from ptfile.tensors.base import Tensor, Unreadable
 from ptfile.text import listing, quoted
-from ptfile.trees.names import Names
-from ptfile.trees.tensorless import plain_values
+from ptfile.trees.names import Names, plain_values
 
 # Keras's index has the same key, and maps the paths of groups to HDF5 files.
 _KERAS_MAP = rb'"weight_map"\s*:\s*\{\s*"[^"]*"\s*:[\s\[]*"[^"]*\.weights\.h5"'

@@ -13,7 +13,7 @@ from ptfile.formats.contract import HEAD, Contents, ReaderContext, parent_of
 from ptfile.formats.dialect import FileDialect, Findings
 from ptfile.sources.folders import Archive, Folder
 from ptfile.sources.records import Record, lost_record
-from ptfile.tensors.views import SWAP
+from ptfile.tensors.base import SWAP
 from ptfile.text import quoted, shorten
 from ptfile.wording import convert_with
 

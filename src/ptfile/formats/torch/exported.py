@@ -18,12 +18,13 @@ from ptfile.tensors.base import (
     Form,
     MetaTensor,
     Tensor,
+    check_view,
     checked_index,
     checked_indexes,
     checked_shape,
+    extent,
 )
 from ptfile.tensors.strided import StridedTensor
-from ptfile.tensors.views import check_view, extent
 
 _COMPILED, _COMPILED_CONFIG = "data/aotinductor/", "/weights_config.json"
 # ScalarType in torch's _export/serde/schema.py.

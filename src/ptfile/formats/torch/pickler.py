@@ -30,9 +30,9 @@ from ptfile.sources.reader import Reader
 from ptfile.tensors.adapters import as_tensor, plain_array_tensor
 from ptfile.tensors.base import NUMPY, PARAMETER, STORAGE, TENSOR, Tensor, c_strides
 from ptfile.tensors.nested import NestedTensor
-from ptfile.tensors.origins import SavedForm, origin_of
 from ptfile.tensors.quantized import QuantizedTensor
 from ptfile.tensors.sharing import Sharing, View
+from ptfile.tensors.source_info import SavedForm, origin_of
 from ptfile.tensors.sparse import SparseTensor
 from ptfile.tensors.strided import ArrayTensor
 from ptfile.tensors.whole_storages import WholeStorages, unkept

@@ -14,8 +14,7 @@ from ptfile.pickling.writer import Call, Global, Persistent, RawBytes, Same, Sha
 from ptfile.rebuild import reduce
 from ptfile.rebuild.values import is_instance
 from ptfile.tensors.base import NUMPY, Tensor
-from ptfile.tensors.origins import origin_of
-from ptfile.tensors.source_info import source_of_array
+from ptfile.tensors.source_info import origin_of, source_of_array
 from ptfile.trees.children import LEAF, kind_of
 
 _FROM_BYTES = Global("torch.storage", "_load_from_bytes")

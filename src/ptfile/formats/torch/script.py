@@ -15,9 +15,8 @@ from ptfile.pickling.machine import Machine
 from ptfile.pickling.opaque import Opaque
 from ptfile.rebuild.values import Unnamed
 from ptfile.sources.folders import Folder
-from ptfile.tensors.base import Tensor, checked_index, checked_indexes, checked_shape
+from ptfile.tensors.base import Tensor, check_view, checked_index, checked_indexes, checked_shape
 from ptfile.tensors.strided import StridedTensor
-from ptfile.tensors.views import check_view
 from ptfile.text import quoted
 
 MARK_COST = 100  # of a class or a quote in the code

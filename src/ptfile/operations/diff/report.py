@@ -11,7 +11,7 @@ from typing import Any
 from ptfile import markup
 from ptfile.markup import badge, cell, name_cell, number_cell, safe, section, tag_cell, text_cell
 from ptfile.reports import Report
-from ptfile.text import counted, quoted
+from ptfile.text import counted, quoted, shape_text
 from ptfile.trees.outline import brief
 
 _LONGEST_BAR = 60  # pixels
@@ -134,7 +134,7 @@ def _is_broken(change: TensorDifference) -> bool:
 
 
 def _render_unmeasured(change: TensorDifference) -> Iterator[str]:
-    sides = [d + markup.shape_text(s) for d, s in zip(change.dtypes, change.shapes, strict=True)]
+    sides = [d + shape_text(s) for d, s in zip(change.dtypes, change.shapes, strict=True)]
     yield name_cell(change.name)
     yield from map(tag_cell, sides)
     yield text_cell("only one side has data" if sides[0] == sides[1] else "")
@@ -142,7 +142,7 @@ def _render_unmeasured(change: TensorDifference) -> Iterator[str]:
 
 def _render_measured(scale: float, change: TensorDifference) -> Iterator[str]:
     yield name_cell(change.name)
-    yield tag_cell(" → ".join(dict.fromkeys(change.dtypes)) + markup.shape_text(change.shapes[1]))
+    yield tag_cell(" → ".join(dict.fromkeys(change.dtypes)) + shape_text(change.shapes[1]))
     yield from map(number_cell, (change.differing, change.max_abs, change.max_rel, change.rel_norm))
     if _is_broken(change):
         yield cell(badge("not finite", markup.RED))

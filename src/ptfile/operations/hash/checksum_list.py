@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 from ptfile.errors import LimitError, UsageError
 from ptfile.sources.locations import Location, StorageOptions, display_name
-from ptfile.sources.user_files import first_bytes, numbered_lines
+from ptfile.sources.places import first_bytes, numbered_lines
 from ptfile.text import byte_size, printable, quoted, shorten
 from ptfile.wording import option
 

@@ -17,9 +17,9 @@ from ptfile.sources import jobs
 from ptfile.sources.jobs import Progress
 from ptfile.sources.locations import AnySource, Location, StorageOptions
 from ptfile.sources.reader import Reader
+from ptfile.tensors.base import SWAP
 from ptfile.tensors.memory import read_in_part
 from ptfile.tensors.strided import StridedTensor
-from ptfile.tensors.views import SWAP
 from ptfile.trees.graph import Graph
 from ptfile.trees.loading import Loading
 from ptfile.trees.names import Names

@@ -12,14 +12,13 @@ from ptfile.operations.load.frameworks import as_torch
 from ptfile.sources.jobs import Progress
 from ptfile.sources.reader import Reader
 from ptfile.sources.records import Record
-from ptfile.tensors.base import Array, Box, Tensor, box_slices, c_strides
+from ptfile.tensors.base import SWAP, Array, Box, Tensor, box_slices, c_strides
 from ptfile.tensors.filling import Put, fill
 from ptfile.tensors.memory import read_in_part, wanted_range
 from ptfile.tensors.source_info import SourceInfo
 from ptfile.tensors.streaming import blaming
 from ptfile.tensors.strided import StridedTensor
 from ptfile.tensors.torch_tensors import Placed, TorchTensors
-from ptfile.tensors.views import SWAP
 from ptfile.tensors.windows import needs_swap
 from ptfile.text import quoted, shorten
 from ptfile.trees.graph import Graph

@@ -12,7 +12,7 @@ from ptfile.markup import badge, cell, name_cell, number_cell, section, tag_cell
 from ptfile.operations.match.derivations import Status
 from ptfile.operations.match.rules import MOST_NAMES, Rule, format_percent
 from ptfile.reports import Report
-from ptfile.text import counted
+from ptfile.text import counted, shape_text
 
 By: TypeAlias = Literal["values", "names"]
 # A status that needs a look; its colour, what to say of it, and the heading of its sources.
@@ -110,10 +110,10 @@ def _render_origins(title: str, heading: str, origins: list[Origin], *, is_open:
     def cells(origin: Origin) -> Iterator[str]:
         *of_sources, own = origin.shapes
         yield name_cell(origin.name)
-        yield tag_cell(markup.shape_text(own))
+        yield tag_cell(shape_text(own))
         if has_sources:
             yield _render_names(origin.sources)
-            yield tag_cell(*map(markup.shape_text, of_sources[:MOST_NAMES]))
+            yield tag_cell(*map(shape_text, of_sources[:MOST_NAMES]))
         if has_errors:
             yield _render_error(origin.error)
         if has_rivals:

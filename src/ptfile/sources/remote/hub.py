@@ -92,14 +92,14 @@ class HubStore(Store):
         )
 
 
-class _Finished(threading.local):
+class _PendingUploads(threading.local):
     """The uploads that this thread has written, and neither committed nor discarded."""
 
     def __init__(self) -> None:
         self.uploads: list[HubUpload] = []
 
 
-_finished = _Finished()
+_finished = _PendingUploads()
 
 
 class HubUpload(Output):

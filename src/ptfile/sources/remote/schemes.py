@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ptfile.errors import UsageError, require
-from ptfile.sources.locations import StorageOptions, display_name
-from ptfile.sources.remote.chains import guarded
+from ptfile.sources.locations import StorageOptions, display_name, is_web
+from ptfile.sources.remote.credentials import same_origin
 from ptfile.sources.remote.failures import cleaned
 from ptfile.sources.remote.hub import HubStore
 from ptfile.sources.remote.routing import options_for
 from ptfile.sources.remote.stores import GoogleStore, S3Store, Store
-from ptfile.sources.remote.web import WebStore
+from ptfile.sources.remote.web import WebStore, escaped
 
 if TYPE_CHECKING:
+    from aiohttp import ClientRequest
     from fsspec import AbstractFileSystem
+    from yarl import URL
 
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "hf": "huggingface_hub"}
 
@@ -43,3 +46,35 @@ def _file_system(fsspec: ModuleType, url: str, options: Mapping[str, object]) ->
     except (ImportError, ValueError, TypeError) as error:
         problem = cleaned(str(error))
     raise UsageError(f"fsspec cannot open it: {problem}", file=display_name(url))
+
+
+@dataclass(frozen=True)  # fsspec tells its cached file systems apart by their options' repr
+class _Requests:
+    """Builds each request of a session, with nothing of the caller's for another origin."""
+
+    home: str
+    build: Callable[..., ClientRequest]
+
+    def __call__(self, method: str, url: URL, **parts: Any) -> ClientRequest:
+        if not same_origin(self.home, str(url)):
+            headers = parts["headers"]
+            kept = {name: headers[name] for name in ("Range", "Accept-Encoding") if name in headers}
+            parts |= {"headers": kept, "auth": None, "cookies": None, "server_hostname": None}
+        return self.build(method, url, **parts)
+
+
+def guarded(url: str, options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A chain's options, so set that a link to a web server follows redirects as `WebStore` does.
+
+    Inside a chain, fsspec makes the requests and aiohttp follows the redirects.
+    """
+    link = next(filter(is_web, url.split("::")), None)
+    if link is None:
+        return options
+    aiohttp = require("aiohttp", "an http(s) URL", "'fsspec[http]'")
+    scheme = link.partition("://")[0].lower()
+    own = options.get(scheme, {})
+    client = {"requote_redirect_url": False, **own.get("client_kwargs", {})}
+    home = "/".join(link.split("/")[:3])
+    client["request_class"] = _Requests(home, client.get("request_class", aiohttp.ClientRequest))
+    return {**options, scheme: {"encoded": escaped(link) == link, **own, "client_kwargs": client}}

@@ -35,7 +35,7 @@ _VALIDATORS = ("ETag", "Last-Modified", "x-goog-generation", "x-amz-version-id",
 T = TypeVar("T")
 
 
-class _File:
+class _KnownUrl:
     """What earlier replies have told of one URL."""
 
     def __init__(self, target: str | None = None) -> None:
@@ -80,7 +80,7 @@ class WebStore(Store):
         self._follows = options.get("allow_redirects", True)
         self._request = {"timeout": timeout, **self.fs.kwargs}
         self._request |= {"allow_redirects": False, "raise_for_status": False}
-        self._files: dict[str, _File] = {}
+        self._files: dict[str, _KnownUrl] = {}
         self._abroad = self.fs
         if options.get("get_client"):
             bare = partial(_bare_session, self.fs.set_session)
@@ -99,7 +99,7 @@ class WebStore(Store):
         except ValueError:  # its message would quote the start of a password
             problem = "its host or port is not valid; in a password, write # as %23 and ? as %3F"
             raise UsageError(problem) from None
-        file = self._files.setdefault(url, _File())
+        file = self._files.setdefault(url, _KnownUrl())
         response = self._respond(file, url, f"bytes={start}-{stop - 1}")
         try:
             if response.status not in _ANSWERS:
@@ -113,9 +113,9 @@ class WebStore(Store):
         return self._files[escaped(url)].target
 
     def try_first(self, url: str, target: str) -> None:
-        self._files.setdefault(escaped(url), _File(target))
+        self._files.setdefault(escaped(url), _KnownUrl(target))
 
-    def _respond(self, file: _File, url: str, span: str) -> ClientResponse:
+    def _respond(self, file: _KnownUrl, url: str, span: str) -> ClientResponse:
         """Redirects are followed once, and again when their target fails: the hub counts them."""
         target = file.target
         if target is not None and target != url:
@@ -183,7 +183,7 @@ class WebStore(Store):
         return for_reply(response.status, headers, reason)
 
     def _reply(
-        self, file: _File, url: str, response: ClientResponse, start: int, stop: int
+        self, file: _KnownUrl, url: str, response: ClientResponse, start: int, stop: int
     ) -> Reply:
         version = file.version(response.headers)
         content_range = response.headers.get("Content-Range", "")

@@ -24,9 +24,8 @@ from ptfile.formats.foreign.gguf.header import (
 )
 from ptfile.sources.base import Source
 from ptfile.sources.records import Record
-from ptfile.tensors.base import Tensor, Unreadable, checked_shape
+from ptfile.tensors.base import SWAP, Tensor, Unreadable, checked_shape
 from ptfile.tensors.strided import contiguous
-from ptfile.tensors.views import SWAP
 
 PLAIN_TYPES = {
     0: DTYPES["float32"],

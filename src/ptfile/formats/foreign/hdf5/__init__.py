@@ -63,14 +63,14 @@ def read(source: Source, opening: ReaderContext) -> Contents:
     with file.translating():
         check_header(file, file.root_address)
         with h5py.File(file, "r") as opened:
-            contents = _Walk(h5py, file, opening).contents(opened.id)
+            contents = _ObjectWalk(h5py, file, opening).contents(opened.id)
     if opening.seeks_code:
         code = code_in_attributes(contents.metadata, source.name, opening)
         contents = contents._replace(code=code)
     return contents
 
 
-class _Walk:
+class _ObjectWalk:
     """Each object is visited once, so the tree shares what the file's links share."""
 
     def __init__(self, h5py: Any, file: GuardedFile, opening: ReaderContext) -> None:

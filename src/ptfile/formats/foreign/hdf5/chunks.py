@@ -19,9 +19,8 @@ from ptfile.sources.compression import PIECE
 from ptfile.sources.files import SpooledSource
 from ptfile.sources.reader import Reader
 from ptfile.sources.records import Record
-from ptfile.tensors.base import Array, Box, Shape, Tensor, box_shape, box_slices, c_strides
+from ptfile.tensors.base import SWAP, Array, Box, Shape, Tensor, box_shape, box_slices, c_strides
 from ptfile.tensors.strided import contiguous
-from ptfile.tensors.views import SWAP
 from ptfile.tensors.windows import needs_swap
 
 MOST_HELD = 32 << 20  # bytes of decoded chunks; further ones wait in a temporary file
@@ -136,7 +135,7 @@ class GridTensor(Tensor):
         return GridTensor, id(self._index)
 
 
-class _Shared:
+class _PartlyReadChunk:
     __slots__ = ("data", "lock", "unread")
 
     def __init__(self, size: int) -> None:
@@ -149,14 +148,14 @@ class _Band:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._chunks: dict[int, _Shared] = {}
+        self._chunks: dict[int, _PartlyReadChunk] = {}
         self._held = 0
         self._file: SpooledSource | None = None
 
     def get(self, row: int, decode: Callable[[], Source], size: int, wanted: int) -> Source:
         """`wanted` of its `size` elements are about to be read."""
         with self._lock:
-            shared = self._chunks.get(row) or self._chunks.setdefault(row, _Shared(size))
+            shared = self._chunks.get(row) or self._chunks.setdefault(row, _PartlyReadChunk(size))
         with shared.lock:
             data = shared.data = shared.data or self._keep(decode())
         with self._lock:

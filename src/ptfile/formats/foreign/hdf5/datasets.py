@@ -20,10 +20,9 @@ from ptfile.limits import exceeded
 from ptfile.pickling.opaque import Opaque
 from ptfile.sources.base import MemorySource
 from ptfile.sources.records import Record
-from ptfile.tensors.base import Array, Shape, Tensor, Unreadable, checked_shape
+from ptfile.tensors.base import SWAP, Array, Shape, Tensor, Unreadable, checked_shape
 from ptfile.tensors.streaming import BLOCK
 from ptfile.tensors.strided import contiguous
-from ptfile.tensors.views import SWAP
 
 COMPACT, CONTIGUOUS, CHUNKED, VIRTUAL = range(4)
 CHUNK_COST = 200

@@ -9,8 +9,8 @@ from typing import Any
 
 from ptfile.errors import CorruptError, TruncatedError
 from ptfile.formats.contract import Contents, ReaderContext
-from ptfile.formats.foreign.onnx.graphs import Walk
-from ptfile.formats.foreign.onnx.values import Values
+from ptfile.formats.foreign.onnx.graphs import GraphWalk
+from ptfile.formats.foreign.onnx.values import TensorDecoder
 from ptfile.formats.foreign.onnx.wire import TO_THE_END, VARINT, Wire, signed, tag
 from ptfile.sources.base import Source
 from ptfile.text import listing
@@ -57,12 +57,12 @@ def _is_name(data: bytes) -> bool:
 
 def read(source: Source, opening: ReaderContext) -> Contents:
     wire = Wire(source, opening.work)
-    walk, model = Walk(wire, opening), _Model(wire)
+    walk, model = GraphWalk(wire, opening), _Model(wire)
     try:
         model.read(walk, opening)
     except CorruptError as error:
         opening.damaged(error._at(file=source.name))
-    values = Values(source, opening, walk.found)
+    values = TensorDecoder(source, opening, walk.found)
     tree, repeated = _by_name(values.named())
     metadata, _ = _by_name([*model.properties, *model.facts.items()])
     caution = f"{source.name}: names repeat ({listing(repeated)}); the later have #2, #3, ... added"
@@ -86,7 +86,7 @@ class _Model:
         self.facts: dict[str, Any] = {}
         self.properties: list[tuple[str, str]] = []
 
-    def read(self, walk: Walk, opening: ReaderContext) -> None:
+    def read(self, walk: GraphWalk, opening: ReaderContext) -> None:
         wire, source, has_graph = self._wire, self._wire.source, False
         for key, start, stop in wire.fields(0, TO_THE_END):
             if stop > source.size:
@@ -108,7 +108,7 @@ class _Model:
                 salvage_advice=f"take its tensors with {convert_with('salvage')}",
             )
 
-    def _field(self, key: int, start: int, stop: int, walk: Walk) -> None:
+    def _field(self, key: int, start: int, stop: int, walk: GraphWalk) -> None:
         if key == GRAPH:
             walk.graph(start, stop)
         elif key == FUNCTION:

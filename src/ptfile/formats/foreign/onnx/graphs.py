@@ -35,7 +35,7 @@ Subgraph = tuple[int, int, str]  # its start, its stop, and the prefix of its na
 _Held = tuple[str, Dense | Sparse | slice]  # an attribute's name, and its tensor or graph's bytes
 
 
-class Walk:
+class GraphWalk:
     """`found` has each tensor's name and message, in the file's order."""
 
     def __init__(self, wire: Wire, opening: ReaderContext) -> None:
@@ -111,7 +111,7 @@ class Walk:
         return True
 
     def _remember(self, operation: bytes) -> None:
-        trial = Walk(Wire(MemorySource(operation), self._wire.work), self._opening)
+        trial = GraphWalk(Wire(MemorySource(operation), self._wire.work), self._opening)
         with suppress(CorruptError):  # `_node` will say so, with the right offsets
             if trial._node(0, len(operation), ""):
                 return

@@ -66,7 +66,7 @@ KINDS = {
 }
 
 
-class Values:
+class TensorDecoder:
     """A tensor that cannot be read keeps its name, so that the others can be salvaged."""
 
     def __init__(

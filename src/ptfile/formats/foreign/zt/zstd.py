@@ -42,7 +42,7 @@ class StreamRecord(ZstdRecord):
     __slots__ = ()
 
     def _locate(self) -> tuple[Source, int]:
-        return _Stream(self.stored, self.nbytes), 0
+        return _ZstdStream(self.stored, self.nbytes), 0
 
 
 class SeekableRecord(ZstdRecord):
@@ -86,7 +86,7 @@ def _checked_pieces(stored: Record, size: int) -> Iterator[bytes]:
         raise
 
 
-class _Stream(Inflated):
+class _ZstdStream(Inflated):
     def __init__(self, stored: Record, size: int) -> None:
         super().__init__(stored.as_source(stored.source.name), size, "zstd")
         self._stored = stored
@@ -95,7 +95,7 @@ class _Stream(Inflated):
         return _checked_pieces(self._stored, self.size)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _Stream, (self._stored, self.size)
+        return _ZstdStream, (self._stored, self.size)
 
 
 class _Frames(Source):
