@@ -7,7 +7,7 @@ import ptfile
 from ptfile.errors import check_choice
 from ptfile.sources import jobs
 from ptfile.sources.records import memory_record
-from ptfile.sources.remote.failures import for_status
+from ptfile.sources.remote.failures import for_reply
 from ptfile.wording import as_command, option
 from tests.support import STATE, flipped, put, run, written
 
@@ -28,8 +28,8 @@ def test_a_wrong_choice_names_the_keyword_or_the_flag():
 
 
 def test_denied_access_names_the_keyword_or_the_flag():
-    assert "in storage_options," in str(for_status(403))
-    assert "in --storage-option," in str(as_command(for_status, 403))
+    assert "in storage_options," in str(for_reply(403, {}))
+    assert "in --storage-option," in str(as_command(for_reply, 403, {}))
 
 
 def test_helper_threads_word_messages_as_their_caller_does():

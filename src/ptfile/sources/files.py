@@ -62,8 +62,8 @@ class FileSource(Source):
     fingerprint: tuple[int, int, int]
     _file: io.FileIO | None = None
 
-    def __init__(self, path: str, pool: DescriptorPool | None = None, name: str = "") -> None:
-        self.name, self._path = name or path, os.path.abspath(path)
+    def __init__(self, path: str, pool: DescriptorPool | None = None) -> None:
+        self.name, self._path = path, os.path.abspath(path)
         self._adopt(open_replaceable(path), pool)
 
     def _adopt(self, file: io.FileIO, pool: DescriptorPool | None) -> None:

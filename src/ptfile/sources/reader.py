@@ -338,9 +338,9 @@ def _runs(records: list[Record], remote: bool) -> Iterator[list[Record]]:
 class PassCache:
     """What a pass holds on to while it is on one tensor, since many boxes need it.
 
-    It keeps the last `MOST_EACH` values that were made for each owner.
-    It cannot know what a slower thread still needs. So a tensor with more values than that says
-    `_wants_boxes_in_order`, or else they may be made twice.
+    It keeps the last `MOST_EACH` values that were made for each owner, and cannot know what a
+    slower thread still needs. So a tensor with more values than that says `_wants_boxes_in_order`,
+    or else they may be made twice.
     """
 
     def __init__(self) -> None:

@@ -145,8 +145,8 @@ class ArrayTensor(Tensor):
 
     __slots__ = ("array", "source")
 
-    def __init__(self, array: Array, dtype: DType, requires_grad: bool = False) -> None:
-        super().__init__(dtype, array.shape, "cpu", requires_grad)
+    def __init__(self, array: Array, dtype: DType) -> None:
+        super().__init__(dtype, array.shape, "cpu")
         self.array = array
         self.source: Any = None  # the torch tensor whose values these are, on any device
 

@@ -47,10 +47,6 @@ def read_only(url: str) -> UsageError:
     return UsageError(problem, file=display_name(url))
 
 
-def for_status(status: int, retry_after: str = "") -> Exception:
-    return for_reply(status, {"retry-after": retry_after})
-
-
 def for_reply(status: int, headers: Mapping[str, str], reason: str = "") -> Exception:
     """`reason` is in the store's own words. The headers' names are in lower case."""
     said = [headers.get("x-error-code", ""), reason or headers.get("x-error-message", "")]
@@ -90,7 +86,7 @@ def classify(error: Exception) -> Exception:
     if refusal := _refusal(error) or _refusal(error.__cause__):
         return refusal
     if isinstance(error, FileNotFoundError):
-        return for_status(404)
+        return for_reply(404, {})
     kinds = " ".join(kind.__name__ for kind in type(error).__mro__)
     if isinstance(error, PermissionError) or "Credentials" in kinds:
         return for_reply(403, {}, str(error))
