@@ -205,7 +205,7 @@ def test_the_shortcut_for_nodes_finds_what_the_general_path_does(monkeypatch):
     data, chance = nested_model(), random.Random(0)
     files = [data, *(flipped(data, at, chance.randrange(8)) for at in range(12, 400, 2))]
     quick = list(map(outcome, files))
-    monkeypatch.setattr(graphs.Walk, "_settled_at_a_glance", lambda *_: False)
+    monkeypatch.setattr(graphs.GraphWalk, "_settled_at_a_glance", lambda *_: False)
     # The general path also sees damage in nodes that hold nothing.
     pairs = [(a, b) for a, b in zip(quick, map(outcome, files), strict=True) if b]
     assert len(pairs) > 50 and all(a == b for a, b in pairs)
