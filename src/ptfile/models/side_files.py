@@ -18,8 +18,8 @@ from ptfile.checkpoint import Checkpoint
 from ptfile.errors import CorruptError, warn
 from ptfile.formats import members, sniffing
 from ptfile.formats.contract import parent_of
+from ptfile.formats.open_files import is_lfs_pointer
 from ptfile.formats.opener import Opener
-from ptfile.formats.sibling_files import is_lfs_pointer
 from ptfile.losses import Loss
 from ptfile.models.folders import (
     CONFIG,
