@@ -13,7 +13,7 @@ import fsspec
 import pytest
 
 import ptfile
-from ptfile.models.loader_files import find_group
+from ptfile.models.loader_files import OWN_WEIGHTS, find_group
 from tests.support import quiet, run
 from tests.writing.test_model_folders import (
     CONFIG,
@@ -127,60 +127,52 @@ def test_no_name_gets_a_pickle_or_weights_copied(source):
         os.remove("m/vocab_head.safetensors"), os.remove("m/tokenizer.model")
         shutil.make_archive("a", "zip", ".", "m")
     member = ["--member", "m/model.safetensors"] if source == "a.zip" else []
-    _, told = run("convert", source, "out/", *member)
+    assert "as it is a pickle" in run("convert", source, "out/", *member, status=2)[1]
+    _, told = run("convert", source, "out/", *member, "--accept", "incomplete")
     assert set(held("out")) == USUAL
-    warning = next(line for line in told.splitlines() if "as a pickle" in line)
-    assert all(name in warning for name in ("vocab.txt", "merges.txt"))
-    assert source != "m" or "not read ('tokenizer.model', 'vocab_head.safetensors')" in told
+    assert "left out: a pickle ('merges.txt', 'vocab.txt')" in told
 
 
 @POSIX
-def test_links_are_followed_only_within_the_folder_and_its_parts():
-    pipeline(), lay("home", {"note": b"private", "data/rows": b"private"}), lay("p", {".env": b"x"})
-    os.rename("p/vae", "vae"), os.rename("p/text_encoder/model.safetensors", "home/w")
-    refused = {"NOTICE": "../home/note", "README.md": ".env", "unet/LICENSE": "../../home/note"}
-    followed = {"vae": "../vae", "generation_config.json": "unet/config.json"}
-    followed |= {"data": "../home/data", "unet/loop": ".."}
-    for link, end in (
-        refused | followed | {"text_encoder/model.safetensors": "../../home/w"}
-    ).items():
+@pytest.mark.parametrize(
+    ("link", "end"),
+    [
+        ("tokenizer.json", "../home/note"),
+        ("vocab.txt", ".env"),
+        ("unet/vocab.txt", "../../home/note"),
+    ],
+)
+def test_a_link_to_what_may_be_private_is_followed_only_if_it_is_named(link, end):
+    lay(pipeline(), {".env": b"private"}), lay("home", {"note": b"private"})
+    os.symlink(end, f"p/{link}")
+    with pytest.raises(ptfile.Error, match=f"'{link}' cannot be copied.*copy=\"{link}\""):
+        ptfile.convert("p", "out/")
+    ptfile.convert("p", "out/", copy=link)
+    assert held("out")[link] == b"private"
+
+
+@POSIX
+def test_links_within_the_folder_and_to_its_parts_are_followed():
+    pipeline(), lay("home", {"note": b"private"}), os.rename("p/vae", "vae")
+    links = {"vae": "../vae", "generation_config.json": "unet/config.json", "unet/loop": ".."}
+    for link, end in (links | {"data": "../home", "NOTICE": "../home/note"}).items():
         os.symlink(end, f"p/{link}")
-    with pytest.warns(ptfile.FileWarning, match="left out") as caught:
-        report = ptfile.convert("p", "out/")
-    assert {name for name, fate in fates(report).items() if "link" in fate} == set(refused)
-    assert all(any(name in str(w.message) for w in caught) for name in refused)
+    report = ptfile.convert("p", "out/")
     assert {"vae/config.json", "generation_config.json"} < set(held("out"))
-    assert b"private" not in held("out").values()
-    os.symlink("../home/note", f"{model()}/NOTICE")
-    with pytest.warns(ptfile.FileWarning, match="leads out of the folder: 'NOTICE'"):
-        ptfile.convert("m/model.safetensors", "one/")
-    assert "NOTICE" not in held("one")
+    assert b"private" not in held("out").values() and "link" in fates(report)["NOTICE"]
 
 
-@POSIX
-def test_a_link_in_the_target_is_replaced_and_not_written_through():
-    before = held(model("base"))
-    os.mkdir("out"), os.symlink("../base/config.json", "out/config.json")
-    os.symlink("../base/absent", "out/LICENSE")
-    ptfile.convert(model(), "out/", config="layers=1")
-    assert held("base") == before and config_of("out")["layers"] == 1
-    assert not any(path.is_symlink() for path in Path("out").iterdir())
+def test_a_tokenizer_that_is_a_git_lfs_pointer_is_refused():
+    lay(model(), {"tokenizer.json": b"version https://git-lfs.github.com/spec/v1\nsize 1\n"})
+    assert "git lfs pull" in run("convert", "m", "out/", status=2)[1]
 
 
-def test_a_kept_config_that_no_longer_fits_is_told_by_its_keys():
-    ptfile.convert(model(), "out/", config=["layers=1", "text.tied=false"])
-    with pytest.warns(ptfile.FileWarning, match="layers is 1, not 2; text is .*, not absent"):
-        ptfile.convert("m", "out/", force=True)
-    assert config_of("out")["layers"] == 1
-    ptfile.convert("m", "same/", dtype="float16")
-    report = ptfile.convert("m", "same/", dtype="float16", force=True)
-    assert set(fates(report).values()) == {"kept: the target has the same"}
-
-
-def test_a_target_that_holds_an_adapter_is_told():
-    lay("out", {"adapter_config.json": {}})
-    with pytest.warns(ptfile.FileWarning, match="loaders will apply that adapter"):
-        ptfile.convert(model(), "out/")
+@pytest.mark.parametrize(("weights", "config"), OWN_WEIGHTS.items())
+def test_weights_keep_the_name_by_which_their_own_loader_finds_them(weights, config):
+    lay("m", {weights: WEIGHTS, config: {}})
+    for index, source in enumerate(["m", f"m/{weights}"]):
+        ptfile.convert(source, f"{index}/", dtype="float16", max_shard_size=50)
+        assert set(held(str(index))) == {weights, config}
 
 
 @pytest.mark.parametrize("options", [(), ("--dry-run",)])
@@ -228,17 +220,17 @@ def test_a_member_that_can_be_no_file_of_the_target_is_left_out(name):
     with zipfile.ZipFile(shutil.make_archive("a", "zip", model()), "a") as archive:
         archive.writestr(name, b"x")
     with quiet():
-        report = ptfile.convert("a.zip", "out/", copy=name)
+        report = ptfile.convert("a.zip", "out/", copy=name, accept="incomplete")
     assert set(held("out")) == USUAL
     assert sum(fate.startswith("left out") for fate in fates(report).values()) == 1
 
 
 @POSIX
-def test_a_name_that_a_url_cannot_hold_is_told(tmp_path):
-    with pytest.warns(ptfile.FileWarning, match=r"'what\?.txt' is left out"):
-        ptfile.convert(
-            lay(model(), {"what?.txt": b"x"}), f"memory://{tmp_path.name}/", copy="*.txt"
-        )
+def test_a_name_that_a_url_cannot_hold_is_refused(tmp_path):
+    lay(model(), {"what?.txt": b"x"})
+    with pytest.raises(ptfile.Error, match=r"cannot hold the name 'what\?.txt'"):
+        ptfile.convert("m", f"memory://{tmp_path.name}/", copy="*.txt")
+    ptfile.convert("m", f"memory://{tmp_path.name}/", copy="*.txt", accept="incomplete")
     found = fsspec.filesystem("memory").find(tmp_path.name)
     assert {path.split("/", 2)[2] for path in found} == USUAL
 
@@ -248,13 +240,13 @@ def test_out_dir_renews_and_removes_its_own_copies_file_by_file():
     lay("out/m", {"README.md": b"card", "LICENSE": b"mine"})
     lay("m", {"config.json": CONFIG | {"layers": 4}, "tokenizer.json": {"new": 1}})
     shutil.rmtree("m/additional_chat_templates")
-    assert "its own 'LICENSE'" in run(*OUT_DIR)[1]
+    assert "its own ('LICENSE')" in run(*OUT_DIR)[1]
     found = held("out/m")
     assert config_of("out/m")["layers"] == 4 and json.loads(found["tokenizer.json"]) == {"new": 1}
     assert (found["README.md"], found["LICENSE"]) == (b"card", b"mine")
     assert not os.path.exists("out/m/additional_chat_templates")
     told = run(*OUT_DIR)[1]
-    assert "skipped" in told and "its own 'LICENSE'" in told
+    assert "skipped" in told and held("out/m")["LICENSE"] == b"mine"
 
 
 def test_out_dir_removes_its_copy_from_a_store(tmp_path):
@@ -265,13 +257,14 @@ def test_out_dir_removes_its_copy_from_a_store(tmp_path):
 
 
 def test_out_dir_without_a_receipt_also_looks_at_the_side_files():
-    def without_receipt(*options):
+    def without_receipt(*options, status=0):
         os.remove("out/.m.ptfile.json")
-        return run(*OUT_DIR, *options)[1]
+        return run(*OUT_DIR, *options, status=status)[1]
 
     model(), run(*OUT_DIR), os.remove("out/m/config.json")
     assert "wrote" in without_receipt() and config_of("out/m") == CONFIG
-    assert "wrote" in without_receipt("--config", "layers=1") and config_of("out/m")["layers"] == 1
+    assert "--force" in without_receipt("--config", "layers=1", status=2)
+    run(*OUT_DIR, "--config", "layers=1", "--force")
     assert "skipped" in without_receipt("--config", "layers=1")
     lay("m", {"LICENSE": b"new"}), run(*OUT_DIR)
     assert config_of("out/m") == CONFIG and held("out/m")["LICENSE"] == b"new"

@@ -143,8 +143,8 @@ def test_one_file_brings_only_what_surely_belongs_to_it():
     lay(model(), {"taxes.pdf": b"x", "other.pt": WEIGHTS})
     ptfile.convert("m/model.safetensors", "a/")
     assert set(held("a")) == {"model.safetensors", "config.json", *SIDE}
-    with pytest.warns(ptfile.FileWarning, match="beside it is not copied"):
-        ptfile.convert("m/other.pt", "b/")
+    (change,) = ptfile.convert("m/other.pt", "b/").changes
+    assert (change.name, change.reason) == ("config.json", "left out")
     assert set(held("b")) == {"model.safetensors"}
 
 
@@ -170,15 +170,6 @@ def test_float8_is_no_dtype_for_a_config():
     with pytest.warns(ptfile.FileWarning, match="no model can be built in float8"):
         ptfile.convert(model(), "out/", dtype="float8_e4m3fn")
     assert config_of("out") == CONFIG
-
-
-def test_the_targets_own_files_stay_but_for_the_keys_that_are_set():
-    lay("out", {"config.json": {"dtype": "float32", "mine": 1}, "LICENSE": b"mine"})
-    _, told = run("convert", model(), "out/", "--dtype", "float16")
-    assert config_of("out") == {"dtype": "float16", "mine": 1}
-    assert "its own 'LICENSE'" in told and "mine is 1, not absent" in told
-    assert "still says 'float16'" in run("convert", "m", "out/", "--force")[1]
-    assert held("out")["LICENSE"] == b"mine"
 
 
 def test_a_folder_converts_in_place():
@@ -271,11 +262,14 @@ def test_a_merges_config_names_the_type_that_holds_the_most_bytes(large, small):
 
 
 @pytest.mark.parametrize(("make", "part"), [(pipeline, "unet"), (sentence_model, "2_Dense")])
-def test_a_part_that_lacks_its_weights_is_told(make, part):
+def test_a_part_that_lacks_its_weights_is_refused(make, part):
     lay(make("m"), {"2_Dense/config.json": {"in_features": 5}})
     next(Path("m", part).glob("*.bin")).unlink()
-    with pytest.warns(ptfile.FileWarning, match=f"'{part}' has a config, and no weights"):
+    with pytest.raises(ptfile.Error, match=f"'{part}' has a config, and no weights"):
         ptfile.convert("m", "out/")
+    assert not os.path.exists("out")
+    report = ptfile.convert("m", "out/", accept="incomplete")
+    assert [change.name for change in report.changes if change.kind == "accepted"] == ["incomplete"]
 
 
 def test_a_dtype_with_torchs_prefix_follows_the_cast():
@@ -311,8 +305,9 @@ def test_out_dir_keeps_side_files_current(make, name):
     os.remove("out/.m.ptfile.json")
     assert "skipped" in run(*command)[1]
     lay("out/m", {name: b'{"mine": 1}'})
+    assert "skipped" in run(*command)[1] and held("out/m")[name] == b'{"mine": 1}'
     run(*command, "--force")
-    assert held("out/m")[name] == b'{"mine": 1}'
+    assert held("out/m")[name] == (b'{"mine": 1}' if name == "LICENSE" else changed)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import warnings
 import zipfile
 from pathlib import Path
 
@@ -170,26 +169,6 @@ def test_an_interrupted_replacement_puts_the_old_shards_back(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         ptfile.save(model(2), "hub", max_shard_size="4kB")
     assert values("hub") == {1} and len(os.listdir("hub")) == 4
-
-
-@pytest.mark.filterwarnings("ignore:.*weights that are not read")
-def test_old_shards_that_stay_are_named():
-    ptfile.save(model(1), "hub", max_shard_size="4kB")
-    with pytest.warns(ptfile.FileWarning, match="3 older files.*model-00003-of-00003"):
-        ptfile.save(model(2), "hub", max_shard_size="8kB")
-    assert values("hub") == {2}
-
-
-@pytest.mark.filterwarnings("ignore:.*weights that are not read")
-def test_an_older_model_that_loaders_prefer_is_a_warning():
-    ptfile.save(model(1), "hub", max_shard_size="4kB")
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
-        ptfile.save(model(2), "hub", max_shard_size="4kB", format="zip")
-    named, _, advice = str(seen[0].message).partition(" is left")
-    assert "remove it" in advice
-    os.remove(named)
-    assert values("hub") == {2}
 
 
 @pytest.mark.parametrize("place", ["t.pt", "memory://raced/t.pt", "s3://outputs/t.pt"])

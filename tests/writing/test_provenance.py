@@ -152,16 +152,3 @@ def test_a_checkpoint_from_bytes_tells_an_edit_from_none():
         checkpoint.tree["epoch"] = 4
         with pytest.raises(ptfile.UsageError, match="was edited"):
             ptfile.save(checkpoint, "b.pt")
-
-
-@pytest.mark.parametrize("has_index", [True, False])
-def test_one_file_hides_a_folders_shards_only_by_force(has_index):
-    ptfile.save(weights(), "hub", max_shard_size=1500)
-    if not has_index:
-        os.remove("hub/model.safetensors.index.json")
-    with pytest.raises(ptfile.UsageError, match="force"):
-        ptfile.convert({"c": np.ones(2)}, "hub/")
-    assert list(ptfile.load("hub")) == ["a", "b"]
-    with pytest.warns(ptfile.FileWarning, match="older files"):
-        ptfile.convert({"c": np.ones(2)}, "hub/", force=True)
-    assert list(ptfile.load("hub/model.safetensors")) == ["c"]

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from typing import Any
 
-from ptfile.errors import Error, UsageError
+from ptfile.errors import CorruptError, Error, UsageError
 from ptfile.formats.opener import Opener
 from ptfile.formats.table import MODEL_FILES
 from ptfile.limits import Limits
@@ -21,6 +21,7 @@ from ptfile.reports import Change
 from ptfile.sources.locations import child, display_name, is_url, local_path
 from ptfile.sources.locks import lock_folder
 from ptfile.sources.output import resolve_target
+from ptfile.tensors.base import Tensor
 from ptfile.text import listing
 from ptfile.wording import option
 from ptfile.writing import commit, old_weights
@@ -173,7 +174,17 @@ class ModelFolderWriter:
                 f"{option('config')} has no {name} to edit: the source is no model folder that has "
                 "one, and the target has none"
             )
-        config = configs.parsed(record, self._opener) if record else {}
+        try:
+            config = configs.parsed(record, self._opener) if record else {}
+        except CorruptError:
+            # The source's is copied as it is, if nothing that it could describe has changed.
+            if (
+                asked
+                or name not in self._records
+                or _describe(weights.before) != _describe(weights.after)
+            ):
+                raise
+            return
         if self._config_names[part] == ADAPTER_CONFIG:  # it says nothing that an edit could change
             edited = configs.edited(config, asked)
         else:
@@ -200,6 +211,10 @@ class ModelFolderWriter:
         if not options.dry_run:
             options = options._replace(force=options.force or options.replaces_weights)
             commit.write_files(files, options, copies.replacing, copies.removing)
+
+
+def _describe(tensors: Mapping[str, Tensor]) -> dict[str, object]:
+    return {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
 
 
 def check_config_beside(
