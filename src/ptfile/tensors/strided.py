@@ -12,6 +12,7 @@ from ptfile.limits import DEFAULT_LIMITS, Limits, exceeded
 from ptfile.sources.records import Record
 from ptfile.tensors.base import (
     PLAIN,
+    SWAP,
     Array,
     Box,
     MemoryPosition,
@@ -21,9 +22,10 @@ from ptfile.tensors.base import (
     box_shape,
     box_slices,
     c_strides,
+    check_view,
+    extent,
     whole,
 )
-from ptfile.tensors.views import SWAP, check_view, extent
 
 if TYPE_CHECKING:
     from ptfile.sources.reader import Reader
@@ -143,8 +145,8 @@ class ArrayTensor(Tensor):
 
     __slots__ = ("array", "source")
 
-    def __init__(self, array: Array, dtype: DType, requires_grad: bool = False) -> None:
-        super().__init__(dtype, array.shape, "cpu", requires_grad)
+    def __init__(self, array: Array, dtype: DType) -> None:
+        super().__init__(dtype, array.shape, "cpu")
         self.array = array
         self.source: Any = None  # the torch tensor whose values these are, on any device
 
