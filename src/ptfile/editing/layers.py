@@ -6,11 +6,12 @@ import json
 import re
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from ptfile import lazy
 from ptfile.editing.draft import Draft, Entry
 from ptfile.editing.options import Options
 from ptfile.editing.pipeline import Edit
@@ -18,8 +19,10 @@ from ptfile.errors import UsageError
 from ptfile.losses import Loss
 from ptfile.models.layer_counts import (
     LAYER_NUMBER,
+    LayerList,
     find_lists,
     find_shared_tensors,
+    find_sliced_tensors,
     list_sections,
     padded_width,
     trace_layers,
@@ -30,8 +33,8 @@ from ptfile.tensors.base import Tensor
 from ptfile.text import quoted, shorten, suggestion
 from ptfile.trees.children import label_of
 from ptfile.trees.editing import has_entries
-from ptfile.trees.patterns import check_pair, list_rules
 from ptfile.trees.outline import brief
+from ptfile.trees.patterns import check_pair, list_rules
 from ptfile.trees.state_dicts import module_versions
 from ptfile.trees.walking import Move, rewrite, walk
 from ptfile.wording import option
@@ -103,7 +106,7 @@ def _drop_layers(rules: list[_LayerRule], draft: Draft) -> None:
             vars(node)["_metadata"] = OrderedDict(pair for pair in moved if pair[0] is not None)
     if len(draft.entries) < len(old):
         _refuse_stale_optimizer(draft, drops)
-        _follow_configs(draft, old, drops)
+        _follow_layers(draft, old, drops)
     for drop in drops.values():
         for name in sorted(drop.shared & draft.entries.keys()):
             draft.report("spared", name, "stays in the first layer, since every layer uses it")
@@ -207,8 +210,8 @@ def _holds_values(draft: Draft) -> bool:
     return target is None or target.capabilities.nesting
 
 
-def _follow_configs(draft: Draft, old: Mapping[str, Entry], drops: Collection[str]) -> None:
-    """Mend the settings that the checkpoint holds, and tell what a config beside it would need."""
+def _follow_layers(draft: Draft, old: Mapping[str, Entry], drops: Collection[str]) -> None:
+    """Mend what else the checkpoint has for each layer, and tell what a config would need."""
     context, tensors = draft.context, {name: entry.tensor for name, entry in old.items()}
     lists = find_lists(old)
     for prefix in drops:
@@ -217,6 +220,8 @@ def _follow_configs(draft: Draft, old: Mapping[str, Entry], drops: Collection[st
     traced = trace_layers(
         lists.values(), {new: old_names[e] for new, e in draft.entries.items() if e in old_names}
     )
+    for path, kept in traced.items():
+        _drop_slices(draft, lists[path], kept)
     if _holds_values(draft):
         given = {change.name for change in draft.changes if change.kind == "set"}
         followed = follow_layers(_list_settings(draft), lists, traced, tensors, given)
@@ -229,6 +234,17 @@ def _follow_configs(draft: Draft, old: Mapping[str, Entry], drops: Collection[st
         for key, value in keys.items():
             detail = f"no config is written; the model's own needs {shorten(json.dumps(value))}"
             draft.report("config", key, detail, "needed")
+
+
+def _drop_slices(draft: Draft, stack: LayerList, kept: Sequence[int]) -> None:
+    """Cut the dropped layers' slices out of the tensors that have one for each layer."""
+    for name, axis in find_sliced_tensors(stack, draft.tensors()).items():
+        tensor = draft.entries[name].tensor
+        width, rest = divmod(tensor.shape[axis], len(stack.layers))
+        if kept and not rest:
+            slices = lazy.split(tensor, [width] * len(stack.layers), axis)
+            draft.replace(name, lazy.concat([slices[position] for position in kept], axis))
+            draft.report("replaced", name, "without the slices of the dropped layers")
 
 
 def _list_settings(draft: Draft) -> dict[str, dict[str, Any]]:

@@ -166,7 +166,7 @@ def _find_near_miss(config: Mapping[str, Any], key: str) -> str:
         return ""
     for name in get_close_matches(step, holder, 5, cutoff=0.7):
         if _is_misspelling(step, name):
-            return prefix + name + dot + below
+            return f"{prefix}{name}{dot}{below}"
     if step.lower() in holder:
         return prefix + step.lower() + dot + below
     if dot or _AT_EVERY_DEPTH.search(step):

@@ -24,6 +24,7 @@ from ptfile.models.layer_counts import (
     LayerList,
     find_counts,
     find_lists,
+    find_sliced_tensors,
     list_sections,
     match_counts,
 )
@@ -138,9 +139,10 @@ def _check_layers(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> I
         elif stack.path not in checked:
             checked.add(stack.path)
             yield from _check_list(count, stack, section)
+            yield from _check_slices(count, stack, section, tensors)
         kinds = section.get("layer_types")
-        is_listed = count.key == "num_hidden_layers" and isinstance(kinds, list)
-        if stack and is_listed and not count.fits(len(kinds)):
+        is_main = stack is not None and count.key == "num_hidden_layers"
+        if is_main and isinstance(kinds, list) and not count.fits(len(kinds)):
             key = f"{count.section}layer_types"
             problem = (
                 f"{quoted(key)} has {len(kinds):,} entries for {counted(count.value, 'layer')}"
@@ -187,6 +189,18 @@ def _check_list(count: Count, stack: LayerList, section: Mapping[str, Any]) -> I
         lacking = [f"{stack.path}.{odd[0]}.{name}" for name in sorted(usual - layers[odd[0]])]
         problem = f"a layer lacks what the others have: {listing(lacking, 3)}"
         yield Misfit("incomplete", f"{count.path} layers", problem)
+
+
+def _check_slices(
+    count: Count, stack: LayerList, section: Mapping[str, Any], tensors: Mapping[str, Tensor]
+) -> Iterator[Misfit]:
+    width = section.get("hidden_size_per_layer_input")
+    for name, axis in find_sliced_tensors(stack, tensors).items():
+        if type(width) is int and tensors[name].shape[axis] != width * count.value:
+            problem = f"{quoted(name)} does not have one slice for each of {count.value:,} layers"
+            yield Misfit(
+                "mismatch", "slices", problem, f"remove layers with {option('drop_layers')}"
+            )
 
 
 def _check_embeddings(

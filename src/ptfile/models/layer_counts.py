@@ -9,11 +9,15 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ptfile.tensors.base import Tensor
+
 LAYER_NUMBER = re.compile(r"(?<![^.])[0-9]{1,18}(?![^.])")
 DEEPEST_CONFIG = 8
 MOST_COUNTS = 64  # in one config; each is compared with every list
 # T5 and WavLM store this in their first layer, and every layer uses it.
 SHARED_BY_LAYERS = (".relative_attention_bias.weight", ".rel_attn_embed.weight")
+# Gemma 3n and 4 keep a slice for each layer in these tensors beside the list, along this axis.
+SLICED_BY_LAYER = {"embed_tokens_per_layer.weight": 1, "per_layer_model_projection.weight": 0}
 _COUNT = re.compile(
     r"(n|num)_?(hidden_|transformer_|single_|(en|de)c(oder)?_)?(layer|block)s?"
     r"|((en|de)c(oder)?|vision|text|audio)_(layers|depth|num_(hidden_)?layers)|depth|layers"
@@ -88,6 +92,14 @@ def find_shared_tensors(stack: LayerList) -> set[str]:
     """Find the tensors that lie in a list's first layer and belong to all of its layers."""
     found = [n for names in stack.layers.values() for n in names if n.endswith(SHARED_BY_LAYERS)]
     return set(found) if len(stack.layers) > 1 and {*found} <= {*stack.layers.get(0, ())} else set()
+
+
+def find_sliced_tensors(stack: LayerList, tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    """Find the tensors beside a list that have a slice for each of its layers, with their axes."""
+    parent = stack.path[: stack.path.rfind(".") + 1]
+    axes = {parent + name: axis for name, axis in SLICED_BY_LAYER.items()}
+    found = ((name, tensors.get(name)) for name in axes)
+    return {n: axes[n] for n, t in found if t is not None and t.ndim == 2 and t.dtype.kind == "f"}
 
 
 def trace_layers(
@@ -168,7 +180,12 @@ def match_counts(
             needed = needed.intersection(_TOWERS.values()) or needed
             found = [(s, has) for s, has in words if needed <= has and not other_towers & has]
         # A vision tower has an "encoder" too, so the lists with the plainest names win.
-        for others in (other_towers, {"vision", "audio"} - own, other_half - {"encoder"}, other_half):
+        for others in (
+            other_towers,
+            {"vision", "audio"} - own,
+            other_half - {"encoder"},
+            other_half,
+        ):
             found = [(stack, has) for stack, has in found if not others & has] or found
         matches[count] = [stack for stack, _ in found]
     return matches

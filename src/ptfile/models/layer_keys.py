@@ -7,8 +7,9 @@ each layer that stays keeps its trait. The tests hold these tables to transforme
 from __future__ import annotations
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from ptfile.models.layer_counts import (
     DEEPEST_CONFIG,
@@ -97,8 +98,8 @@ _BY_NUMBER = (
     "cross_layer_interval",
 )
 _MODELS_BY_NUMBER = ("diffllama", "imagegpt", "beam", "switch_transformers")
-# With one of these, the arithmetic or a tensor's shape depends on how many layers there are.
-_BY_COUNT = ("hidden_size_per_layer_input", "scale_depth", "aligner_num_add_layers")
+# With one of these, the arithmetic depends on how many layers there are.
+_BY_COUNT = ("scale_depth", "aligner_num_add_layers")
 
 
 class FollowedLayers(NamedTuple):
@@ -123,8 +124,12 @@ def follow_layers(
     keys, problems, counted = dict[str, Any](), list[str](), set[str]()
     for path, section in sections.items():
         # T5's decoder is as deep as its encoder, unless the config says otherwise.
-        if "d_kv" in section and section.get("num_decoder_layers") is None:
-            keys[f"{path}num_decoder_layers"] = depth = section.get("num_layers")
+        if (
+            traced
+            and {"d_kv", "num_layers"} <= section.keys()
+            and not section.get("num_decoder_layers")
+        ):
+            keys[f"{path}num_decoder_layers"] = depth = section["num_layers"]
             sections = {**sections, path: {**section, "num_decoder_layers": depth}}
     matches = _pair_counts(sections, lists.values(), traced, given)
     claimed = {fitting[0].path for fitting in matches.values()}
@@ -218,7 +223,7 @@ def is_per_layer(key: str, value: object, length: int) -> bool:
     return is_long_enough and bool(_PER_LAYER.search(key)) and not _NOT_PER_LAYER.search(key)
 
 
-def _lists_numbers(key: str, value: object) -> bool:
+def _lists_numbers(key: str, value: object) -> TypeGuard[Sequence[int]]:
     """Tell whether a value names layers by their numbers."""
     if not isinstance(value, list | tuple) or key in ("no_rope_layers", "kv_source_layers"):
         return False
@@ -352,6 +357,9 @@ class _Follower:
             moved = {old: position for position, old in enumerate(staying)}
             is_there = all(type(source) is int and source in moved for source in new)
             return [moved[source] for source in new] if is_there else None
+        is_gemma4 = str(self.section.get("model_type")).startswith("gemma4")
+        if key == "layer_types" and is_gemma4 and new[-1:] == ["sliding_attention"]:
+            return None  # transformers would give the last layer full attention all the same
         if key == "indexer_types" and new[:1] == ["shared"]:  # it would share no layer's indexer
             return None
         return "".join(new) if isinstance(entries, str) else type(entries)(new)
@@ -388,17 +396,17 @@ class _Follower:
 
     def _keeps_key_sources(self, boundary: int) -> bool:
         """Tell whether the last layer of each kind stays, whose keys those after `boundary` use."""
-        kinds = self.section.get("layer_types")
+        kinds = self.section.get("layer_types", ())
         kinds = [*map(str, kinds)] if is_per_layer("layer_types", kinds, self._length) else []
         sources, staying = {kind: n for n, kind in enumerate(kinds[:boundary])}, set(self._kept)
         return all(sources.get(kinds[n]) in staying for n in staying if kinds and n >= boundary)
 
     def _move_taps(self, key: str, value: int | list[int]) -> int | list[int] | None:
         """Follow a key that reads between layers. A dropped layer passes its input on."""
-        new, shift = [], int(key in _OUTPUTS)
+        new, shift, staying = [], int(key in _OUTPUTS), sorted(self._kept)
         for number in value[: self._length + 1] if isinstance(value, list) else [value]:
             depth = number + shift if number >= 0 else self._length + 1 + number
-            left = sum(position < depth for position in self._kept)
+            left = bisect_left(staying, depth)
             if left < shift:
                 return None
             new.append(left - shift if number >= 0 else left - len(self._kept) - 1)
@@ -463,10 +471,10 @@ def _check_kinds(
         for position, kind in enumerate(kinds)
     ):
         return []
-    places = list(range(len(kept)))
-    if places and kinds.count(kinds[-1]) == 1:  # then being the last is what sets it apart
-        places[-1] = length - 1
-    for place, old in zip(places, kept, strict=True):
+    places = list(enumerate(kept))
+    if kept and kinds.count(kinds[-1]) == 1:  # then being the last is what sets it apart
+        places = [places[0], *places[1:-1], (length - 1, kept[-1])]
+    for place, old in places:
         if place >= length or kinds[place] != kinds[old]:
             return [
                 f"layer {old} of {quoted(stack.path)} would take the place of layer {place}, which "

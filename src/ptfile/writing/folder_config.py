@@ -74,7 +74,8 @@ def plan_config(
     configs.refuse_misspelt_keys(config, asked, accepted)
     sources = {name: weights.source_names.get(name, name) for name in weights.after}
     is_reshaped = _is_reshaped(weights, sources)
-    wanted, losses = _follow_dtype(weights, files) | _follow_file_name(weights, config), []
+    wanted = _follow_dtype(weights, files) | _follow_file_name(weights, config)
+    losses: list[Loss] = []
     if config and is_reshaped:
         keys, losses = _follow_layers(weights, files, sources, asked)
         wanted |= keys | _follow_vocabulary(weights, config, sources)
@@ -144,7 +145,7 @@ def _follow_layers(
     traced = trace_layers(lists.values(), sources)
     followed = follow_layers(sections, lists, traced, weights.before, asked)
     keys = followed.keys | renumber_modules(sections, lists, traced)
-    advice = f"drop other layers, or set the keys with {option('config')}"
+    advice = "drop other layers, such as the last ones"
     losses = [Loss("mismatch", problem, advice) for problem in followed.problems]
     if not is_model_config(config):
         return keys, losses
