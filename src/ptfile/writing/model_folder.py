@@ -186,6 +186,7 @@ class ModelFolderWriter:
                 raise
             return
         if self._config_names[part] == ADAPTER_CONFIG:  # it says nothing that an edit could change
+            configs.refuse_misspelt_keys(config, asked, self._options.accepted)
             edited = configs.edited(config, asked)
         else:
             is_from_source = files.is_from_source and (record is None or name in self._records)
