@@ -1,8 +1,6 @@
-"""`set`, `drop_layers`, and the warning for a config whose layer count no longer fits."""
+"""`set` and `drop_layers`."""
 
 import dataclasses
-import json
-import shlex
 from argparse import Namespace
 from collections import namedtuple
 from pathlib import Path
@@ -15,7 +13,6 @@ from torch import nn
 
 import ptfile
 from ptfile.cli.group import cli
-from ptfile.models.layer_counts import warn_of_layer_counts
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no safer to load")
 
@@ -223,111 +220,36 @@ def test_layers_that_are_not_there_are_an_error_that_says_what_is(rule, message)
         edited(stack().state_dict(), drop_layers=rule)
 
 
-def test_an_optimizer_and_a_config_in_the_checkpoint_are_warned_of_until_mended():
+@pytest.mark.parametrize("objects", ["plain", "keep"])
+def test_settings_in_the_checkpoint_follow_the_layers_and_an_optimizer_is_refused(objects):
     model = stack()
     hp = OmegaConf.create({"n_layer": 4, "heads": 4, "layer_types": list("abcd")})
     tree = {"m": model.state_dict(), "opt": adam(model).state_dict(), "hp": hp}
-    with pytest.warns(ptfile.FileWarning) as caught:
-        edited(tree, drop_layers="m.layers:1", objects="keep")
-    mend = {"hp.n_layer": 3, "hp.layer_types": list("acd")}
-    assert "optimizer's state ('opt.param_groups')" in str(caught[0].message)
-    assert str(caught[1].message).endswith(f"add set={mend}")
-    edited(tree, drop_layers="m.layers:1", exclude="opt", set=mend)
-    ptfile.convert("in.pt", "out.safetensors", drop_layers="m.layers:1")
+    with pytest.raises(ptfile.UnsupportedError, match=r'optimizer.*exclude="opt"'):
+        edited(tree, drop_layers="m.layers:1", objects=objects)
+    for given in ({}, {"hp.n_layer": 3}):
+        options = {"drop_layers": "m.layers:1", "exclude": "opt", "set": given, "objects": objects}
+        out, report = edited(tree, **options)
+        assert out["hp"] == {"n_layer": 3, "heads": 4, "layer_types": list("acd")}
+        assert [c.name for c in report.changes if c.kind == "set"] == [
+            "hp.n_layer",
+            "hp.layer_types",
+        ]
 
 
-def names(**lists):
-    return [f"{path}.layers.{n}.w" for path, count in lists.items() for n in range(count)]
+def test_a_count_that_is_also_of_an_averaged_copy_needs_both_shortened():
+    state = stack().state_dict()
+    tree = {"model": state, "ema": state.copy(), "args": Namespace(depth=4)}
+    with pytest.raises(ptfile.UnsupportedError, match="counts both"):
+        edited(tree, drop_layers="model.layers:0")
+    assert edited(tree, drop_layers=["model.layers:0", "ema.layers:0"])[0]["args"] == {"depth": 3}
 
 
-TOWERS = {"text_config": {"num_hidden_layers": 4}, "vision_config": {"depth": 4}}
-
-
-@pytest.mark.parametrize(
-    ("before", "after", "config", "mend"),
-    [
-        (names(a=4), names(b=3), {"n_layer": 4, "n_head": 4}, {"n_layer": 3}),
-        (names(a=4), names(a=3), {"n_layer": 2}, {"n_layer": 3}),
-        (
-            names(a=4),
-            names(a=3),
-            {"n_layer": 3, "layer_types": ["x"] * 4},
-            {"layer_types": ["x"] * 3},
-        ),
-        (
-            names(encoder=4, decoder=4),
-            names(encoder=3, decoder=4),
-            {"num_layers": 4, "num_decoder_layers": 4},
-            {"num_layers": 3},
-        ),
-        (
-            names(encoder=4, decoder=4),
-            names(encoder=4, decoder=2),
-            {"encoder_layers": 4, "decoder_layers": 4, "num_hidden_layers": 4},
-            {"decoder_layers": 2},
-        ),
-        (
-            names(visual=4, model=4),
-            names(visual=4, model=3),
-            TOWERS,
-            {"text_config.num_hidden_layers": 3},
-        ),
-        (names(visual=4, model=4), names(visual=3, model=4), TOWERS, {"vision_config.depth": 3}),
-        (
-            names(visual=4, model=4),
-            names(visual=3, model=4),
-            {**TOWERS, "vision_config.depth": 3},
-            None,
-        ),
-        (names(visual=4, model=4), names(model=4), TOWERS, None),
-        (names(a=4), names(b=4), {"n_layer": 4}, None),
-        (names(a=4), names(a=3), {"n_layer": 3}, None),
-        (names(a=4, head=2), names(a=4, head=1), {"n_layer": 4}, None),
-    ],
-)
-def test_the_warning_names_the_keys_that_no_longer_fit(before, after, config, mend, recwarn):
-    warn_of_layer_counts(before, after, config, "f")
-    advice = [str(warning.message).partition("; add ")[2] for warning in recwarn]
-    assert advice == ([f"config={mend}"] if mend else [])
-
-
-def test_a_transformer_gives_the_logits_of_the_model_with_those_layers_deleted():
-    from transformers import GPT2Config, GPT2LMHeadModel
-
-    model = GPT2LMHeadModel(GPT2Config(n_layer=4, n_embd=8, n_head=2, vocab_size=16)).eval()
-    model.save_pretrained("base")
-    with pytest.warns(ptfile.FileWarning, match="config={'n_layer': 3}"):
-        ptfile.convert("base", "x.pt", exclude="transformer.h.1", reindex=True)
-    Path("small").mkdir()
-    with pytest.warns(ptfile.FileWarning, match="config={'n_layer': 2}"):
-        ptfile.convert("base", "small/model.safetensors", drop_layers="transformer.h:1-2")
-    config = json.loads(Path("base/config.json").read_text()) | {"n_layer": 2}
-    Path("small/config.json").write_text(json.dumps(config))
-    small, info = GPT2LMHeadModel.from_pretrained("small", output_loading_info=True)
-    assert not any(info.values())
-    del model.transformer.h[1:3]
-    ids = torch.arange(6)[None]
-    assert torch.equal(small(ids).logits, model(ids, use_cache=False).logits)
-
-
-def test_dropping_every_layer_is_warned_of_and_set_points_to_the_config(recwarn):
+def test_a_model_without_any_layer_loads_and_set_points_to_the_config():
     from transformers import GPT2Config, GPT2LMHeadModel
 
     GPT2LMHeadModel(GPT2Config(n_layer=2, n_embd=8, n_head=2, vocab_size=16)).save_pretrained("a")
-    recwarn.clear()
-    ptfile.convert("a", "embedding.pt", include="transformer.wte")
-    ptfile.convert("a", "mended/", drop_layers="transformer.h:0-1", config={"n_layer": 0})
-    assert not recwarn
-    assert not any(GPT2LMHeadModel.from_pretrained("mended", output_loading_info=True)[1].values())
-    with pytest.warns(ptfile.FileWarning, match="0 layers of 2.*config={'n_layer': 0}"):
-        ptfile.convert("a", "b/", drop_layers="transformer.h:0-1")
+    ptfile.convert("a", "b/", drop_layers="transformer.h:0-1")
+    assert not any(GPT2LMHeadModel.from_pretrained("b", output_loading_info=True)[1].values())
     result = CliRunner().invoke(cli, ["convert", "a", "c/", "--set", "use_cache=false"])
     assert result.exit_code == 2 and "config.json is set with --config" in result.output
-
-
-def test_the_advice_of_the_command_can_be_pasted():
-    torch.save({**stack().state_dict(), "my args": Namespace(depth=4)}, "in.pt")
-    command = ["convert", "in.pt", "out.pt", "--force", "--drop-layers", "layers:0"]
-    advice = CliRunner().invoke(cli, command).output.partition("; add ")[2].splitlines()[0]
-    assert "no longer fits" not in CliRunner().invoke(cli, command + shlex.split(advice)).output
-    assert torch.load("out.pt")["my args"] == {"depth": 3}

@@ -167,8 +167,7 @@ def test_the_config_follows_the_cast_and_the_user_wins(encoding):
 
 
 def test_float8_is_no_dtype_for_a_config():
-    with pytest.warns(ptfile.FileWarning, match="no model can be built in float8"):
-        ptfile.convert(model(), "out/", dtype="float8_e4m3fn")
+    ptfile.convert(model(), "out/", dtype="float8_e4m3fn")
     assert config_of("out") == CONFIG
 
 
@@ -213,6 +212,7 @@ def test_a_failure_leaves_no_file_and_no_folder():
 
 def test_a_pipeline_converts_part_by_part():
     options = {"exclude": "b", "rename": "down=low", "transpose": "low.*", "config": "unet/size=4"}
+    options["accept"] = "incomplete"
     report = ptfile.convert(pipeline(), "out/", dtype="bfloat16", keep_dtype="vae/*", **options)
     assert [(t.name, t.dtype, t.shape) for t in report.tensors] == [
         ("unet/low.weight", "bfloat16", (3, 2)),
@@ -284,12 +284,10 @@ def test_a_deep_config_does_not_grow_by_its_depth():
     assert os.path.getsize("out/config.json") < 2 * len(text)
 
 
-def test_keys_that_an_edit_needs_are_set_or_told():
+def test_keys_that_an_edit_needs_are_set():
     halves = {name: tensor.half() for name, tensor in WEIGHTS.items()}
     ptfile.merge([halves, model()], "out/")
     assert config_of("out")["torch_dtype"] == "float16"
-    with pytest.warns(ptfile.FileWarning, match="torch_dtype=float16"):
-        ptfile.merge([halves, "m"], "out.safetensors")
 
 
 @pytest.mark.parametrize(("make", "name"), [(model, "LICENSE"), (pipeline, "unet/config.json")])
@@ -329,6 +327,6 @@ def test_a_receipt_covers_the_files_that_options_name(keyword, given, changed):
 
 def test_slips_in_a_config_edit_or_a_missing_slash_are_pointed_out():
     lay("m", {"config.json": CONFIG | {"num_hidden_layers": 2}, "model.safetensors": WEIGHTS})
-    said = run("convert", "m", "out/", "--config=num_hiden_layers=1", "--config=use_cache=False")[1]
-    assert "did you mean 'num_hidden_layers'" in said and "JSON has true, false" in said
+    said = run("convert", "m", "out/", "--config=num_hiden_layers=1", status=2)[1]
+    assert "write 'num_hidden_layers'" in said and "--accept guess" in said
     assert "end it with a slash" in run("convert", "m", "out", status=2)[1]

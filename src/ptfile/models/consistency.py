@@ -5,17 +5,16 @@ A misfit is reported only where it is sure. What the names and keys leave open c
 
 from __future__ import annotations
 
+import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import closing, suppress
+from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
 from ptfile.checkpoint import Checkpoint
 from ptfile.errors import CorruptError
-from ptfile.formats.documents import parse_json
-from ptfile.formats.opener import Opener
 from ptfile.models.config import parsed
 from ptfile.models.folders import CONFIG, folder_of, stem_of
 from ptfile.models.layer_counts import (
@@ -28,11 +27,13 @@ from ptfile.models.layer_counts import (
     list_sections,
     match_counts,
 )
+from ptfile.sources.reader import Reader
 from ptfile.sources.records import Record
 from ptfile.tensors.base import Tensor
 from ptfile.text import counted, listing, quoted, shorten
 from ptfile.wording import option
 
+LARGEST_TOKENIZER = 64 << 20  # bytes of a file that is parsed; it takes ten times that in memory
 TIE = "tie_word_embeddings"
 VOCABULARY_FILES = (
     "tokenizer.json", "vocab.json", "vocab.txt", "added_tokens.json", "tokenizer_config.json",
@@ -45,6 +46,9 @@ _SURE_COUNT = re.compile(
     r"num_(hidden_|decoder_|single_)?layers|n_layers?|(en|de)coder_layers|layers_block_type|depth"
 )
 _SURE_LIST = re.compile(r"(?<![^.])(layers?|h|blocks?|(single_)?transformer_blocks|resblocks)$")
+_SIDE_LIST = re.compile(r"head|postnet|predictor")
+# A count is unsure beside the key that loaders read in its place.
+_OVERRULED_BY = {"depth": "num_hidden_layers", "num_hidden_layers": "encoder_layers"}
 # With one of these, a count is of stages, of layers that share weights, or of an inner model.
 _GROUPED = (
     "depths", "num_hidden_groups", "block_out_channels", "block_sizes", "hidden_sizes",
@@ -52,8 +56,8 @@ _GROUPED = (
 )  # fmt: skip
 _MORE_ROWS = ("mllama", "mllama_text_model", "moshi")
 _PREDICTS_TOKENS = re.compile(r"(ForCausalLM|LMHeadModel|ForConditionalGeneration)$")
-# Gemma 3's tokenizer has such a token also where the model has no row for it.
-_PLACEHOLDER = re.compile(r"image|audio|video|vision|img", re.IGNORECASE)
+# No text gives these tokens, and sound models such as Gemma 3 1B and BART CNN have no row for them.
+_PLACEHOLDER = re.compile(r"image|audio|video|vision|img|mask", re.IGNORECASE)
 # With one of these, a layer may use a part of an earlier one.
 _SHARING = ("num_kv_shared_layers", "indexer_types", "kv_source_layers")
 _WIDTH = re.compile(r"hidden_size|d_model|n_embd|dim")
@@ -124,14 +128,14 @@ def _check_layers(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> I
     lists = [
         stack
         for stack in find_lists(tensors).values()
-        if _SURE_LIST.search(stack.path) and not re.search("head|postnet", stack.path)
+        if _SURE_LIST.search(stack.path) and not _SIDE_LIST.search(stack.path)
     ]
     checked = set()
     for count, found in match_counts(find_counts(sections), lists).items():
         section = sections[count.section]
         if not (found and _SURE_COUNT.fullmatch(count.key) and section.keys().isdisjoint(_GROUPED)):
             continue
-        if count.key == "depth" and "num_hidden_layers" in section:
+        if _OVERRULED_BY.get(count.key) in section:
             continue
         stack = next((each for each in found if count.fits(max(each.layers) + 1)), None)
         if stack is None:
@@ -303,9 +307,8 @@ def _check_tokenizer(
         except CorruptError as error:
             yield Misfit("mismatch", file, str(error))
             continue
-        beyond = [
-            text for text, number in tokens if number >= rows and not _PLACEHOLDER.search(text)
-        ]
+        past = dict.fromkeys(text for text, number in tokens if number >= rows)
+        beyond = [text for text in past if not _PLACEHOLDER.search(text)]
         if beyond:
             problem = (
                 f"{file} has {counted(len(beyond), 'token')} beyond the {rows:,} rows of "
@@ -317,12 +320,14 @@ def _check_tokenizer(
 
 def _read_tokens(file: str, record: Record) -> list[tuple[str, int]]:
     """Read the tokens and their ids from one of a tokenizer's files. An unknown layout has none."""
-    opener = Opener(None, None, None)
-    with closing(opener.open_files):
-        if file == "vocab.txt":
-            lines = opener.content(record).decode(errors="replace").rstrip("\r\n").split("\n")
-            return [(line, number) for number, line in enumerate(lines)]
-        document = parse_json(record, opener)
+    data = Reader().read_all(record) if record.nbytes <= LARGEST_TOKENIZER else b"{}"
+    if file == "vocab.txt":
+        lines = data.decode(errors="replace").rstrip("\r\n").split("\n")
+        return [(line, number) for number, line in enumerate(lines)]
+    try:
+        document = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise record.blame(CorruptError(f"it is not valid JSON: {shorten(str(error))}")) from None
     pairs: list[tuple[object, object]] = []
     with suppress(AttributeError, KeyError, IndexError, TypeError, ValueError):
         if file == "tokenizer.json":

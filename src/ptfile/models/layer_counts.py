@@ -180,11 +180,11 @@ def match_counts(
             needed = needed.intersection(_TOWERS.values()) or needed
             found = [(s, has) for s, has in words if needed <= has and not other_towers & has]
         # A vision tower has an "encoder" too, so the lists with the plainest names win.
+        # Beside a count for each half, a general one repeats the encoder's.
         for others in (
             other_towers,
             {"vision", "audio"} - own,
-            other_half - {"encoder"},
-            other_half,
+            other_half - (set() if own else {"encoder"}),
         ):
             found = [(stack, has) for stack, has in found if not others & has] or found
         matches[count] = [stack for stack, _ in found]

@@ -98,6 +98,8 @@ _BY_NUMBER = (
     "cross_layer_interval",
 )
 _MODELS_BY_NUMBER = ("diffllama", "imagegpt", "beam", "switch_transformers")
+# These build their first layer otherwise than the rest.
+_MODELS_WITH_OWN_FIRST = ("modernbert", "modernbert-decoder", "rwkv", "zaya")
 # With one of these, the arithmetic depends on how many layers there are.
 _BY_COUNT = ("scale_depth", "aligner_num_add_layers")
 
@@ -310,6 +312,8 @@ class _Follower:
                 model in _MODELS_BY_NUMBER
             ) + causes:
                 self.problems.append(f"under {cause}, what a layer computes depends on its number")
+        if model in _MODELS_WITH_OWN_FIRST and self._kept[:1] not in ([], [0]):
+            self.problems.append(f"no other layer of a {quoted(str(model))} model can be its first")
         for key in _BY_COUNT:
             if section.get(key) and self._count.section + key not in self._given:
                 self.problems.append(

@@ -82,10 +82,10 @@ def plan_config(
     if is_model_config(config):
         wanted |= _follow_ties(weights, config)
     edited = configs.edited(config, {**wanted, **weights.config_changes, **asked})
-    if is_reshaped or asked or not files.is_from_source:
-        losses += _find_new_misfits(weights, files, edited.config)
     if is_model_config(config):
         losses += _find_lost_ties(weights, edited.config)
+    if is_reshaped or asked or not files.is_from_source:
+        losses += _find_new_misfits(weights, files, edited.config)
     for loss in losses:
         accepted.require(loss)
     return edited

@@ -1,0 +1,81 @@
+"""`verify` says whether the files of a model folder fit together."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import ptfile
+
+CONFIG = {
+    "model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_hidden_layers": 4,
+    "vocab_size": 10, "hidden_size": 4, "tie_word_embeddings": False,
+}  # fmt: skip
+
+
+def write_folder(config=(), without="nothing", files=()):
+    names = [f"model.layers.{n}.{part}.weight" for n in range(4) for part in ("attn", "mlp")]
+    tensors = {name: torch.ones(4, 4) for name in names}
+    tensors |= {f"{name}.weight": torch.ones(10, 4) for name in ("model.embed_tokens", "lm_head")}
+    Path("m").mkdir()
+    save_file({n: t for n, t in tensors.items() if without not in n}, "m/model.safetensors")
+    for name, content in {"config.json": CONFIG | dict(config), **dict(files)}.items():
+        Path("m", name).write_text(content if isinstance(content, str) else json.dumps(content))
+
+
+def tokenizer(size, *added):
+    tokens = [{"id": size + n, "content": text} for n, text in enumerate(added)]
+    model = {"vocab": {f"t{n}": n for n in range(size)}}
+    return {"tokenizer.json": {"added_tokens": tokens, "model": model}}
+
+
+@pytest.mark.parametrize(
+    ("folder", "message"),
+    [
+        ({"config": {"num_hidden_layers": 5}}, "gives 5 layers, and 'model.layers' has 4"),
+        ({"config": {"num_hidden_layers": 3}}, "gives 3 layers, and 'model.layers' has 4"),
+        ({"config": {"layer_types": ["full_attention"]}}, "'layer_types' has 1 entries"),
+        ({"without": "layers.1."}, "has no layer 1"),
+        ({"without": "layers.1.mlp"}, "lacks what the others have: 'model.layers.1.mlp.weight'"),
+        ({"config": {"vocab_size": 12}}, "'vocab_size' is 12"),
+        ({"config": {"hidden_size": 8}}, "'hidden_size' is 8"),
+        ({"without": "lm_head"}, "no output layer"),
+        ({"files": tokenizer(10, "[PAD]")}, "1 token beyond the 10 rows"),
+        ({"files": {"vocab.txt": "a\n" * 11}}, "1 token beyond the 10 rows"),
+        ({"files": {"config.json": "{"}}, "not valid JSON"),
+    ],
+)
+def test_a_misfit_is_a_problem(folder, message):
+    write_folder(**folder)
+    assert message in ptfile.verify("m").problems[0].message
+
+
+@pytest.mark.parametrize(
+    "folder",
+    [
+        {"files": tokenizer(7)},
+        {"files": tokenizer(10, "<image_soft_token>")},
+        {"files": {"tokenizer.json": [1]}},
+        {"files": {"tokenizer.json": {"model": {"vocab": [["a", 0]], "merges": [[]] * 300_000}}}},
+        {"config": {"num_hidden_layers": 3, "num_nextn_predict_layers": 1}},
+        {"config": {"num_nextn_predict_layers": 1}},
+        {"config": {"num_hidden_layers": 12, "num_hidden_groups": 4}},
+        {"config": {"vocab_size": 9, "pad_vocab_size_multiple": 2}},
+        {"config": {"hidden_size": 8, "embedding_size": 4}},
+        {"config": {"tie_word_embeddings": True}, "without": "lm_head"},
+        {"config": {"architectures": ["LlamaModel"]}, "without": "lm_head"},
+        {"files": {"config.json": {"num_layers": 7}}},
+    ],
+)
+def test_a_sound_folder_has_no_problem(folder):
+    write_folder(**folder)
+    assert ptfile.verify("m").problems == ()
+
+
+def test_a_training_state_beside_the_weights_hides_no_misfit():
+    write_folder({"num_hidden_layers": 5})
+    torch.save({"state": {0: {"exp_avg": torch.ones(2)}}, "param_groups": []}, "m/optimizer.pt")
+    assert "gives 5 layers" in ptfile.verify("m").problems[0].message
+    assert ptfile.verify("m/optimizer.pt").ok
