@@ -124,15 +124,13 @@ def follow_layers(
     `lists` and `tensors` are those before the edit. The `given` keys are the user's to set.
     """
     keys, problems, counted = dict[str, Any](), list[str](), set[str]()
+    sections = dict(sections)
     for path, section in sections.items():
         # T5's decoder is as deep as its encoder, unless the config says otherwise.
-        if (
-            traced
-            and {"d_kv", "num_layers"} <= section.keys()
-            and not section.get("num_decoder_layers")
-        ):
-            keys[f"{path}num_decoder_layers"] = depth = section["num_layers"]
-            sections = {**sections, path: {**section, "num_decoder_layers": depth}}
+        is_t5 = "d_kv" in section and "num_layers" in section
+        if traced and is_t5 and not section.get("num_decoder_layers"):
+            keys[f"{path}num_decoder_layers"] = section["num_layers"]
+            sections[path] = {**section, "num_decoder_layers": section["num_layers"]}
     matches = _pair_counts(sections, lists.values(), traced, given)
     claimed = {fitting[0].path for fitting in matches.values()}
     for count, (stack, *others) in matches.items():
@@ -156,12 +154,12 @@ def follow_layers(
             keys[f"{count.section}num_nextn_predict_layers"] = count.extra - lost
     for path, kept in traced.items():
         if path not in counted and (stage := _find_stage(sections, lists[path])):
-            key, number, has_windows = stage
-            keys.setdefault(key, list(sections[key.removesuffix("depths")]["depths"]))[number] = (
-                len(kept)
-            )
+            holder, number = stage
+            depths = keys.setdefault(f"{holder}depths", list(sections[holder]["depths"]))
+            depths[number] = len(kept)
             counted.add(path)
             # Swin shifts the windows of every other layer.
+            has_windows = not sections[holder].keys().isdisjoint(("window_size", "dilations"))
             if has_windows and any(old % 2 != new % 2 for new, old in enumerate(kept)):
                 problems.append(f"the layers of {quoted(path)} alternate, so they go only in pairs")
             problems += _check_kinds(lists[path], kept, [], tensors, len(lists[path].layers))
@@ -196,14 +194,14 @@ def _pair_counts(
     return pairs
 
 
-def _find_stage(sections: Sections, stack: LayerList) -> tuple[str, int, bool] | None:
-    """Find the `depths` that counts a stage's layers, the stage's number, and if it has windows."""
+def _find_stage(sections: Sections, stack: LayerList) -> tuple[str, int] | None:
+    """Find the section whose `depths` counts a stage's layers, and the stage's number."""
     if found := LAYER_NUMBER.search(stack.path):
         number = int(found[0])
         for path, section in sections.items():
             depths = section.get("depths")
             if isinstance(depths, list) and depths[number : number + 1] == [len(stack.layers)]:
-                return f"{path}depths", number, "window_size" in section or "dilations" in section
+                return path, number
     return None
 
 
@@ -295,7 +293,7 @@ class _Follower:
         if (step := _positive(section.get("decoder_sparse_step"), 1)) > 1 and model.startswith(
             "qwen"
         ):
-            listed = section.get("mlp_only_layers")
+            listed = section.get("mlp_only_layers", ())
             dense = set(listed) if _lists_numbers("mlp_only_layers", listed) else set()
             implied["mlp_only_layers"] = [n for n in layers if n in dense or (n + 1) % step]
             implied["decoder_sparse_step"] = 1
