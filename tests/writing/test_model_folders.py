@@ -329,4 +329,5 @@ def test_slips_in_a_config_edit_or_a_missing_slash_are_pointed_out():
     lay("m", {"config.json": CONFIG | {"num_hidden_layers": 2}, "model.safetensors": WEIGHTS})
     said = run("convert", "m", "out/", "--config=num_hiden_layers=1", status=2)[1]
     assert "write 'num_hidden_layers'" in said and "--accept guess" in said
+    Path("out").mkdir()
     assert "end it with a slash" in run("convert", "m", "out", status=2)[1]

@@ -309,7 +309,9 @@ class _Follower:
             for cause in [f"the model type {quoted(str(model))}"] * (
                 model in _MODELS_BY_NUMBER
             ) + causes:
-                self.problems.append(f"under {cause}, what a layer computes depends on its number")
+                self.problems.append(
+                    f"under {cause}, a layer depends on its number, so only the last can go"
+                )
         if model in _MODELS_WITH_OWN_FIRST and self._kept[:1] not in ([], [0]):
             self.problems.append(f"no other layer of a {quoted(str(model))} model can be its first")
         for key in _BY_COUNT:

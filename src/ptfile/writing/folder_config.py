@@ -145,7 +145,7 @@ def _follow_layers(
     traced = trace_layers(lists.values(), sources)
     followed = follow_layers(sections, lists, traced, weights.before, asked)
     keys = followed.keys | renumber_modules(sections, lists, traced)
-    advice = "drop other layers, such as the last ones"
+    advice = "drop other layers"
     losses = [Loss("mismatch", problem, advice) for problem in followed.problems]
     if not is_model_config(config):
         return keys, losses
