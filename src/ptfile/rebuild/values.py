@@ -29,6 +29,13 @@ class Size(tuple[int, ...]):
     __slots__ = ()
 
 
+def free_name(name: str, taken: Any) -> str:
+    """Find a key for an `Unnamed` that the file's own keys leave free."""
+    while name in taken:
+        name += "_"
+    return name
+
+
 class Unnamed(dict[Any, Any]):
     """A dict whose tensors are not weights, and get names only on request."""
 

@@ -10,8 +10,7 @@ from ptfile.errors import UnsupportedError
 from ptfile.formats.contract import Claim, Claims, Contents, ReaderContext, parent_of
 from ptfile.formats.documents import malformed, parse_json
 from ptfile.formats.torch.archive import TorchArchive
-from ptfile.formats.torch.script import free_name
-from ptfile.rebuild.values import Unnamed
+from ptfile.rebuild.values import Unnamed, free_name
 from ptfile.sources.folders import Folder
 from ptfile.tensors.base import (
     PARAMETER,

@@ -13,7 +13,7 @@ from ptfile.formats.documents import malformed, parse_json
 from ptfile.formats.torch.archive import ArchiveDialect, TorchArchive, is_root
 from ptfile.pickling.machine import Machine
 from ptfile.pickling.opaque import Opaque
-from ptfile.rebuild.values import Unnamed
+from ptfile.rebuild.values import Unnamed, free_name
 from ptfile.sources.folders import Folder
 from ptfile.tensors.base import Tensor, check_view, checked_index, checked_indexes, checked_shape
 from ptfile.tensors.strided import StridedTensor
@@ -123,12 +123,6 @@ def _read_pickled(archive: TorchArchive) -> Any:
         else:
             module = {"module": module, "CONSTANTS": named}
     return module
-
-
-def free_name(name: str, taken: Any) -> str:
-    while name in taken:
-        name += "_"
-    return name
 
 
 _OLD_TYPES = {
