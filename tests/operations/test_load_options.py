@@ -156,8 +156,10 @@ def test_only_the_selected_bytes_are_read(options):
     flat = torch.ones(1 << 20)
     tree = {"a": torch.ones(4, 4), "view": flat[:16].view(4, 4), "flat": flat, "b": flat + 1}
     file = CountingFile(saved(tree))
-    assert list(ptfile.load(file, include=["a", "view"], **options)) == ["a", "view"]
+    assert list(ptfile.load(file, include=["a", "view"], verify=False, **options)) == ["a", "view"]
     assert file.count < 300_000
+    ptfile.load(file := CountingFile(file.getvalue()), include=["a", "view"], **options)
+    assert file.count < 300_000 + flat.nbytes
 
 
 @pytest.mark.parametrize("framework", ["numpy", "torch", "jax"])

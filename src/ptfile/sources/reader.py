@@ -6,6 +6,7 @@ A digest cannot: it follows the pieces that come in order, and `finish` reads wh
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
@@ -16,7 +17,7 @@ from typing import Any, TypeVar
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from ptfile.errors import CorruptError, Error
+from ptfile.errors import ChecksumError, CorruptError, Error
 from ptfile.sources import jobs
 from ptfile.sources.base import Buffer, Source
 from ptfile.sources.digests import Digest, EarlyPieces, Hashing
@@ -33,6 +34,8 @@ LONGEST_HEADER = 30 + 0xFFFF
 TINY_RECORD = 16 << 10  # reading these is mostly Python's work, which a second thread only slows
 MOST_EACH = 2  # a box across a boundary needs the value before it and the one after
 T = TypeVar("T")
+# By process, since a fork may copy a lock that is held.
+_finishing: dict[tuple[int, Record], threading.Lock] = {}
 
 
 def piece_size(record: Record) -> int:
@@ -186,17 +189,42 @@ class Reader:
         return [record for record, seen in begun.items() if seen.upto < record.nbytes]
 
     def finish(self, record: Record, threads: int = 1) -> None:
-        """Read whatever of the record has not been checked yet, and check it."""
+        """Read whatever of the record has not been checked yet, and check it.
+
+        The record keeps the verdict, so all the views of a storage cost one check, on any threads.
+        """
         seen = self._coverage.get(record) or self._hashings.get(record)
-        if isinstance(seen, _Coverage) and threads > 1 and record.is_at_hand():
-            seen.waiting.clear()
-            rest = self.range_jobs(record, seen.upto, record.nbytes - seen.upto, None)
-            jobs.run(rest, threads, ordered=False)
         if seen is None or seen.upto == record.nbytes:
             return
+        key = os.getpid(), record
+        with _finishing.setdefault(key, threading.Lock()):
+            try:
+                if record.verdict is None:
+                    self._read_rest(record, seen, threads)
+                    record.verdict = True
+            except ChecksumError as error:
+                record.verdict = error._again()
+            finally:
+                _finishing.pop(key, None)
+        if isinstance(record.verdict, ChecksumError):
+            raise record.verdict._again()
+
+    def finish_all(self, threads: int | None = None) -> None:
+        """Check the rest of each record of which a part was read."""
+        for record in self.unfinished():
+            self.finish(record, threads_for([record], threads))
+
+    def _read_rest(self, record: Record, seen: _Coverage | Hashing, threads: int) -> None:
+        waiting = seen.waiting if isinstance(seen, _Coverage) else {}
+        if threads > 1 and record.is_at_hand():  # reading again is faster than many short gaps
+            waiting.clear()
         with self._lock:
-            waiting = sorted(seen.waiting) if isinstance(seen, _Coverage) else []
-        for stop in (*waiting, record.nbytes):
+            stops = [*sorted(waiting), record.nbytes]
+        has_room = isinstance(seen, _Coverage) and 2 * len(stops) <= self._most_waiting
+        for stop in stops:
+            if threads > 1 and has_room and stop - seen.upto > piece_size(record):
+                gap = self.range_jobs(record, seen.upto, stop - seen.upto, None)
+                jobs.run(gap, threads, ordered=False)
             while (start := seen.upto) < stop:
                 self.read(record, start, min(piece_size(record), stop - start))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, SupportsIndex
+from typing import TYPE_CHECKING, Literal, SupportsIndex
 
 from ptfile.errors import ChecksumError, CorruptError, Error
 from ptfile.sources.base import Buffer, MemorySource, Source, Window
@@ -26,7 +26,9 @@ class Record:
     the record is first needed. A `crc` of 0 means that none is to be checked.
     """
 
-    __slots__ = ("_located", "crc", "error", "key", "name", "nbytes", "position", "source")
+    __slots__ = (
+        "_located", "crc", "error", "key", "name", "nbytes", "position", "source", "verdict",
+    )  # fmt: skip
     has_header = False
     digest: Digest | None = None  # a `DigestedRecord` has one in place of a `crc`
 
@@ -35,6 +37,8 @@ class Record:
         self.name = self.key = name
         self._located: tuple[Source, int] | None = None
         self.error: Error | None = None
+        # Once it was read to its end for the sake of a view: True, or the mismatch.
+        self.verdict: Literal[True] | ChecksumError | None = None
 
     @property
     def is_stored(self) -> bool:

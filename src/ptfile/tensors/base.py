@@ -186,6 +186,7 @@ class Tensor:
     def numpy(self, dtype: object = None) -> Array:
         """The values as a new C-contiguous array. Quantized and packed types give integers.
 
+        The checksum of its storage is checked. For a view, that reads all of the storage once.
         With a `dtype`, they are cast block by block, and rounded as torch rounds them. What
         overflows or underflows a floating type is a warning; what an integer cannot hold, an error.
         """
@@ -246,9 +247,19 @@ class Tensor:
         from ptfile.sources.reader import Reader
 
         try:
-            return self._array(box, Reader(None))
+            reader = Reader(None)
+            values = self._array(box, reader)
+            if box == whole(self.shape):
+                self._finish_checks(reader)
+            return values
         except Error as error:
             raise self._blame(error) from None
+
+    def _finish_checks(self, reader: Reader) -> None:
+        """Complete each checksum that covers what was read, though it may cover much more."""
+        reader.finish_all()
+        for source in {record.source for record in self._records(opened_only=True)}:
+            source.finish_check()
 
     def _blame(self, error: Error) -> Error:
         record = next(self._records(opened_only=True), None)
@@ -405,6 +416,16 @@ class Unreadable(Tensor):
     def _damage(self) -> Error | None:
         is_sound_shard = self._form.original is not None
         return super()._damage() if is_sound_shard else self._fault()
+
+
+class Unread(Unreadable):
+    """Stands, without a name, for data that is no array and that a reader passes over.
+
+    `load` leaves it as it is. A check that must cover everything fails on it.
+    """
+
+    __slots__ = ()
+    _is_compound = True  # and so no edit takes it for values that it could compute
 
 
 class MetaTensor(Unreadable):

@@ -7,7 +7,6 @@ from ptfile.sources.jobs import Progress
 from ptfile.sources.records import Record
 from ptfile.tensors.base import SWAP, Array, Tensor
 from ptfile.tensors.filling import Put, array_for, fill
-from ptfile.tensors.memory import read_in_part
 from ptfile.tensors.nested import NestedTensor
 from ptfile.tensors.sparse import SparseTensor
 from ptfile.tensors.strided import StridedTensor, contiguous
@@ -63,7 +62,7 @@ class ComputedBuffers:
         def counted_from(start: int) -> Progress | None:
             return (lambda done, _: progress(start + done, own + rest)) if progress else None
 
-        fill(self._targets, read_in_part(self._targets), threads, counted_from(0))
+        fill(self._targets, threads, counted_from(0))
         # These hold the memory, which JAX and MLX free as they copy it.
         self._targets.clear()
         self.buffers.clear()

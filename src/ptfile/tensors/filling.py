@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import chain
 from typing import TypeAlias
@@ -11,7 +11,6 @@ from ptfile.dtypes import DType, plain_dtype
 from ptfile.errors import UsageError
 from ptfile.kernels.arrays import as_numpy, bits_of, new_array
 from ptfile.sources.jobs import Progress
-from ptfile.sources.records import Record
 from ptfile.tensors.arithmetic import CheckedCast
 from ptfile.tensors.base import Array, Box, Tensor, box_slices
 from ptfile.tensors.streaming import Pass, blaming
@@ -21,10 +20,7 @@ Put: TypeAlias = Callable[[Box, Array], object]  # takes a box's values, on any 
 
 
 def fill(
-    targets: Mapping[Tensor, Put],
-    in_part: Container[Record],
-    threads: int | None = None,
-    progress: Progress | None = None,
+    targets: Mapping[Tensor, Put], threads: int | None = None, progress: Progress | None = None
 ) -> None:
     reading = Pass(targets, threads)
 
@@ -33,7 +29,7 @@ def fill(
 
     work = (reading.map([t], partial(move, t), lambda _: None, any_order=True) for t in targets)
     total = sum(tensor.nbytes for tensor in targets)
-    reading.run(chain.from_iterable(work), progress, total, in_part=in_part)
+    reading.run(chain.from_iterable(work), progress, total)
 
 
 def array_for(tensor: Tensor) -> tuple[Array, Put]:
@@ -54,15 +50,12 @@ def cast_array(tensor: Tensor, wanted: object) -> Array:
     if dtype is tensor.dtype or tensor.layout != "strided":  # the latter says what to call instead
         return tensor.numpy()
     _check_castable(tensor, dtype)
-    in_part = set()
     for view in views_in(tensor):
         count = min(view.size, tensor.size)
         blaming(tensor, view._check_size, count)  # which no one block would fail
-        if count * view.dtype.itemsize < view.storage.nbytes:
-            in_part.add(view.storage)
     cast = CheckedCast(tensor, dtype)
     array, put = array_for(cast)
-    fill({cast: put}, in_part)
+    fill({cast: put})
     return as_numpy(array, dtype)
 
 

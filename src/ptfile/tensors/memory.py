@@ -15,11 +15,11 @@ from ptfile.sources.files import most_mappings
 from ptfile.sources.jobs import Job
 from ptfile.sources.reader import Reader, is_small
 from ptfile.sources.records import Record, memory_record
-from ptfile.tensors.base import SWAP, Array, Shape, Tensor, c_strides
-from ptfile.tensors.strided import StridedTensor, views_in
+from ptfile.tensors.base import SWAP, Array, Shape, c_strides
+from ptfile.tensors.strided import StridedTensor
 from ptfile.tensors.windows import needs_swap
 
-READ_IN_PART = 1 << 20  # from this size, a record that is mostly unused is not read whole
+READ_IN_PART = 1 << 20  # from this size, a record that is mostly unused is not held whole
 ALIGNMENT = 64
 
 
@@ -114,6 +114,8 @@ class Loader:
             return False
         source, start = record.locate()
         outer, shift = source.underlying()
+        if source is not outer:  # it may refuse to give bytes that a mapping would not ask it for
+            source.read(start, 1)
         if outer not in self._mappings:
             self._mappings[outer] = outer.map() if len(self._mappings) < most_mappings() else None
         if (mapping := self._mappings[outer]) is not None:
@@ -141,19 +143,11 @@ class Loader:
 
 
 def wanted_range(record: Record, views: Iterable[StridedTensor]) -> tuple[int, int]:
-    """The bytes to read for these views of a record: all, unless it is large and mostly unused."""
+    """The bytes to hold for these views of a record: all, unless it is large and mostly unused."""
     spans = [view._span() for view in views if view.size] or [(0, 0)]
     low, high = min(spans)[0] // ALIGNMENT * ALIGNMENT, max(span[1] for span in spans)
     is_part = record.nbytes >= READ_IN_PART and 2 * (high - low) < record.nbytes
     return (low, high) if is_part else (0, record.nbytes)
-
-
-def read_in_part(tensors: Iterable[Tensor]) -> set[Record]:
-    users: dict[Record, list[StridedTensor]] = {}
-    for tensor in tensors:
-        for view in views_in(tensor):
-            users.setdefault(view.storage, []).append(view)
-    return {r for r, views in users.items() if wanted_range(r, views) != (0, r.nbytes)}
 
 
 def is_view_of_memory(tensor: StridedTensor) -> bool:

@@ -161,7 +161,8 @@ class SparseTensor(Tensor):
 
         sparse = require("scipy.sparse", "to_scipy()")
         try:
-            where, values = self._entries(Reader())
+            where, values = self._entries(reader := Reader())
+            self._finish_checks(reader)
             if len(where) != 2 or self.ndim != 2:
                 raise UnsupportedError("SciPy takes matrices of scalars only; use .to_dense()")
             if values.dtype.kind == "V" or self.dtype in ("float16", "float8_e5m2", "complex32"):

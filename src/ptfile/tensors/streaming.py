@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from itertools import chain
 from math import prod
@@ -178,15 +178,8 @@ class Pass:
         except Error as error:
             raise tensor._blame(error) from None
 
-    def run(
-        self,
-        work: Iterable[Job],
-        progress: Progress | None = None,
-        total: int = 0,
-        *,
-        in_part: Container[Record] = (),
-    ) -> None:
-        """Of the records `in_part`, nothing more is read for the sake of a checksum."""
+    def run(self, work: Iterable[Job], progress: Progress | None = None, total: int = 0) -> None:
+        """Run the jobs, and then check the rest of each record of which they read a part."""
         _have_malloc_keep_blocks()
         try:
             jobs.run(work, self._threads, progress, total)
@@ -194,8 +187,6 @@ class Pass:
             for spool in list(self._spools):
                 self._close(spool)
         for record in self.reader.unfinished():
-            if record in in_part:
-                continue
             if record in self._owners:
                 blaming(self._owners[record], self.reader.finish, record, self._threads)
             else:

@@ -76,7 +76,10 @@ class TorchTensors:
         return torch._empty_per_channel_affine_quantized(tensor.shape, dtype=dtype, **channels)
 
     def _place(self, tensor: Tensor) -> Placed:
-        return self._alone(tensor, tensor._read(whole(tensor.shape), Reader(None)))
+        reader = Reader(None)
+        array = tensor._read(whole(tensor.shape), reader)
+        tensor._finish_checks(reader)
+        return self._alone(tensor, array)
 
     def _alone(self, tensor: Tensor, array: Array) -> Placed:
         return Placed(self._storage(array), 0, tensor.shape, c_strides(tensor.shape))

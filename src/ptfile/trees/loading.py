@@ -73,9 +73,7 @@ class Loading:
         work = chain(self._loader.jobs(), self._assembly_jobs())
         jobs.run(work, jobs.thread_count(threads, remote=remote), progress, total, ordered=False)
         parts = {record for tensor in self._assembled for record in tensor._records()}
-        for record in self._reader.unfinished():
-            if record in parts:
-                self._reader.finish(record)
+        self._reader.finish_all(threads)
         if self._reader.checks:
             finish_checks(chain(records, parts))
         self._loader.finish()

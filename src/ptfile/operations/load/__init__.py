@@ -17,8 +17,7 @@ from ptfile.sources import jobs
 from ptfile.sources.jobs import Progress
 from ptfile.sources.locations import AnySource, Location, StorageOptions
 from ptfile.sources.reader import Reader
-from ptfile.tensors.base import SWAP
-from ptfile.tensors.memory import read_in_part
+from ptfile.tensors.base import SWAP, Unread
 from ptfile.tensors.strided import StridedTensor
 from ptfile.trees.graph import Graph
 from ptfile.trees.loading import Loading
@@ -83,7 +82,8 @@ def load(
             if values do not fit. What belongs to a quantizer or steers an optimizer is spared.
         keep_dtype: Globs on the new names, for further tensors or subtrees to spare.
         member: One of several checkpoints in a file or folder, by name or position.
-        verify: Check the CRCs. By default they are checked, except with `mmap`.
+        verify: Check the CRC of each storage that is used, though only a view of it may be wanted.
+            By default they are checked, except with `mmap`.
         all_tensors: Also name the tensors that are not weights.
         accept: The kinds of loss to let through, such as "overflow". A refusal names its kind.
         limits: How much a file may ask for.
@@ -137,13 +137,12 @@ def load(
                 tree, rounding = edit_tree(checkpoint, pipeline, options, cleanup)
             graph = Graph(tree, checkpoint._limits)
             _check_growth(graph, checkpoint._limits, framework, is_edited=bool(pipeline))
-            partly_read = read_in_part(graph.tensors.values()) if verify else ()
+            if pipeline and device is None:
+                graph, buffers = hold_computed(graph, checkpoint._limits)
+            if checkpoint._contents.is_foreign:
+                graph.tensors = {n: t for n, t in graph.tensors.items() if type(t) is not Unread}
             if device is None:
-                if pipeline:
-                    graph, buffers = hold_computed(graph, checkpoint._limits)
                 loading = Loading(graph, reader, buffers, mmap=mmap, arrays=framework != "torch")
-        for record in partly_read:
-            Reader().check(record)
         if device is None:
             loading.run(threads, progress)
             result = _hand_over(loading, framework, checkpoint)

@@ -14,7 +14,7 @@ from ptfile.sources.reader import Reader
 from ptfile.sources.records import Record
 from ptfile.tensors.base import SWAP, Array, Box, Tensor, box_slices, c_strides
 from ptfile.tensors.filling import Put, fill
-from ptfile.tensors.memory import read_in_part, wanted_range
+from ptfile.tensors.memory import wanted_range
 from ptfile.tensors.source_info import SourceInfo
 from ptfile.tensors.streaming import blaming
 from ptfile.tensors.strided import StridedTensor
@@ -53,7 +53,7 @@ def on_device(
     progress: Progress | None,
 ) -> Any:
     maker = _DeviceTensors(graph.tensors.values(), device)
-    fill(maker.targets, read_in_part(maker.targets), threads, progress)
+    fill(maker.targets, threads, progress)
     return as_torch(graph, maker, origin)
 
 
