@@ -8,6 +8,7 @@ import torch
 from hypothesis import strategies as st
 from torch import nn
 
+import ptfile
 from ptfile.dtypes import TORCH_DTYPES
 
 DENSE = [name for name, dtype in TORCH_DTYPES.items() if dtype.kind in "biufc"]
@@ -20,6 +21,15 @@ def saved(tree, container="zip", **options):
     buffer = io.BytesIO()
     torch.save(tree, buffer, _use_new_zipfile_serialization=container == "zip", **options)
     return buffer.getvalue()
+
+
+def save_as_holes(tensors, path):
+    """A large file that takes no room. Its first byte of data is set, so that it counts as filled."""
+    with torch.serialization.skip_data():
+        torch.save(tensors, path)
+    with ptfile.open(path) as checkpoint, open(path, "r+b") as file:
+        file.seek(next(iter(checkpoint.values())).storage.file_offset)
+        file.write(b"\1")
 
 
 def random_tensor(dtype, *shape, seed=0):

@@ -193,17 +193,14 @@ def test_checksums_are_checked_unless_turned_off():
         assert signature(ptfile.load(path, **options)) != signature(STATE)
 
 
-def test_files_without_checksums_open_and_unfilled_ones_warn():
+def test_files_without_checksums_open():
     torch.serialization.set_crc32_options(False)
     try:
-        data = saved(torch.ones(3))
+        data, zeros = saved(torch.ones(3)), saved(torch.zeros(3))
     finally:
         torch.serialization.set_crc32_options(True)
     assert ptfile.load(data).tolist() == [1, 1, 1]
-    with torch.serialization.skip_data():
-        torch.save(torch.ones(3), "holes.pt")
-    with pytest.warns(ptfile.FileWarning, match="skip_data"):
-        ptfile.load("holes.pt")
+    assert ptfile.verify(zeros).ok and not ptfile.load(zeros).any()
 
 
 def test_a_view_outside_its_storage_is_named():
@@ -258,7 +255,6 @@ def test_more_than_65535_records():
     assert np.array_equal(np.concatenate(found), np.arange(count))
 
 
-@pytest.mark.filterwarnings("ignore::ptfile.FileWarning")
 @pytest.mark.parametrize("gibibytes", [2.5, 4.5])
 def test_a_file_of_gigabytes_with_a_record_appended_by_zipfile(gibibytes):
     size = int(gibibytes * 2**30)

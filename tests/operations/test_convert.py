@@ -12,7 +12,15 @@ import torch
 import ptfile
 from ptfile.dtypes import TORCH_DTYPES
 from ptfile.tensors import streaming
-from tests.oracle import Net, assert_same, bits, random_tensor, saved, training_checkpoint
+from tests.oracle import (
+    Net,
+    assert_same,
+    bits,
+    random_tensor,
+    save_as_holes,
+    saved,
+    training_checkpoint,
+)
 from tests.support import FIXTURES, STATE, files_here, flipped, peak_megabytes, put, quiet, written
 
 FLOATS = [name for name, dtype in TORCH_DTYPES.items() if dtype.kind == "f"]
@@ -249,8 +257,7 @@ def test_the_checksum_of_a_storage_that_is_only_partly_used_is_checked():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_memory_does_not_grow_with_a_tensor():
-    with quiet(), torch.serialization.skip_data():
-        torch.save({"w": torch.empty(10_000, 10_000)}, "big.pt")
+    save_as_holes({"w": torch.empty(10_000, 10_000)}, "big.pt")
     code = """import ptfile
 ptfile.convert("big.pt", "/dev/null", force=True, dtype="bfloat16", transpose="w")
 ptfile.convert("big.pt", "/dev/null", force=True, format="safetensors")

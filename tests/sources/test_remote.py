@@ -12,7 +12,7 @@ from moto.server import ThreadedMotoServer
 
 import ptfile
 from ptfile.sources.remote import failures
-from tests.oracle import assert_same
+from tests.oracle import assert_same, save_as_holes
 from tests.support import STATE, flipped, put, quiet, run, signature, written
 from tests.webserver import WebServer
 
@@ -50,8 +50,7 @@ def s3(s3_server, monkeypatch, request):
 def test_listing_and_one_tensor_cost_little(web, format):
     tree = {f"model.layers.{i}.self_attn.q_proj.weight": torch.empty(840_000) for i in range(300)}
     if format == "zip":
-        with torch.serialization.skip_data():  # 1 GB of holes
-            torch.save(tree, "big")
+        save_as_holes(tree, "big")  # 1 GB
     else:
         entries = {
             n: {

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator
 from itertools import dropwhile, islice, takewhile
 from typing import Any
 
-from ptfile.errors import CorruptError, warn
+from ptfile.errors import CorruptError
 from ptfile.formats.containers.zip import two_records
 from ptfile.formats.containers.zip_directory import ZipRecord, differ
 from ptfile.formats.contract import HEAD, Contents, ReaderContext, parent_of
 from ptfile.formats.dialect import FileDialect, Findings
+from ptfile.formats.torch.reserved import guard_reserved
 from ptfile.sources.folders import Archive, Folder
 from ptfile.sources.records import Record, lost_record
 from ptfile.tensors.base import SWAP
@@ -129,8 +130,10 @@ class TorchArchive:
     def add_findings(self, contents: Contents) -> Contents:
         """With the archive's records, and all that was found in them."""
         storages, unused = self._used_and_unused()
-        others = self._others(storages, unused)
-        parsed = {*self._parts, *(record for each in self.findings for record in each.pickles)}
+        others = self._others(unused)
+        pickles = [record for each in self.findings for record in each.pickles]
+        guard_reserved(storages, pickles)
+        parsed = {*self._parts, *pickles}
         own = Contents(
             "",
             None,
@@ -154,7 +157,7 @@ class TorchArchive:
         used = dict.fromkeys(self.storages)
         return list(used), [(name, r) for name, r in records.items() if r not in used]
 
-    def _others(self, storages: list[Record], unused: Iterable[tuple[str, Record]]) -> list[Record]:
+    def _others(self, unused: Iterable[tuple[str, Record]]) -> list[Record]:
         """The unused records under the root, with their headers checked."""
         others = [record for name, record in unused if name.lower().startswith(self.root.lower())]
         # A damaged name in the directory would hide a record that changes the rest's meaning.
@@ -167,12 +170,6 @@ class TorchArchive:
                         )
                 except CorruptError as error:
                     self.opening.damaged(record.blame(error))
-        is_unchecked = not any(r.crc for r in storages) and any(r.nbytes for r in storages)
-        if is_unchecked and any(r.crc for r in others):
-            warn(
-                f"{self.file}: only its storages lack checksums, as when a file is saved under "
-                "skip_data; they may never have been filled"
-            )
         return others
 
 
