@@ -371,3 +371,27 @@ def test_a_split_model_gives_way_to_torchs_weights():
     ptfile.save({"own": np.ones(2)}, "d/weights.pt")
     with quiet():
         assert list(ptfile.load("d")) == ["own"]
+
+
+@pytest.mark.parametrize("options", [{}, {"split_max_tensors": 1}], ids=["whole", "split"])
+def test_comfyuis_tensors_have_their_true_shapes(options):
+    tensors = {"plain": PLAIN["float16"], "blocks": blocks("Q8_0", 9)}
+    expected = {
+        "plain": PLAIN["float16"].reshape(5, 6, 1),
+        "blocks": decoded(*tensors["blocks"]).reshape(8, 8, 3, 3),
+    }
+    keys = [("array", f"comfy.gguf.orig_shape.{n}", list(t.shape)) for n, t in expected.items()]
+    write(tensors, "d/unet.gguf", keys, **options)
+    ptfile.convert("d", "unet.safetensors")
+    assert bits(ptfile.load("d")) == bits(expected)
+    assert sorted(bits(safetensors.numpy.load_file("unet.safetensors"))) == sorted(bits(expected))
+    with ptfile.open("d") as checkpoint:
+        assert checkpoint["blocks"].encoding == "Q8_0"
+        assert checkpoint["blocks"][3, 2:].tobytes() == expected["blocks"][3, 2:].tobytes()
+
+
+@pytest.mark.parametrize("shape", [[7], [-5, -6], ["30"]])
+def test_a_true_shape_that_does_not_fit_is_damage(shape):
+    write({"w": PLAIN["float32"]}, metadata=[("array", "comfy.gguf.orig_shape.w", shape)])
+    with pytest.raises(ptfile.CorruptError, match=r"'w'.*shape"):
+        ptfile.open("m.gguf")

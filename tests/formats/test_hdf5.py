@@ -152,7 +152,7 @@ def test_attributes_are_metadata_and_other_datasets_are_values():
             "names": ["a", "b"],
             "flag": True,
             "sizes": [[1, 2]],
-            "pair": None,
+            "pair": "00" * 8,
             "/g/w": {"unit": "m"},
         }
         tree = checkpoint.tree
@@ -372,3 +372,32 @@ def test_two_compressors_in_one_pipeline_are_refused():
         h5py.h5d.create(file.id, b"w", h5py.h5t.STD_U8LE, h5py.h5s.create_simple((8,)), plan)
     with pytest.raises(ptfile.UnsupportedError, match="compressed twice"):
         ptfile.load("a.h5")
+
+
+@pytest.mark.parametrize("kind", ["i4,f8,f8", "V3", "S5"])
+@pytest.mark.parametrize(
+    "options", [{}, {"chunks": (4, 2), **FILTERS[-1]}], ids=["plain", "chunks"]
+)
+def test_elements_that_are_no_numbers_are_compared_as_bytes(kind, options):
+    raw = np.random.default_rng(0).integers(65, 90, (9, 3, np.dtype(kind).itemsize), "u1")
+    changed = raw.copy()
+    changed[8, 2, 0] += 1
+    old, new = (one(data=each.view(kind)[..., 0], **options) for each in (raw, changed))
+    assert ptfile.diff(old, old, all_tensors=True).ok
+    assert not ptfile.diff(old, new, all_tensors=True).ok
+    if options or kind != "S5":
+        assert np.array_equal(ptfile.load(old)["w"].stored["bytes"], raw)
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "half"}, {"framework": "torch"}], ids=str)
+def test_ragged_data_fails_each_check_and_stops_no_load(options):
+    with new() as file:
+        file["w"] = VALUES
+        file.create_dataset("ragged", (2,), h5py.vlen_dtype("f4"))[0] = [1, 2]
+    assert ptfile.load("a.h5", **options)["w"].shape == VALUES.shape
+    run("convert", "a.h5", "a.pt")
+    assert "variable length" in "".join(run("verify", "a.h5", status=1))
+    for check, files in ((ptfile.diff, ["a.h5", "a.h5"]), (ptfile.hash, ["a.h5"])):
+        with pytest.raises(ptfile.UnsupportedError, match="variable length"):
+            check(*files, all_tensors=True)
+        assert check(*files, all_tensors=True, exclude="ragged").ok

@@ -156,9 +156,9 @@ def test_a_flipped_weight_fails_a_pass_over_some_of_them(chunks):
         read(sound, key="layers")
 
 
-def test_one_tensor_costs_its_own_bytes_and_the_last_one_checks_the_crc():
+def test_a_slice_costs_its_own_bytes_and_a_whole_tensor_checks_the_crc():
     checkpoint = ptfile.open(counting := CountingFile(flipped(zipped(files()), BIAS)))
-    checkpoint["layers.dense.vars.1"].numpy()
+    checkpoint["layers.dense.vars.1"][:1]
     assert counting.count < KERNEL.nbytes // 10
     for name in checkpoint:
         with pytest.raises(ptfile.ChecksumError):
@@ -293,3 +293,10 @@ def test_without_h5py_scan_still_reads_the_config_and_says_what_it_left(monkeypa
         for each in (source, weights):
             with pytest.raises(ptfile.UsageError, match="pip install h5py"):
                 read(each)
+
+
+def test_a_layers_vocabulary_is_compared():
+    old, new = (zipped(files() | {"assets/lookup/vocabulary.txt": text}) for text in (b"a", b"b"))
+    assert list(ptfile.open(old)) == list(ptfile.open(zipped(files())))
+    assert ptfile.diff(old, old, all_tensors=True).ok
+    assert not ptfile.diff(old, new, all_tensors=True).ok

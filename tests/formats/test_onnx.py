@@ -465,3 +465,57 @@ def test_a_real_export_from_the_hub_has_the_values_that_onnx_gives():
         assert found.keys() == expected.keys() and len(found) > 100
         for name, tensor in expected.items():
             same(found[name], to_array(tensor))
+
+
+def one_node(operator, inputs=("x", "w"), **attributes):
+    """The node comes thrice, so that the shortcut takes the last."""
+    nodes = [helper.make_node(operator, inputs, [name], **attributes) for name in "abc"]
+    return model(from_array(W, "w"), nodes=nodes)
+
+
+@pytest.mark.parametrize(
+    ("operator", "domain", "name", "value"),
+    [
+        ("LinearRegressor", "ai.onnx.ml", "coefficients", np.array([1, -2.5], "f4")),
+        ("TreeEnsembleRegressor", "ai.onnx.ml", "nodes_featureids", B),
+        ("TreeEnsembleRegressor", "ai.onnx.ml", "nodes_nodeids", np.arange(-9, 9000)),
+        ("Binarizer", "ai.onnx.ml", "threshold", np.array(0.5, "f4")),
+        ("TfIdfVectorizer", "", "pool_int64s", np.arange(50)),
+        ("Constant", "", "value_floats", W.reshape(-1)),
+        ("Constant", "", "value_float", np.array(2, "f4")),
+    ],
+)
+def test_numbers_in_attributes_are_tensors_without_names(operator, domain, name, value):
+    old, new = (one_node(operator, domain=domain, **{name: v.tolist()}) for v in (value, value + 1))
+    assert list(lists(old)) == ["w"] and ptfile.verify(old).ok
+    same(ptfile.load(old)["ATTRIBUTES"][f"c.{name}"], value)
+    assert len(ptfile.diff(old, new, all_tensors=True).changed) == 3
+    assert ptfile.diff(old, new, all_tensors=True, atol=1.5).ok
+    assert len({ptfile.hash(data, all_tensors=True).digest for data in (old, new)}) == 2
+
+
+def test_packed_numbers_and_blobs_in_attributes_are_read():
+    packed = {b"f": field(7, W.tobytes()), b"i": field(8, b"".join(map(varint, range(-3, 200))))}
+    attributes = packed | {b"s": field(4, bytes(5000))}
+    node = field(2, b"y") + b"".join(field(5, field(1, n) + v) for n, v in attributes.items())
+    found = ptfile.load(around(field(1, node)))["ATTRIBUTES"]
+    same(found["y.f"], W.reshape(-1))
+    same(found["y.i"], np.arange(-3, 200))
+    same(found["y.s"], np.zeros(5000, "u1"))
+
+
+def test_diff_sees_settings_operators_and_wiring_but_not_how_nodes_were_found(monkeypatch):
+    base = one_node("Gemm", alpha=1.0, pads=[1, 1], mode="x")
+    assert list(ptfile.load(base)) == ["w"]
+    for other in (
+        one_node("Gemm", alpha=2.0, pads=[1, 1], mode="x"),
+        one_node("Gemm", alpha=1.0, pads=[1, 0], mode="x"),
+        one_node("Gemm", alpha=1.0, pads=[1, 1], mode="y"),
+        one_node("Conv", alpha=1.0, pads=[1, 1], mode="x"),
+        one_node("Gemm", ("w", "x"), alpha=1.0, pads=[1, 1], mode="x"),
+    ):
+        assert not ptfile.diff(base, other).ok
+    assert ptfile.diff(base, one_node("Gemm", alpha=1.0, pads=[1, 1], mode="x", doc_string="!")).ok
+    quick = [ptfile.open(data).metadata for data in (base, nested_model())]
+    monkeypatch.setattr(graphs.GraphWalk, "_settled_at_a_glance", lambda *_: False)
+    assert [ptfile.open(data).metadata for data in (base, nested_model())] == quick

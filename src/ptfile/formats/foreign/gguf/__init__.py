@@ -22,6 +22,7 @@ from ptfile.formats.foreign.gguf.header import (
     TensorInfo,
     read_header,
 )
+from ptfile.formats.foreign.gguf.shapes import restore_shapes
 from ptfile.sources.base import Source
 from ptfile.sources.records import Record
 from ptfile.tensors.base import SWAP, Tensor, Unreadable, checked_shape
@@ -46,7 +47,7 @@ def read(source: Source, opening: ReaderContext) -> Contents:
     contents = _read_one(source, opening)
     if split.is_part(contents.metadata):
         return split.with_other_parts(contents, source, opening)
-    return contents
+    return restore_shapes(contents, opening, source.name)
 
 
 def _read_one(source: Source, opening: ReaderContext) -> Contents:

@@ -10,6 +10,7 @@ from ptfile.dtypes import UINT8
 from ptfile.errors import CorruptError, Error, LimitError, UsageError
 from ptfile.formats.contract import Claim, Claims, Contents, ReaderContext, lose_unchecked
 from ptfile.formats.foreign.gguf.header import ALIGNMENT, USUAL_ALIGNMENT, read_header
+from ptfile.formats.foreign.gguf.shapes import restore_shapes
 from ptfile.formats.sharded.hub import missing_shard
 from ptfile.sources.base import Source
 from ptfile.sources.folders import Folder, whole_file
@@ -153,4 +154,4 @@ def _joined(parts: Sequence[Contents], opening: ReaderContext, file: str) -> Con
         opening.damaged(CorruptError(f"{problem}; they may be of different models", file=file))
     has_faults = not is_whole or any(isinstance(t, Unreadable) for t in tree.values())
     whole = Contents("gguf", tree, metadata, has_faults=has_faults).including(*parts)
-    return whole._replace(cautions=())
+    return restore_shapes(whole._replace(cautions=()), opening, file)

@@ -54,7 +54,7 @@ class GridTensor(Tensor):
         out = new_array(box_shape(box), self.dtype)
         target = bits_of(out)
         if self._fill:
-            target[...] = np.frombuffer(self._fill, target.dtype)[0]
+            target[...] = np.frombuffer(self._fill, target.dtype).squeeze()
         band = None if reader.kept is None else reader.kept.get(self, 0, _Band)
         for row, inner, outer, size in self._touched(box):
             decode, wanted = partial(self._decode, row), prod(box_shape(inner))

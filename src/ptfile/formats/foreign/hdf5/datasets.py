@@ -8,21 +8,30 @@ from typing import Any
 
 import numpy as np
 
-from ptfile.dtypes import DTYPES
+from ptfile.dtypes import DTYPES, UINT8
 from ptfile.errors import CorruptError, Error, UnsupportedError
 from ptfile.formats.contract import ReaderContext
 from ptfile.formats.foreign.hdf5.chunks import ChunkIndex, GridTensor
-from ptfile.formats.foreign.hdf5.filters import Filter, have_checksum, refusal_of
+from ptfile.formats.foreign.hdf5.filters import WIDEST_SHUFFLED, Filter, have_checksum, refusal_of
 from ptfile.formats.foreign.hdf5.guard import GuardedFile
 from ptfile.formats.foreign.hdf5.headers import check_strings, has_raw_edges
-from ptfile.formats.foreign.hdf5.values import OPAQUE, STRING, Number, number_of, strings
+from ptfile.formats.foreign.hdf5.values import (
+    OPAQUE,
+    STRING,
+    Number,
+    has_pointers,
+    number_of,
+    strings,
+)
 from ptfile.limits import exceeded
 from ptfile.pickling.opaque import Opaque
+from ptfile.rebuild.values import Unnamed
 from ptfile.sources.base import MemorySource
 from ptfile.sources.records import Record
-from ptfile.tensors.base import SWAP, Array, Shape, Tensor, Unreadable, checked_shape
+from ptfile.tensors.base import SWAP, Array, Shape, Tensor, Unread, Unreadable, checked_shape
 from ptfile.tensors.streaming import BLOCK
 from ptfile.tensors.strided import contiguous
+from ptfile.wording import option
 
 COMPACT, CONTIGUOUS, CHUNKED, VIRTUAL = range(4)
 CHUNK_COST = 200
@@ -67,16 +76,41 @@ class Datasets:
         is_pair = stored.get_class() == OPAQUE and stored.get_size() == 2
         if is_pair and attributes.get("dtype") == "bfloat16":  # Keras's way
             number = Number(DTYPES["bfloat16"])
-        if number and prod(shape) and plan.get_layout() == CHUNKED:
-            return self._chunked(dataset, plan, number, shape, path, has_raw_edges(layout))
         if number:
-            return self._tensor(dataset, plan, number, shape, path)
+            return self._array(dataset, plan, number, shape, path, layout)
         is_plain = plan.get_layout() == CONTIGUOUS and not plan.get_nfilters()
         if stored.get_class() == STRING and is_plain and prod(shape) <= MOST_STRINGS:
             return self._strings(dataset, stored, shape)
         kind = _KINDS.get(stored.get_class(), "other values")
-        state = {"holds": kind, "itemsize": stored.get_size(), "shape": list(shape)}
+        state: dict[str, Any] = {"holds": kind, "itemsize": stored.get_size(), "shape": list(shape)}
+        state["stored"] = Unnamed(bytes=self._stored_bytes(dataset, plan, shape, path, layout))
         return Opaque("h5py.Dataset", (), state_=state)
+
+    def _array(
+        self, dataset: Any, plan: Any, number: Number, shape: Shape, path: str, layout: bytes
+    ) -> Tensor:
+        if prod(shape) and plan.get_layout() == CHUNKED:
+            return self._chunked(dataset, plan, number, shape, path, has_raw_edges(layout))
+        return self._tensor(dataset, plan, number, shape, path)
+
+    def _stored_bytes(
+        self, dataset: Any, plan: Any, shape: Shape, path: str, layout: bytes
+    ) -> Tensor:
+        """Give elements that are no numbers as bytes, on one more axis, so that checks see them."""
+        stored = dataset.get_type()
+        size = stored.get_size()
+        fault: Error
+        if prod(shape) and has_pointers(stored):
+            fault = _unread("elements of variable length, or references")
+        elif size > WIDEST_SHUFFLED and plan.get_nfilters():
+            fault = _unread(f"filtered elements of {size:,} bytes")
+        else:
+            widened = checked_shape((*shape, size))
+            tensor = self._array(dataset, plan, Number(UINT8), widened, path, layout)
+            if not isinstance(tensor, Unreadable):
+                return tensor
+            fault = tensor.error
+        return Unread(UINT8, shape, fault._at(file=self._file.name, record=path))
 
     def _strings(self, dataset: Any, stored: Any, shape: Shape) -> Any:
         if stored.is_variable_str() and dataset.get_storage_size():
@@ -144,13 +178,15 @@ class Datasets:
         self, dataset: Any, plan: Any, number: Number, shape: Shape, path: str, raw_edges: bool
     ) -> Tensor:
         chunk, size = checked_shape(plan.get_chunk()), number.dtype.itemsize
-        if len(chunk) != len(shape) or 0 in chunk:
+        element = shape[len(dataset.shape) :]  # the axis of its bytes, if it is no number
+        if len(chunk + element) != len(shape) or 0 in chunk:
             raise CorruptError(f"chunks of {list(chunk)} do not fit its shape {list(shape)}")
         filters = tuple(_filter(plan, i) for i in range(plan.get_nfilters()))
         if refusal := refusal_of(filters):
             return Unreadable(number.dtype, shape, refusal)
-        grid = tuple(-(-length // step) for length, step in zip(shape, chunk, strict=True))
-        rows = self._chunk_rows(dataset, chunk, grid)
+        grid = tuple(-(-length // step) for length, step in zip(dataset.shape, chunk, strict=True))
+        rows, chunk = self._chunk_rows(dataset, chunk, grid), chunk + element
+        grid += (1,) * len(element)
         if raw_edges:
             places = np.transpose(np.unravel_index(rows[:, 0], grid))
             rows[(places >= np.floor_divide(shape, chunk)).any(axis=1), 3] = NO_FILTERS
@@ -224,6 +260,11 @@ class Datasets:
         for record in records:
             record.is_checked = is_checked
         return list(map(self._claimed, records))
+
+
+def _unread(what: str) -> Error:
+    advice = f"leave it out with {option('exclude')}"
+    return UnsupportedError(f"it holds {what}, which ptfile does not read", advice=advice)
 
 
 def _filter(plan: Any, position: int) -> Filter:

@@ -19,6 +19,7 @@ _ADVICE = "rewrite the file with `h5repack -f NONE`"
 SMALL_CHUNK = 8 << 20  # a larger one is decoded into a temporary file
 LZF_REACH, LZF_LONGEST_TOKEN = 8192, 33
 STEP = 1 << 16  # bytes that are summed, or decoded in Python, at a time
+WIDEST_SHUFFLED = 256  # bytes of an element; each costs a read
 _COUNTDOWN = np.arange(STEP // 2, 0, -1, dtype=np.int64)
 
 
@@ -79,7 +80,7 @@ def _inflated(data: Source, _: Filter) -> Iterator[bytes]:
 def _unshuffled(data: Source, shuffle: Filter) -> Iterator[bytes]:
     """All first bytes of the elements come first, then all second bytes; and last what is over."""
     width = shuffle.settings[0] if shuffle.settings else 0
-    if not 0 < width <= 16:
+    if not 0 < width <= WIDEST_SHUFFLED:
         raise CorruptError(f"its bytes are shuffled as elements of {width} bytes")
     count, step = data.size // width, PIECE // width
     for first in range(0, count, step):

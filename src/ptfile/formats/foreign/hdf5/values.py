@@ -64,8 +64,16 @@ def _real(stored: Any) -> Number | None:
     return Number(DTYPES[name], size > 1 and stored.get_order() == BIG_ENDIAN)
 
 
+def has_pointers(stored: Any) -> bool:
+    """Whether an element may hold the address of its data, as a string of variable length does."""
+    try:
+        return bool(stored.dtype.hasobject)
+    except (TypeError, ValueError):  # NumPy has no such type
+        return True
+
+
 def attributes(h5py: Any, holder: Any, file: GuardedFile) -> dict[str, Any]:
-    """Numbers and strings, alone or in lists. Any other attribute is None."""
+    """Numbers and strings, alone or in lists. Others give their bytes in hexadecimal, or None."""
     names: list[bytes] = []
 
     def note(name: bytes) -> None:
@@ -84,9 +92,13 @@ def _value(attribute: Any, file: GuardedFile) -> Any:
         return None
     if stored.get_class() == STRING:
         return strings(attribute.read, stored, shape, file)
-    if (number := number_of(stored)) is None:
+    if (number := number_of(stored)) is None and has_pointers(stored):
         return None
     file.work.spend(cost_of(stored, shape))
+    if number is None:
+        raw = np.zeros(shape, f"V{stored.get_size()}")
+        attribute.read(raw, mtype=stored)
+        return raw.tobytes().hex()
     values = np.zeros(shape, numpy_dtype(number.dtype))
     attribute.read(values, mtype=stored)
     return (values.byteswap() if number.is_big_endian else values).tolist()

@@ -5,14 +5,17 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any
 
+from ptfile.dtypes import UINT8
 from ptfile.errors import CorruptError, Error, UsageError
 from ptfile.formats.contract import Claim, Claims, Contents, ReaderContext, parent_of
 from ptfile.formats.documents import parse_json
 from ptfile.formats.foreign.keras.configs import CONFIG
 from ptfile.formats.sharded import hub
+from ptfile.rebuild.values import Unnamed, free_name
 from ptfile.sources.base import Source
 from ptfile.sources.folders import Folder, whole_file
 from ptfile.sources.records import Record
+from ptfile.tensors.strided import contiguous
 from ptfile.text import quoted
 
 WEIGHTS, METADATA = "model.weights.h5", "metadata.json"
@@ -44,7 +47,17 @@ def read(place: Source | Folder, opening: ReaderContext) -> Contents:
     metadata = {**_notes(place.record(METADATA), opening), **weights.metadata}
     version = metadata.get("keras_version")
     writer = [f"Keras {version}"] if isinstance(version, str) else []
-    return Contents("keras", weights.tree, metadata, writer=writer).including(weights)
+    tree = weights.tree
+    if assets := _find_assets(place):
+        tree = {**tree, free_name("ASSETS", tree): assets}
+    return Contents("keras", tree, metadata, writer=writer).including(weights)
+
+
+def _find_assets(folder: Folder) -> Unnamed:
+    """Give the files in which layers keep their state, such as a vocabulary, as bytes."""
+    assets = folder.subfolder("assets/")
+    records = {name: assets.record(name) for name in assets.files()}
+    return Unnamed({name: contiguous(r, UINT8, (r.nbytes,)) for name, r in records.items() if r})
 
 
 def _notes(record: Record | None, opening: ReaderContext) -> dict[str, Any]:

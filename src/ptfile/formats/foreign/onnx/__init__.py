@@ -12,6 +12,7 @@ from ptfile.formats.contract import Contents, ReaderContext
 from ptfile.formats.foreign.onnx.graphs import GraphWalk
 from ptfile.formats.foreign.onnx.values import TensorDecoder
 from ptfile.formats.foreign.onnx.wire import TO_THE_END, VARINT, Wire, signed, tag
+from ptfile.rebuild.values import Unnamed, free_name
 from ptfile.sources.base import Source
 from ptfile.text import listing
 from ptfile.wording import convert_with
@@ -29,6 +30,7 @@ KNOWN = {*NUMBERS, *TEXTS, GRAPH, OPSET, PROPERTY, TRAINING, FUNCTION, CONFIGURA
 OPSET_DOMAIN, OPSET_VERSION = tag(1), tag(2, VARINT)
 FIRST_IR_WITH_OPSETS, LIKELY_IR_VERSIONS = 3, range(1, 64)
 MOST_FIELDS_TRIED = 64
+ATTRIBUTES = "ATTRIBUTES"  # the key of the tensors that nodes hold as plain numbers
 
 
 def recognise(source: Source, opening: ReaderContext) -> bool:
@@ -63,7 +65,11 @@ def read(source: Source, opening: ReaderContext) -> Contents:
     except CorruptError as error:
         opening.damaged(error._at(file=source.name))
     values = TensorDecoder(source, opening, walk.found)
-    tree, repeated = _by_name(values.named())
+    tree, repeated = _by_name(values.decode(walk.found))
+    if walk.unnamed:
+        tree[free_name(ATTRIBUTES, tree)] = Unnamed(_by_name(values.decode(walk.unnamed))[0])
+    if walk.has_nodes:
+        model.facts["nodes_sha256"] = walk.digest.hexdigest()
     metadata, _ = _by_name([*model.properties, *model.facts.items()])
     caution = f"{source.name}: names repeat ({listing(repeated)}); the later have #2, #3, ... added"
     producer = " ".join(model.facts.get(key, "") for key in ("producer_name", "producer_version"))

@@ -1,49 +1,65 @@
-"""Finds and names the tensors of graphs, and of the graphs in their nodes."""
+"""Finds and names the tensors of graphs and their subgraphs, and sums up the rest in a digest."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import suppress
+from hashlib import sha256
+from operator import attrgetter
+from typing import NamedTuple
 
-from ptfile.budget import NAME, NODE, text_cost
+from ptfile.budget import NODE, text_cost
 from ptfile.errors import CorruptError, TruncatedError
 from ptfile.formats.contract import ReaderContext
+from ptfile.formats.foreign.onnx.attributes import (
+    ML_DOMAIN,
+    TENSOR_COST,
+    Attribute,
+    Parse,
+    read_attribute,
+)
 from ptfile.formats.foreign.onnx.messages import Dense, Sparse, dense, sparse
 from ptfile.formats.foreign.onnx.wire import Wire, tag, varint
 from ptfile.limits import exceeded
 from ptfile.recursion import Recursion, unwind
 from ptfile.sources.base import MemorySource
 
-Parse = Callable[[Wire, int, int], Dense | Sparse]
-
 GRAPH_NODE = tag(1)
 INITIALIZERS: dict[int, Parse] = {tag(5): dense, tag(15): sparse}
-OUTPUT, NODE_NAME, OP_TYPE, ATTRIBUTE = tag(2), tag(3), tag(4), tag(5)
+INPUT, OUTPUT, NODE_NAME, OP_TYPE, ATTRIBUTE = tag(1), tag(2), tag(3), tag(4), tag(5)
+DOMAIN, OVERLOAD = tag(7), tag(8)
+WIRING = {key: bytes([key]) for key in (INPUT, OUTPUT, DOMAIN, OVERLOAD)}
 _ORDINARY = {tag(number) for number in range(1, 16)}  # bytes, after a tag of one byte
-ATTRIBUTE_NAME, GRAPH, GRAPHS = tag(1), tag(6), tag(11)
-TENSORS: dict[int, Parse] = {tag(5): dense, tag(22): sparse, tag(10): dense, tag(23): sparse}
-HOLDERS = {*TENSORS, GRAPH, GRAPHS}
-LISTS = (tag(10), GRAPHS, tag(23))
 FUNCTION_NAMES = (tag(10), tag(1), tag(13))  # its domain, name and overload
 FUNCTION_NODE, FUNCTION_DEFAULT = tag(7), tag(11)
 TRAINING_GRAPHS = {tag(1): "initialization", tag(2): "algorithm"}
-TENSOR_COST, DAMAGE_COST = 2 * NODE + NAME, 1000
+DAMAGE_COST = 1000
 NO_TEXT = (0, 0)
 MOST_OPERATIONS, LONGEST_OPERATION = 4096, 256  # that are remembered
 
 Subgraph = tuple[int, int, str]  # its start, its stop, and the prefix of its names
-_Held = tuple[str, Dense | Sparse | slice]  # an attribute's name, and its tensor or graph's bytes
+
+
+class _Operation(NamedTuple):
+    """What the bytes of an operator and its attributes hold."""
+
+    settings: bytes
+    constant: Dense | None  # its offsets count from the start of those bytes
 
 
 class GraphWalk:
-    """`found` has each tensor's name and message, in the file's order."""
+    """`found` has each tensor's name and message, in the file's order.
+
+    `unnamed` has the same for the data in plain attributes. `digest` covers all else that the
+    nodes compute with: their operators, their settings, and what they take and give.
+    """
 
     def __init__(self, wire: Wire, opening: ReaderContext) -> None:
         self._wire, self._opening, self._trainings = wire, opening, 0
         self.found: list[tuple[str, Dense | Sparse]] = []
-        # What the bytes of an operator and its attributes hold: nothing, or a constant, whose
-        # offsets count from their start.
-        self._operations: dict[bytes, Dense | None] = {}
+        self.unnamed: list[tuple[str, Dense | Sparse]] = []
+        self.digest, self.has_nodes = sha256(), False
+        self._operations: dict[bytes, _Operation] = {}
+        self._last_settings = b""
 
     def graph(self, start: int, stop: int, prefix: str = "") -> None:
         unwind(self._graph(start, stop, prefix, 0))
@@ -57,7 +73,8 @@ class GraphWalk:
             if key == FUNCTION_NODE:
                 subgraphs = self._node(start, stop, prefix)
             elif key == FUNCTION_DEFAULT:
-                subgraphs = self._place(self._attribute(start, stop), prefix)
+                settings, subgraphs = self._place([read_attribute(wire, start, stop)], prefix)
+                self._note([], settings)
             else:
                 continue
             for subgraph in subgraphs:
@@ -89,14 +106,12 @@ class GraphWalk:
                 wire.work.spend(DAMAGE_COST)
 
     def _settled_at_a_glance(self, start: int, stop: int, prefix: str) -> bool:
-        """A shortcut for `_node`: most nodes have no attribute, or the same ones as an earlier."""
+        """A shortcut for `_node`: most nodes have the operator and attributes of an earlier one."""
         node = self._wire.at_hand(start, stop)
-        if node is None:
+        if node is None or ML_DOMAIN in node:
             return False
-        if ATTRIBUTE not in node:
-            return True
         self._wire.work.spend(len(node) // 2)
-        output, begin, end = _outline(node)
+        output, wiring, begin, end = _outline(node)
         if not 0 < end - begin <= LONGEST_OPERATION:
             return False
         operation = node[begin:end]
@@ -104,81 +119,95 @@ class GraphWalk:
             if len(self._operations) < MOST_OPERATIONS:
                 self._remember(operation)
             return False
-        if constant := self._operations[operation]:
+        settings, constant = self._operations[operation]
+        if constant:
             self._add(
                 prefix + output.decode(errors="surrogateescape"), constant.moved(start + begin)
             )
+        self._note(wiring, settings)
         return True
 
     def _remember(self, operation: bytes) -> None:
         trial = GraphWalk(Wire(MemorySource(operation), self._wire.work), self._opening)
         with suppress(CorruptError):  # `_node` will say so, with the right offsets
-            if trial._node(0, len(operation), ""):
+            if trial._node(0, len(operation), "") or trial.unnamed:
                 return
             match trial.found:
                 case []:
-                    self._operations[operation] = None
+                    self._operations[operation] = _Operation(trial._last_settings, None)
                 case [("", Dense(runs=[]) as constant)]:
-                    self._operations[operation] = constant
+                    self._operations[operation] = _Operation(trial._last_settings, constant)
 
     def _node(self, at: int, end: int, prefix: str) -> list[Subgraph]:
         wire = self._wire
-        name = output = op_type = NO_TEXT
-        held: list[_Held] = []
+        name = output = op_type = domain = NO_TEXT
+        wiring: list[bytes] = []
+        attributes: list[Attribute] = []
         for key, start, stop in wire.fields(at, end):
+            if key in WIRING:
+                wiring += WIRING[key], wire.take(start, stop)
             if key == OUTPUT and output is NO_TEXT:
                 output = start, stop
             elif key == NODE_NAME:
                 name = start, stop
             elif key == OP_TYPE:
                 op_type = start, stop
+            elif key == DOMAIN:
+                domain = start, stop
             elif key == ATTRIBUTE:
-                held += self._attribute(start, stop)
-        if not held:
-            return []
-        operator = wire.text(*op_type)
-        if operator == "ConstantOfShape":  # its one number is a setting, like any other attribute
-            return []
-        if operator == "Constant" and len(held) == 1 and isinstance(held[0][1], Dense | Sparse):
-            self._add(prefix + wire.text(*output), held[0][1])
-            return []
-        return self._place(held, f"{prefix}{wire.text(*name) or wire.text(*output)}.")
-
-    def _attribute(self, at: int, end: int) -> list[_Held]:
-        wire, name, is_list = self._wire, NO_TEXT, False
-        values: list[Dense | Sparse | slice] = []
-        for key, start, stop in wire.fields(at, end):
-            if key == ATTRIBUTE_NAME:
-                name = start, stop
-            elif key in HOLDERS:
-                values.append(
-                    TENSORS[key](wire, start, stop) if key in TENSORS else slice(start, stop)
-                )
-                is_list = key in LISTS
-                wire.work.spend(TENSOR_COST)
-        if not values:
-            return []
-        label = wire.text(*name)
-        wire.work.spend(len(values) * text_cost(label))
-        return [(f"{label}.{i}" if is_list else label, value) for i, value in enumerate(values)]
-
-    def _place(self, held: list[_Held], prefix: str) -> list[Subgraph]:
-        subgraphs = []
-        for label, value in held:
-            if isinstance(value, slice):
-                self._wire.work.spend(NODE + text_cost(prefix))
-                subgraphs.append((value.start, value.stop, f"{prefix}{label}."))
-            else:
-                self._add(prefix + label, value)
+                attributes.append(read_attribute(wire, start, stop))
+        operator = wire.take(*op_type)
+        held = [value for attribute in attributes for _, value in attribute.held]
+        if (
+            operator == b"Constant"
+            and len(attributes) == len(held) == 1
+            and not isinstance(held[0], slice)
+        ):
+            self._add(prefix + wire.text(*output), held[0])
+            attributes = []
+        elif operator == b"ConstantOfShape":  # its one number is a setting, like any other
+            attributes = [attribute._replace(held=[]) for attribute in attributes]
+        prefix = f"{prefix}{wire.text(*name) or wire.text(*output)}." if attributes else ""
+        settings, subgraphs = self._place(attributes, prefix, operator, wire.take(*domain))
+        self._note(wiring, settings)
         return subgraphs
+
+    def _place(
+        self, attributes: list[Attribute], prefix: str, operator: bytes = b"", domain: bytes = b""
+    ) -> tuple[bytes, list[Subgraph]]:
+        """File the attributes' tensors away. Returns a digest of the settings, and the graphs."""
+        wire, settings, subgraphs = self._wire, sha256(operator), []
+        for attribute in sorted(attributes, key=attrgetter("label")):
+            is_setting = not (attribute.held or attribute.is_data(operator, domain))
+            name = attribute.label.encode(errors="surrogateescape")
+            settings.update(b"\0" + (wire.take(*attribute.span) if is_setting else name))
+        for attribute in attributes:
+            if attribute.values and attribute.is_data(operator, domain):
+                wire.work.spend(TENSOR_COST + text_cost(prefix) + text_cost(attribute.label))
+                self.unnamed.append((prefix + attribute.label, attribute.values))
+            for label, value in attribute.held:
+                if isinstance(value, slice):
+                    wire.work.spend(NODE + text_cost(prefix))
+                    subgraphs.append((value.start, value.stop, f"{prefix}{label}."))
+                else:
+                    self._add(prefix + label, value)
+        return settings.digest(), subgraphs
+
+    def _note(self, wiring: list[bytes], settings: bytes) -> None:
+        self.digest.update(b"\0".join(wiring) + settings)
+        self.has_nodes, self._last_settings = True, settings
 
     def _add(self, name: str, message: Dense | Sparse) -> None:
         self._wire.work.spend(TENSOR_COST + text_cost(name))
         self.found.append((name, message))
 
 
-def _outline(node: bytes) -> tuple[bytes, int, int]:
-    """Its first output, and where its operator and attributes lie: nowhere, if it is unusual."""
+def _outline(node: bytes) -> tuple[bytes, list[bytes], int, int]:
+    """Find a node's first output, its wiring, and where its operator and attributes lie.
+
+    They lie nowhere if the node is unusual.
+    """
+    wiring: list[bytes] = []
     output, at, begin, end, size = None, 0, -1, -1, len(node)
     try:
         while at < size:
@@ -189,11 +218,13 @@ def _outline(node: bytes) -> tuple[bytes, int, int]:
                 if at != end and end >= 0:
                     break
                 begin, end = at if begin < 0 else begin, start + length
-            elif key == OUTPUT and output is None:
-                output = node[start : start + length]
+            elif key in WIRING:
+                wiring += WIRING[key], node[start : start + length]
+                if key == OUTPUT and output is None:
+                    output = wiring[-1]
             elif key not in _ORDINARY:
                 break
             at = start + length
     except IndexError:
         pass
-    return (output or b"", begin, end) if at == size else (b"", 0, 0)
+    return (output or b"", wiring, begin, end) if at == size else (b"", [], 0, 0)

@@ -87,8 +87,8 @@ class TensorDecoder:
         places = [part.external for part in parts if part and part.external]
         return DataFiles(self._source, self._opening, places)
 
-    def named(self) -> Iterator[tuple[str, Any]]:
-        for name, message in self._found:
+    def decode(self, messages: list[tuple[str, Dense | Sparse]]) -> Iterator[tuple[str, Any]]:
+        for name, message in messages:
             try:
                 if isinstance(message, Sparse):
                     value: Any = self._sparse(name, message)
