@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save, save_file
 
 import ptfile
 from ptfile.trees.surprises import placeholders
-from tests.support import FIXTURES, put, quiet, zipped
+from tests.support import FIXTURES, put, quiet, run, zipped
 
 A, B = {"a": torch.arange(6.0)}, {"b": torch.ones(2, 2)}
 
@@ -200,3 +200,16 @@ def test_salvage_saves_the_tensors_around_a_bad_safetensors_entry(fault):
     with quiet():
         ptfile.convert(data, "out.safetensors", salvage=True)
     assert lists(load_file("out.safetensors")) == {"a": [0, 1], "c": [4, 5]}
+
+
+def test_no_other_file_is_taken_for_weights_whose_link_leads_out_of_a_tar():
+    data = save({"w": torch.ones(2)})
+    with tarfile.open("a.tar", "w") as archive:
+        header, link = tarfile.TarInfo("optimizer.pt"), tarfile.TarInfo("model.safetensors")
+        header.size, link.type, link.linkname = len(data), tarfile.SYMTYPE, "../blobs/0f"
+        archive.addfile(header, io.BytesIO(data))
+        archive.addfile(link)
+    with pytest.raises(ptfile.Error, match=r"model\.safetensors"):
+        ptfile.load("a.tar")
+    assert "--dereference" in "".join(run("verify", "a.tar", status=1))
+    assert loaded("a.tar", member="optimizer.pt") == {"w": [1, 1]}

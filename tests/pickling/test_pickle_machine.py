@@ -206,12 +206,18 @@ def test_an_opaque_can_be_edited_and_pickled():
 
 def test_a_file_supplies_no_behaviour():
     state = {"__array_interface__": {"data": (1, False)}, "keys": 1, "_metadata": 2}
-    with pytest.warns(ptfile.FileWarning, match="left out the attribute"):
-        opaque, ordered = unpickled(
-            [Reduces(c, (), state) for c in (Outer, collections.OrderedDict)]
-        )
-    assert not hasattr(opaque, "__array_interface__")
-    assert vars(ordered) == {"_metadata": 2}
+    for made in unpickled([Reduces(c, (), state) for c in (Outer, collections.OrderedDict)]):
+        assert not hasattr(made, "__array_interface__")
+        assert made.state_ == state
+
+
+@pytest.mark.parametrize("kind", [collections.OrderedDict, collections.Counter])
+def test_a_dict_whose_attribute_hides_a_method_keeps_both_items_and_attribute(kind):
+    data = pickle.dumps(Reduces(kind, ({"w": 1},), {"values": 7}), 2)
+    found = ptfile.load(data)
+    with quiet():
+        back = pickle.loads(written(found, "pickle", objects="keep"))
+    assert (type(back), dict(back.items()), vars(back)) == (kind, {"w": 1}, {"values": 7})
 
 
 @pytest.mark.parametrize(

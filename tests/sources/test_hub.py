@@ -27,7 +27,7 @@ class Hub:
 
     def __init__(self, web, cdn):
         self.web, self.cdn, self.commits, self.blobs = web, cdn, [], {}
-        self.digests = {}
+        self.digests, self.ignored = {}, ()
         self.options = {"endpoint": web.url, "token": "dummy-token"}
         web.answer = self.answer
 
@@ -45,7 +45,10 @@ class Hub:
             files = json.loads(body)["files"]
             modes = ["lfs" if file["size"] > 10_000 else "regular" for file in files]
             pairs = zip(files, modes, strict=True)
-            said = [f | {"uploadMode": m, "shouldIgnore": False} for f, m in pairs]
+            said = [
+                f | {"uploadMode": m, "shouldIgnore": f["path"].endswith(self.ignored)}
+                for f, m in pairs
+            ]
             return {"files": [file | {"oid": self.digests.get(file["path"])} for file in said]}
         if path.endswith("/objects/batch"):
             return {
@@ -186,3 +189,12 @@ def test_a_commit_that_landed_though_its_reply_was_lost_is_not_made_twice(hub):
     hub.web.answer = time_out
     ptfile.save(TREE, "hf://o/m/m.pt", storage_options=hub.options)
     assert hub.commits == [["m.pt"]]
+
+
+def test_a_file_that_the_repository_ignores_is_refused_and_nothing_is_committed(hub):
+    hub.ignored = ".safetensors"
+    with pytest.raises(ptfile.UsageError, match=r"\.gitignore covers 'model-00001"):
+        ptfile.convert(
+            written(TREE), "hf://o/m/", max_shard_size=250_000, storage_options=hub.options
+        )
+    assert not hub.commits

@@ -13,7 +13,7 @@ from struct import Struct
 from typing import Any, ClassVar, TypeVar
 
 from ptfile.collector import keep_hashes
-from ptfile.errors import CorruptError, Error, UnsupportedError, warn
+from ptfile.errors import CorruptError, Error, UnsupportedError
 from ptfile.limits import Allowance
 from ptfile.pickling import opaque as origins
 from ptfile.pickling import opcodes as op
@@ -22,7 +22,7 @@ from ptfile.pickling.guards import Guards
 from ptfile.pickling.opaque import Opaque, is_global, made_by, named_global
 from ptfile.pickling.stream import Stream
 from ptfile.pickling.tracing import Trace, Tracer
-from ptfile.text import quoted, shorten
+from ptfile.text import shorten
 
 U8, U16, U32, U64 = Struct("<B"), Struct("<H"), Struct("<I"), Struct("<Q")
 I32, F64 = Struct("<i"), Struct(">d")
@@ -114,7 +114,7 @@ class Machine:
     def __init__(self, stream: Stream, dialect: Dialect, work: Allowance, census: Census) -> None:
         self.stream, self.dialect, self.work, self.census = stream, dialect, work, census
         self.guards, stream.work = Guards(work), work
-        self._may_shortcut, self._has_warned = True, False
+        self._may_shortcut = True
         self._reset()
 
     def _reset(self) -> None:
@@ -353,15 +353,16 @@ class Machine:
         state, target = self.stack.pop(), self.stack[-1]
         result = self.dialect.build(self, target, state)
         if result is NotImplemented:
-            self._keep_state(target, state)
-        elif result is not target:
+            result = self._keep_state(target, state)
+        if result is not target:
             _note_spelling(result, target._maker_ if isinstance(target, Opaque) else None)
             self._replaced[id(target)] = (target, result)
             self.stack[-1] = result
         if self._trace:
             self._trace.made(self.stack[-1], target, state)
 
-    def _keep_state(self, target: object, state: object) -> None:
+    def _keep_state(self, target: object, state: object) -> object:
+        """Give a state to what has no constructor for it. Returns what now stands for `target`."""
         if isinstance(target, Opaque):
             self.census.irregularities["a state for an object that takes none"] = None
             if target.state_ is not None and target.state_ is not state:
@@ -371,21 +372,29 @@ class Machine:
                 self.guards.keys([*target.state_, *state])
                 state = {**target.state_, **state}
             target.state_ = state
-        elif type(target) in (OrderedDict, Counter):
-            for holder in origins.attribute_dicts(state):
-                self.work.spend(OPCODE_COST * len(holder))
-                for name, value in holder.items():
-                    is_safe = isinstance(name, str) and not origins.is_dunder(name)
-                    if is_safe and not hasattr(type(target), name):
-                        vars(target)[name] = value
-                    elif isinstance(name, str) and not self._has_warned:
-                        self._has_warned = True
-                        what = f"the attribute {quoted(name)} of a {type(target).__name__}"
-                        warn(f"{self.stream.source.name}: left out {what}, which would change it")
+        elif isinstance(target, OrderedDict | Counter):
+            return self._set_attributes(target, state)
         elif state is None:
             self.census.irregularities["a state for an object that takes none"] = None
         else:
             raise TypeError(f"a {type(target).__name__} cannot take a state")
+        return target
+
+    def _set_attributes(self, target: dict[Any, Any], state: object) -> object:
+        """Hang a state on a dict. One that would change how the dict behaves makes it an `Opaque`."""
+        kind, holders = type(target), origins.attribute_dicts(state)
+        self.work.spend(OPCODE_COST * sum(map(len, holders)))
+        attributes = {name: value for holder in holders for name, value in holder.items()}
+        if all(
+            isinstance(n, str) and not (origins.is_dunder(n) or hasattr(kind, n))
+            for n in attributes
+        ):
+            vars(target).update(attributes)
+            return target
+        self.work.spend(OPCODE_COST * (len(target) + len(vars(target))))
+        made = made_by(Opaque(f"collections.{kind.__name__}"), origins.CALL, ())
+        made.items_, made.state_ = dict(target), vars(target) | attributes
+        return made
 
     def append(self, target: object, items: list[Any]) -> None:
         if type(target) is list:

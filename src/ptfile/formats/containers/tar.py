@@ -6,8 +6,9 @@ import posixpath
 import tarfile
 from typing import cast
 
-from ptfile.errors import CorruptError, Error, TruncatedError, warn
+from ptfile.errors import CorruptError, Error, TruncatedError, UnsupportedError, warn
 from ptfile.formats.contract import Contents, ReaderContext
+from ptfile.formats.sniffing import by_name
 from ptfile.sources.base import Joined, Source, SourceFile, Window
 from ptfile.sources.folders import Archive
 from ptfile.sources.records import Record, lost_record
@@ -106,7 +107,15 @@ def _follow(links: dict[str, str], archive: Archive, folders: set[str]) -> None:
             target = links.get(target, target)
         if record := archive.record(target):
             archive.records[name] = _alias(record, name)
-        elif target not in folders:  # a folder's files are there under their own names
+        elif target in folders:  # its files are there under their own names
+            continue
+        elif by_name(name) in ("weights", "foreign"):  # no other file may be taken in its place
+            error = UnsupportedError(
+                "it is a link that leads to no file in the archive",
+                advice="pack the files themselves, with tar --dereference",
+            )
+            archive.records[name] = lost_record(archive.name, name, 0, error)
+        else:
             dangling.append(name)
     if dangling:
         warn(f"{archive.name}: these links lead to no file in the archive: {listing(dangling)}")

@@ -17,6 +17,7 @@ from ptfile.sources.output import Output, target_exists
 from ptfile.sources.remote.failures import retrying
 from ptfile.sources.remote.stores import Reply, Store
 from ptfile.sources.remote.web import WebStore
+from ptfile.text import listing
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
@@ -83,9 +84,23 @@ class HubStore(Store):
             api.batch_bucket_files(place.repository, add=[(files[path], path) for path in files])
             return
         more = f" and {len(files) - 1} more" if len(files) > 1 else ""
+        additions = [CommitOperationAdd(path, local) for path, local in files.items()]
+        api.preupload_lfs_files(
+            place.repository,
+            additions,
+            repo_type=place.kind,
+            revision=place.revision,
+            free_memory=False,
+        )
+        # The client would leave these out of the commit, and say so only in its log.
+        if ignored := [each.path_in_repo for each in additions if each._should_ignore]:
+            raise UsageError(
+                f"the repository's .gitignore covers {listing(ignored)}, which the hub would drop",
+                advice="choose another path, or change the .gitignore",
+            )
         api.create_commit(
             place.repository,
-            [CommitOperationAdd(path, local) for path, local in files.items()],
+            additions,
             commit_message=f"Upload {place.path}{more} with ptfile",
             repo_type=place.kind,
             revision=place.revision,
