@@ -17,6 +17,7 @@ from ptfile.checkpoint import Checkpoint, label
 from ptfile.dtypes import DType
 from ptfile.editing.options import Matches
 from ptfile.editing.roles import WEIGHT, Role, find_roles, find_source_roles
+from ptfile.editing.rounding import Rounding
 from ptfile.errors import UsageError
 from ptfile.limits import Limits
 from ptfile.losses import Accepted
@@ -100,6 +101,7 @@ class Draft:
         self.transposed: list[str] = []
         self.config_changes: dict[str, Any] = {}  # the keys that must change with the tensors
         self.cast_dtype: DType | None = None
+        self.rounding = Rounding(context.accepted)
         self.damage: Damage | None = None
         self.lost: list[str] = []  # the tensors that are wanted, and damaged
         self.final_checks: list[Callable[[], None]] = []  # for an edit that later ones may undo

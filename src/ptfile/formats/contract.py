@@ -4,7 +4,7 @@ A format's module has
 
     read(source_or_folder, opening) -> Contents    puts lazy tensors on records, and reads none
     segments(tree, choices) -> list[Segment]       if the row has `holds`; refuses what cannot be held
-    flatten(names, limits, simplify)               if it holds nesting, which it makes from names
+    flatten(names, limits, simplify, accepted)     if it holds nesting, which it makes from names
     name_in_index(tensors) -> dict[str, str]       if an index of its shards spells names otherwise
     recognise(source, opening) -> bool             if the row has `recognises`
     claims(folder, names, opening) -> Claims       if the row has `markers` or `defaults`

@@ -59,6 +59,12 @@ def lost_infinities(array: Array, old: DType, new: DType) -> int:
     return int(np.count_nonzero(np.isinf(numbers(array, old))))
 
 
+def largest_finite(array: Array, dtype: DType) -> float:
+    """Find the largest magnitude among the finite values."""
+    magnitudes = np.abs(numbers(array, dtype))
+    return float(np.max(magnitudes, initial=0, where=np.isfinite(magnitudes)))
+
+
 def numbers(array: Array, dtype: DType) -> Array:
     """An array that NumPy can compute with. The narrow types become float32, which holds them."""
     if backend.compiles(dtype):

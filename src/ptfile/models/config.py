@@ -18,7 +18,7 @@ from ptfile.models.folders import CONFIG, folder_of
 from ptfile.reports import Change
 from ptfile.sources.records import Record
 from ptfile.text import quoted, shorten
-from ptfile.trees.patterns import PYTHON_CONSTANTS, Rules, parse_assignments
+from ptfile.trees.patterns import Rules, TypedText, interpret, parse_assignments
 from ptfile.wording import option
 
 LARGEST_CONFIG = 16 << 20
@@ -64,12 +64,16 @@ def parse_config_edits(rules: Rules) -> dict[str, Any]:
             raise UsageError(f"{option('config')} takes a key or a dotted path, not {key!r}")
         if key.count(".") >= MOST_STEPS:
             raise UsageError(f"{option('config')} {quoted(key)} has more than {MOST_STEPS} steps")
-        try:
-            edits[key] = json.loads(json.dumps(value))
-        except (TypeError, ValueError, RecursionError):
-            problem = f"JSON cannot hold this {type(value).__name__}"
-            raise UsageError(f"{option('config')} {quoted(key)}: {problem}") from None
+        edits[key] = value if isinstance(value, TypedText) else _as_json_value(key, value)
     return edits
+
+
+def _as_json_value(key: str, value: object) -> Any:
+    try:
+        return json.loads(json.dumps(value))
+    except (TypeError, ValueError, RecursionError):
+        problem = f"JSON cannot hold this {type(value).__name__}"
+        raise UsageError(f"{option('config')} {quoted(key)}: {problem}") from None
 
 
 def dtype_keys(config: Mapping[str, Any], dtype: str) -> dict[str, str]:
@@ -125,6 +129,8 @@ def edited(config: Mapping[str, Any], keys: Mapping[str, Any]) -> Edited:
                 raise UsageError(f"the config's {quoted(key)} cannot be set: {problem}")
             holder[step] = copy.copy(holder.get(step)) or {}
             holder = holder[step]
+        if isinstance(value, TypedText):
+            value = _as_json_value(key, interpret(value, holder.get(rest), "config"))
         if rest not in holder:
             result.changes.append(Change("config", key, f"set to {_shown(value)}"))
         elif _json(holder[rest]) != _json(value):  # 1, 1.0 and true differ
@@ -135,13 +141,11 @@ def edited(config: Mapping[str, Any], keys: Mapping[str, Any]) -> Edited:
 
 
 def warn_of_slips(config: Mapping[str, Any], keys: Mapping[str, Any], file: str) -> None:
-    """A misspelt key, or Python's `False`, gives a config that loaders misread."""
-    for key, value in keys.items():
+    """A misspelt key gives a config that loaders misread."""
+    for key in keys:
         rule = f"{file}: {option('config')} {quoted(key)}"
         if key not in config and (near := get_close_matches(key, config, 1, cutoff=0.9)):
             warn(f"{rule} adds a key; did you mean {quoted(near[0])}?")
-        if value in PYTHON_CONSTANTS:
-            warn(f"{rule} is given the text {quoted(value)}; JSON has true, false and null")
 
 
 def differences(kept: Mapping[str, Any], fresh: Mapping[str, Any]) -> list[str]:

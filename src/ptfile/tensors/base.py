@@ -6,7 +6,7 @@ changed once it is handed out; its `_name` is a label for messages, and never a 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
@@ -183,17 +183,17 @@ class Tensor:
     def _lacks(self, name: str, kind: str) -> AttributeError:
         return AttributeError(f"only a {kind} tensor has {name}")
 
-    def numpy(self, dtype: object = None) -> Array:
+    def numpy(self, dtype: object = None, *, accept: str | Iterable[str] | None = None) -> Array:
         """The values as a new C-contiguous array. Quantized and packed types give integers.
 
-        With a `dtype`, they are cast block by block, and rounded as torch rounds them. What
-        overflows or underflows a floating type is a warning; what an integer cannot hold, an error.
+        With a `dtype`, they are cast block by block, and rounded as torch rounds them. A value
+        that the type cannot hold is an error; for a floating type, `accept="overflow"` allows it.
         """
         if dtype is None:
             return self._fetch(whole(self.shape))
         from ptfile.tensors.filling import cast_array
 
-        return cast_array(self, dtype)
+        return cast_array(self, dtype, accept)
 
     def torch(self) -> Any:
         """A torch tensor of the same kind, on new memory of the host and in C order."""

@@ -71,6 +71,7 @@ class Losses(NamedTuple):
     too_large: int
     too_small: int
     infinite: int
+    largest: float  # the largest finite magnitude, if any value is too large
 
 
 class CastTensor(Computed):
@@ -88,14 +89,15 @@ class CastTensor(Computed):
         self._tally = tally
 
     def _read(self, box: Box, reader: Reader) -> Array:
-        from ptfile.kernels.casts import cast, lost_infinities
+        from ptfile.kernels.casts import cast, largest_finite, lost_infinities
 
         inner = self.inner
         values = (inner._read if inner.dtype is self.dtype else inner._borrow)(box, reader)
         result, overflows, underflows = cast(values, inner.dtype, self.dtype)
         if self._tally and (overflows or underflows):
             infinite = lost_infinities(values, inner.dtype, self.dtype) if overflows else 0
-            self._tally(box, Losses(overflows - infinite, underflows, infinite))
+            largest = largest_finite(values, inner.dtype) if overflows else 0
+            self._tally(box, Losses(overflows - infinite, underflows, infinite, largest))
         return result
 
     def _parameters(self) -> None:

@@ -19,6 +19,8 @@ def prepare(options: Options) -> Edit:
         if prefixes:
             strip(draft)
         for prefix in prefixes:  # an adapter or a layer rule may name what the filters took out
-            draft.excluded = [name.removeprefix(prefix) for name in draft.excluded]
+            draft.excluded = [
+                name.removeprefix(prefix).removeprefix(".") for name in draft.excluded
+            ]
 
     return strip_source

@@ -67,7 +67,7 @@ def convert(
             a model folder.
         key: A dotted path, or a tuple of steps, to the subtree to take.
         set: Rules, each "PATH=VALUE" or a pair, for values that are no tensors. The path may hold
-            globs. VALUE is JSON, or else text.
+            globs. VALUE is JSON or a Python literal, or else text.
         include: Globs on dotted paths; only what they match is taken, with all below it.
         exclude: Globs for what is left out.
         lora: The folder of a PEFT adapter, to fold into the weights.
@@ -77,8 +77,8 @@ def convert(
         rename: Rules, each "REGEX=REPLACEMENT" or a pair, applied one after another.
         reindex: Close the gaps in layer numbers.
         transpose: Rules, each "GLOB" to reverse the axes, or "GLOB:2,3,1,0" to permute them.
-        dtype: A floating type, or its name, to which floating tensors are cast. What belongs
-            to a quantizer is spared.
+        dtype: A floating type, or its name, to which floating tensors are cast. An overflow is
+            refused, and what the cast would break, such as a quantizer's scales, is spared.
         keep_dtype: Globs on the new names, for further tensors or subtrees to spare.
         tied: In a format without sharing, "copy" a tensor under each name, or "drop" the later.
         max_shard_size: Write shards of at most this size, such as "5GB", and their index.

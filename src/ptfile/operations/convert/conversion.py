@@ -24,7 +24,7 @@ from ptfile.operations.convert.report import ConvertReport, PlannedPart, make_re
 from ptfile.text import counted, listing, quoted
 from ptfile.wording import option
 from ptfile.writing import commit
-from ptfile.writing.container import plan_in_container
+from ptfile.writing.container import check_folder_source, plan_in_container
 from ptfile.writing.model_folder import ModelFolderWriter, check_config_beside
 from ptfile.writing.plan import plan
 from ptfile.writing.provenance import describe_source
@@ -93,6 +93,7 @@ def _start_folder(
     assert original is not None
     passed_over = original._contents.passed_over
     if target.folder is None:
+        check_folder_source(target, original)
         return None, passed_over
     if model.parts:
         found, names = model.parts.side_files(model.opener, target.copy), model.parts.weights

@@ -79,8 +79,8 @@ def load(
         reindex: Close the gaps in layer numbers.
         densify: Make sparse and quantized tensors dense.
         transpose: Rules, each "GLOB" to reverse the axes, or "GLOB:2,3,1,0" to permute them.
-        dtype: A floating type, or its name, to which floating tensors are cast, with a warning
-            if values do not fit. What belongs to a quantizer or steers an optimizer is spared.
+        dtype: A floating type, or its name, to which floating tensors are cast. An overflow is
+            refused, and what the cast would break, such as a quantizer's scales, is spared.
         keep_dtype: Globs on the new names, for further tensors or subtrees to spare.
         member: One of several checkpoints in a file or folder, by name or position.
         verify: Check the CRCs. By default they are checked, except with `mmap`.
@@ -130,11 +130,11 @@ def load(
                 read(source, opener, key, all_tensors, enter_bytes=bool(pipeline))
             )
             cleanup.enter_context(_naming_errors(checkpoint))
-            tree, rounding, buffers = checkpoint.tree, None, None
+            tree, buffers = checkpoint.tree, None
             if pipeline:
                 from ptfile.operations.load.edits import edit_tree, hold_computed
 
-                tree, rounding = edit_tree(checkpoint, pipeline, options, cleanup)
+                tree = edit_tree(checkpoint, pipeline, options, cleanup)
             graph = Graph(tree, checkpoint._limits)
             _check_growth(graph, checkpoint._limits, framework, is_edited=bool(pipeline))
             partly_read = read_in_part(graph.tensors.values()) if verify else ()
@@ -146,14 +146,8 @@ def load(
             Reader().check(record)
         if device is None:
             loading.run(threads, progress)
-            result = _hand_over(loading, framework, checkpoint)
-        else:
-            result = on_device(
-                graph, device, describe_unusual_source(checkpoint), threads, progress
-            )
-        if rounding:
-            rounding.warn_of_losses(checkpoint._file)
-        return result
+            return _hand_over(loading, framework, checkpoint)
+        return on_device(graph, device, describe_unusual_source(checkpoint), threads, progress)
 
 
 def _check_growth(graph: Graph, limits: Limits, framework: str, *, is_edited: bool) -> None:

@@ -81,7 +81,7 @@ class Explanation(NamedTuple):
 
 def apply_steps(tensor: Tensor, steps: Iterable[Step]) -> Tensor:
     for step in steps:
-        (tensor,) = performed(step, [tensor], "")
+        (tensor,) = performed(step, [tensor])
     return tensor
 
 

@@ -13,6 +13,7 @@ from ptfile.formats.foreign.flax import wire
 from ptfile.formats.foreign.flax.wire import CHUNKED, read_head
 from ptfile.formats.foreign.pieces import joined, with_rest_lost
 from ptfile.limits import Allowance, Limits
+from ptfile.losses import Accepted
 from ptfile.pickling.opaque import Opaque
 from ptfile.pickling.stream import Stream
 from ptfile.sources.base import MemorySource, Source
@@ -77,10 +78,12 @@ def segments(entries: dict[str, Any], choices: Choices) -> list[Segment]:
     return packed(entries)
 
 
-def flatten(names: Names, limits: Limits, simplify: bool) -> tuple[Any, list[Simplification]]:
+def flatten(
+    names: Names, limits: Limits, simplify: bool, accepted: Accepted
+) -> tuple[Any, list[Simplification]]:
     from ptfile.formats.foreign.flax import levels
 
-    return levels.flatten(names, limits, simplify)
+    return levels.flatten(names, limits, simplify, accepted)
 
 
 def name_in_index(tensors: dict[str, Tensor]) -> dict[str, str]:
