@@ -14,8 +14,9 @@ from typing import Any
 
 from ptfile.dtypes import FLOAT32, FLOAT64, TORCH_DTYPES, DType, plain_dtype
 from ptfile.errors import UnsupportedError, UsageError
+from ptfile.losses import Accepted
 from ptfile.tensors.adapters import as_tensor
-from ptfile.tensors.arithmetic import Called, CheckedCast, Product, WeightedSum
+from ptfile.tensors.arithmetic import Called, Product, WeightedSum, cast_strictly
 from ptfile.tensors.base import MOST_AXES, Shape, Tensor
 from ptfile.tensors.chunked import concatenated
 from ptfile.tensors.computed import PermutedTensor
@@ -146,11 +147,11 @@ def stack(tensors: Iterable[object], axis: int = 0) -> Tensor:
     return concat([reshape(part, (*shape[:axis], 1, *shape[axis:])) for part in parts], axis)
 
 
-def cast(tensor: object, dtype: object) -> Tensor:
+def cast(tensor: object, dtype: object, *, accept: str | Iterable[str] | None = None) -> Tensor:
     """The values in another real type, rounded as torch rounds them.
 
-    Reading warns of what overflows or underflows a floating type, and refuses what an integer
-    type cannot hold.
+    Reading refuses a value that the type cannot hold. For a floating type, `accept="overflow"`
+    allows it.
 
     >>> lazy.cast(np.ones(2), "bfloat16")
     <Tensor bfloat16[2]>
@@ -158,7 +159,7 @@ def cast(tensor: object, dtype: object) -> Tensor:
     inner, new = _operand(tensor), plain_dtype(dtype)
     if inner.dtype is not new and "c" in (inner.dtype.kind, new.kind):
         raise UsageError(f"{inner!r} cannot be cast to {new}; use lazy.call for complex numbers")
-    return CheckedCast(inner, new)
+    return cast_strictly(inner, new, Accepted(accept), "lazy.cast")
 
 
 def weighted_sum(tensors: Iterable[object], weights: Iterable[float]) -> Tensor:

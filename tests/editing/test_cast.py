@@ -2,8 +2,9 @@
 
 import argparse
 import json
+import os
 import pickle
-import warnings
+from functools import partial
 
 import numpy as np
 import pytest
@@ -189,13 +190,65 @@ def test_underflow_is_counted_as_torch_would_count_it(source, dtype):
     assert change.name == "v" and change.detail.startswith(f"{lost:,} values")
 
 
-def test_the_command_and_save_tell_of_underflow():
-    torch.save({"exp_avg_sq": torch.full((4,), 1e-12)}, "a.pt")
-    assert "underflow: exp_avg_sq: 4 values" in run("convert", "a.pt", "b.pt", "--dtype", "f16")[1]
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        ptfile.save(torch.load("a.pt"), "c.pt", dtype="float16")
-    assert "underflow" in str(said[0].message)
+def test_underflow_is_a_line_of_the_report_and_no_warning():
+    torch.save({"w": torch.full((4,), 1e-12)}, "a.pt")
+    said = run("convert", "a.pt", "b.pt", "--dtype", "f16")[1]
+    assert "underflow: w: 4 values" in said and "warning" not in said
+    ptfile.save(torch.load("a.pt"), "c.pt", dtype="float16")
+    assert not torch.load("c.pt")["w"].any()
+
+
+@pytest.mark.parametrize("target", ["out.pt", "out.safetensors", "out.npz", "deep/out/"])
+@pytest.mark.parametrize("write", [ptfile.convert, ptfile.save])
+def test_an_overflow_is_refused_with_nothing_written(write, target):
+    tree = {"a": torch.ones(2), "w": torch.tensor([1.0, 3e5])}
+    with pytest.raises(ptfile.UnsupportedError, match=r"'w'.*too large.*bfloat16.*keep_dtype"):
+        write(tree, target, dtype="float16")
+    assert os.listdir() == []
+    write(tree, target, dtype="float16", accept="overflow")
+    assert ptfile.load(target)["w"].tolist() == [1, np.inf]
+
+
+@pytest.mark.parametrize(
+    ("value", "wider"), [(3e5, "bfloat16"), (np.finfo("f4").min, "float32"), (1e300, "float64")]
+)
+def test_the_type_that_an_overflow_advises_holds_the_values(value, wider):
+    tree = {"w": np.array([value, np.inf], "f8")}
+    with pytest.raises(ptfile.UnsupportedError, match=f'use dtype="{wider}"'):
+        ptfile.convert(tree, "a.pt", dtype="float16")
+    ptfile.convert(tree, "a.pt", dtype=wider)
+    assert torch.load("a.pt")["w"][0].isfinite()
+
+
+def trained_layer():
+    torch.manual_seed(0)
+    model = torch.nn.Linear(4, 4)
+    optimizer = torch.optim.Adam(model.parameters())
+    (model(torch.randn(8, 4)).square().mean() * 1e-3).backward()
+    optimizer.step()
+    return model, optimizer
+
+
+@pytest.mark.parametrize(("new", "kept"), [("float16", "float32"), ("bfloat16", "bfloat16")])
+def test_an_optimizers_state_takes_only_a_dtype_of_its_own_range(new, kept):
+    model, optimizer = trained_layer()
+    torch.save({"model": model.state_dict(), "adam": optimizer.state_dict()}, "a.pt")
+    ptfile.convert("a.pt", "flat.safetensors")  # which loses the param_groups
+    wanted = optimizer.state[model.weight]["exp_avg_sq"].to(getattr(torch, kept))
+    for source in ("a.pt", "flat.safetensors"):
+        found = ptfile.flatten(ptfile.load(source, dtype=new, framework="torch"))
+        assert found["model.weight"].dtype == getattr(torch, new)
+        torch.testing.assert_close(found["adam.state.0.exp_avg_sq"], wanted, rtol=0, atol=0)
+
+
+def test_the_weights_that_a_pickled_optimizer_holds_are_cast():
+    model, optimizer = trained_layer()
+    torch.save({"model": model, "optimizer": optimizer}, "a.pt")
+    with quiet():
+        ptfile.convert("a.pt", "b.pt", objects="keep", dtype="float16")
+    model, optimizer = torch.load("b.pt", weights_only=False).values()
+    assert model.weight.dtype == torch.float16
+    assert optimizer.state[model.weight]["exp_avg_sq"].dtype == torch.float32
 
 
 def test_keep_dtype_spares_what_it_names_and_must_name_something():
@@ -212,10 +265,13 @@ def test_keep_dtype_spares_what_it_names_and_must_name_something():
 
 
 @pytest.mark.parametrize("old", ["float64", "float32", "float16"])
-def test_an_infinity_is_reported_where_the_new_type_has_none(old, tmp_path):
+def test_an_infinity_is_reported_where_the_new_type_has_none(old):
     tree = {"mask": np.array([0, -np.inf, -np.inf, 1000], old)}
+    convert = partial(ptfile.convert, accept="overflow")
     details = {
-        new: [c.detail for c in ptfile.convert(tree, tmp_path / f"{new}.pt", dtype=new).changes]
+        new: [
+            c.detail for c in convert(tree, f"{new}.pt", dtype=new).changes if c.kind == "overflow"
+        ]
         for new in ("float8_e4m3fn", "float8_e5m2")
     }
     assert details["float8_e4m3fn"][-2:] == [

@@ -3,6 +3,7 @@
 import io
 import pickle
 import pickletools
+import tarfile
 import zipfile
 from argparse import Namespace
 from collections import defaultdict
@@ -151,9 +152,20 @@ def test_an_array_put_into_a_pickle_becomes_what_its_neighbours_are(make):
     assert (after["a"].tolist(), after["b"].tolist()) == ([5], [2])
 
 
-def test_a_pickle_name_of_unknown_source_is_warned_of():
-    with pytest.warns(ptfile.FileWarning, match="written for torch.load"):
+def test_a_pickle_name_needs_a_format_unless_its_source_is_known():
+    with pytest.raises(ptfile.UnsupportedError, match=r"pickle\.load or torch\.load"):
         ptfile.save({"a": 1}, "a.pkl", objects="keep")
+    torch.save({"w": torch.ones(1)}, "b.pkl")
+    ptfile.save(ptfile.load("b.pkl"), "c.pkl", objects="keep")
+    assert torch.load("c.pkl")["w"].tolist() == [1]
+
+
+def test_a_wrapped_file_is_not_written_back_without_its_wrapper():
+    torch.save({"w": torch.ones(1)}, "model_weights.ckpt")
+    with tarfile.open("a.nemo", "w") as archive:
+        archive.add("model_weights.ckpt")
+    with pytest.raises(ptfile.UnsupportedError, match="archive cannot be written back"):
+        ptfile.convert("a.nemo", "b.nemo", objects="keep")
 
 
 def test_an_exported_program_is_not_replaced_by_its_weights():

@@ -50,8 +50,10 @@ def test_the_frozen_map_gives_what_it_always_gave():
     model |= arrays(
         *(f"h.{n}.e.{e}.{x}" for n in layers for e in experts[::-1] for x in ("gate", "up"))
     )
-    with pytest.warns(ptfile.FileWarning, match="lacks 'pooler.weight'"):
-        found, report = mapped({"model": model, "optimizer": arrays("m"), "epoch": 3}, FROZEN)
+    tree = {"model": model, "optimizer": arrays("m"), "epoch": 3}
+    with pytest.raises(ptfile.UnsupportedError, match=r"lacks 'pooler.weight'.*incomplete"):
+        mapped(tree, FROZEN)
+    found, report = mapped(tree, FROZEN, accept="incomplete")
     table = model["table"]
     expected = {
         "norm": model["norm"],
@@ -151,10 +153,18 @@ def test_the_more_specific_entry_wins_in_any_order():
         assert_same(mapped(source, a_map(*ordered))[0], names)
 
 
-def test_an_entry_that_always_gives_way_gets_a_warning():
-    with pytest.warns(ptfile.FileWarning, match="entry 1 .* does nothing"):
-        found, _ = mapped(arrays("h.0"), a_map(entry("x{n}", "h.{n}"), entry("y", "h.0")))
-    assert list(found) == ["y"]
+def test_an_entry_that_always_gives_way_is_refused_unless_its_outputs_are_made():
+    with pytest.raises(ptfile.UnsupportedError, match=r"entry 1 .* 'x0' is not made"):
+        mapped(arrays("h.0"), a_map(entry("x{n}", "h.{n}"), entry("y", "h.0")))
+    found, _ = mapped(arrays("h.0"), a_map(entry("x{n}", "h.{n}"), entry("x0", "h.0")))
+    assert list(found) == ["x0"]
+
+
+def test_a_guessed_output_is_refused_until_it_is_accepted():
+    guess = a_map(entry("x", "a"), guessed=["x"])
+    with pytest.raises(ptfile.UnsupportedError, match=r"guesses where 'x'.*\"guess\""):
+        mapped(arrays("a"), guess)
+    assert list(mapped(arrays("a"), guess, accept="guess")[0]) == ["x"]
 
 
 def test_an_exact_entry_replaces_what_a_pattern_would_make():
@@ -177,8 +187,8 @@ def test_placeholders_repeat_keep_their_zeros_and_gather_as_a_grid():
     assert_same(found, {"same1": np.vstack([source["1.1"], source["s"]]), "all": grid})
 
 
-def test_layers_with_unequal_numbers_of_experts_get_a_warning():
-    with pytest.warns(ptfile.FileWarning, match=r"gathers 2 for \{e\} in one place, but 1"):
+def test_layers_with_unequal_numbers_of_experts_are_refused():
+    with pytest.raises(ptfile.UnsupportedError, match=r"gathers 2 for \{e\} in one place, but 1"):
         mapped(arrays("0.0", "0.1", "1.0"), a_map(entry("x{n}", "{n}.{e}", {"stack": 0})))
 
 
@@ -265,12 +275,15 @@ def test_an_absent_empty_or_huge_map_is_refused(monkeypatch):
         mapped(arrays("a"), FROZEN)
 
 
-def test_a_cast_that_overflows_names_its_entry():
-    source = {"a": np.array([1e6], "f4")}
-    with pytest.warns(ptfile.FileWarning, match=r"the map: entry 1 \('x'\).*too large for float16"):
-        mapped(source, a_map(entry("x", "a", {"cast": "float16"})))
+def test_a_cast_that_overflows_is_refused_and_one_that_underflows_is_reported():
+    source, half = {"a": np.array([1e6, 1e-12], "f4")}, a_map(entry("x", "a", {"cast": "float16"}))
+    with pytest.raises(ptfile.UnsupportedError, match=r"'x'.*too large.*bfloat16 in the map"):
+        mapped(source, half)
+    found, report = mapped(source, half, accept="overflow")
+    assert found["x"].tolist() == [np.inf, 0]
+    assert {("overflow", "x"), ("underflow", "x")} <= {(c.kind, c.name) for c in report.changes}
     with pytest.raises(ptfile.UsageError, match=r"entry 1.*int8 cannot"):
-        mapped(source, a_map(entry("x", "a", {"cast": "int8"}, {"reshape": []})))
+        mapped(source, a_map(entry("x", "a", {"cast": "int8"}, {"reshape": [1, 2]})))
 
 
 def test_a_map_reads_the_same_in_any_encoding_and_from_a_url():

@@ -63,10 +63,12 @@ def test_the_values_that_filters_remove_are_told(options, gone):
     assert all(name in said for name in gone)
 
 
-def test_a_prefix_without_its_dot_gets_a_warning():
-    torch.save({"module.0.weight": torch.ones(2)}, "a.pt")
-    assert "leading dot" in run("convert", "a.pt", "b.pt", "--strip-prefix", "module")[1]
-    assert "leading dot" not in run("convert", "a.pt", "c.pt", "--strip-prefix", "module.")[1]
+def test_a_prefix_that_is_a_whole_step_takes_its_dot_along():
+    tree = {"module.0.weight": torch.ones(2), "module_scale": torch.ones(1)}
+    ptfile.convert(tree, "a.pt", strip_prefix="module")
+    assert list(torch.load("a.pt")) == ["0.weight", "module_scale"]
+    with pytest.raises(ptfile.UsageError, match=r"would become '\.0\.weight'"):
+        ptfile.convert(tree, "b.pt", rename="module=")
 
 
 ZERO3 = {"module": {"w": torch.empty(0)}, "param_shapes": [{"w": (2, 4)}], "step": 1}

@@ -132,9 +132,51 @@ def test_a_glob_sets_the_outermost_match_without_tensors():
     assert out == {"a": 0, "m": {"w": torch.ones(1), "n": 0}}
 
 
-def test_a_python_constant_that_would_be_text_is_pointed_out():
-    with pytest.warns(ptfile.FileWarning, match="the text 'False'"):
-        edited({"amp": True}, set="amp=False")
+@pytest.mark.parametrize(
+    ("old", "text", "meant"),
+    [
+        (True, "False", False),
+        (True, "no", False),
+        (1.0, "None", None),
+        (0.1, ".5", 0.5),
+        (None, "1_000", 1000),
+        (1.0, "-inf", float("-inf")),
+        (None, "(1, 2)", (1, 2)),
+        ([0], "('a', True)", ["a", True]),
+        ((0.9, 0.99), "0.8,0.9", (0.8, 0.9)),
+        ("relu", "None", "None"),
+        (None, "no", "no"),
+        (32, "auto", "auto"),
+    ],
+)
+def test_a_value_as_python_spells_it_is_meant_unless_it_replaces_text(old, text, meant):
+    tree = {"w": torch.ones(1), "key": old}
+    assert repr(edited(tree, set=f"key={text}")[0]["key"]) == repr(meant)
+    ptfile.save({"w": tree["w"]}, "base/")
+    Path("base/config.json").write_text(json.dumps({"key": old}))
+    ptfile.convert("base", "out/", config=f"key={text}")
+    assert json.dumps(json.loads(Path("out/config.json").read_text())["key"]) == json.dumps(meant)
+
+
+def test_a_mistyped_list_does_not_become_text():
+    with pytest.raises(ptfile.UsageError, match="neither JSON nor Python"):
+        edited({"sizes": [1, 2]}, set="sizes=[1, 2")
+
+
+def test_a_rule_none_of_whose_values_is_written_is_refused():
+    tree = {"w": torch.ones(1), "a": {"lr": 1}, "b": {"lr": 1}, "net": torch.nn.Linear(1, 1)}
+    assert edited(tree, set="*.lr=2", exclude="b")[0]["a"] == {"lr": 2}
+    with pytest.raises(ptfile.UsageError, match=r"'b\.lr' is set.*filters"):
+        edited(tree, set="b.lr=2", exclude="b")
+    with pytest.raises(ptfile.UsageError, match="module's attribute"):
+        edited(tree, set="net.training=false")
+    with pytest.raises(ptfile.UsageError, match="only tensors"):
+        ptfile.convert("in.pt", "out.safetensors", set="a.lr=2")
+
+
+def test_a_glob_that_can_set_only_some_of_its_numbers_is_refused():
+    with pytest.raises(ptfile.UnsupportedError, match=r"cannot set them \('b\.lr'\)"):
+        edited({"a": {"lr": 0.1}, "b": {"lr": torch.tensor(0.1)}}, set="*.lr=0.5")
 
 
 def test_what_the_caller_gave_is_not_edited():

@@ -325,6 +325,6 @@ def test_shards_open_again_and_may_lie_beside_torchs():
     assert run("convert", "alone", "both/", "--format", "msgpack")[1].count("warning") == 0
 
 
-def test_a_dot_in_the_key_of_a_level_is_warned_of():
-    with pytest.warns(ptfile.FileWarning, match="'params.layers.0' become levels"):
+def test_a_dot_in_the_key_of_a_level_is_refused():
+    with pytest.raises(ptfile.UnsupportedError, match=r"'params.layers.0' would become levels"):
         ptfile.save({"params": {"layers.0": {"kernel": np.ones(2)}}}, "out.msgpack")

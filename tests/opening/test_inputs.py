@@ -305,7 +305,7 @@ def test_each_tied_name_is_reported_with_its_own_source_name(form, format):
 def test_an_overflow_is_reported_under_a_name_that_was_written(options, name):
     big = np.array([1e6, 1, -1e6], "f4")
     data = written({"embed": big, "head": big, "big": np.ones(1, "f4")})
-    report = ptfile.convert(data, "out.safetensors", dtype="float16", **options)
+    report = ptfile.convert(data, "out.safetensors", dtype="float16", accept="overflow", **options)
     overflows = {c.name: c.detail for c in report.changes if c.kind == "overflow"}
     assert overflows[name].startswith("2 ")
     assert overflows.keys() <= {t.name for t in report.tensors} & {"embed", "head"}

@@ -128,7 +128,7 @@ def test_casts_round_as_torch_does(target):
         "b": halves.clone().view(torch.bfloat16),
         "ties": near_ties,
     }
-    found, _ = converted(sources, dtype=target)
+    found, _ = converted(sources, dtype=target, accept="overflow")
     for name, source in sources.items():
         expected = source.to(getattr(torch, target))
         is_number = ~expected.double().isnan()
@@ -142,21 +142,19 @@ def test_casts_round_as_torch_does(target):
 )
 def test_values_that_overflow_are_counted(dtype, count):
     values = torch.tensor([464, 465, 65519, 65520, -1e9, float("inf"), float("nan")])
-    details = [
-        c.detail for c in converted({"w": values}, dtype=dtype)[1].changes if c.kind == "overflow"
-    ]
+    _, report = converted({"w": values}, dtype=dtype, accept="overflow")
+    details = [c.detail for c in report.changes if c.kind == "overflow"]
     infinite = [f"1 values are infinite, which {dtype} cannot hold"] * ("fn" in dtype)
     assert details == [f"{count} finite values are too large for {dtype}"] * bool(count) + infinite
 
 
-@pytest.mark.filterwarnings("ignore:.*reverses all the axes")
 @BOTH_KINDS
 def test_tensors_of_many_blocks(target, monkeypatch):
     monkeypatch.setattr(streaming, "BLOCK", 256)
     monkeypatch.setattr(streaming, "BLOCK_ACROSS", 1000)
     tree = {"a": torch.randn(3, 5, 700), "b": torch.randn(900, 70).t(), "c": torch.randn(200_000)}
     assert_same(converted(tree, target, threads=3)[0], tree)
-    found, _ = converted(tree, target, transpose="a", dtype="float16")
+    found, _ = converted(tree, target, transpose="a:2,1,0", dtype="float16")
     assert_same(found, {n: (t.permute(2, 1, 0) if n == "a" else t).half() for n, t in tree.items()})
 
 
@@ -270,7 +268,10 @@ def test_a_kept_object_with_two_paths_stays_if_either_is_included():
     assert list(found) == ["ema"]
     assert_same(found["ema"].state_dict(), net.state_dict())
     assert len(kept(net, include="*.weight")[0].body) == 3
-    found, report = kept({"model": state, "ema": state}, exclude="ema.b")
+    with pytest.raises(ptfile.UnsupportedError, match=r"'model\.b' would go too"):
+        kept({"model": state, "ema": state}, exclude="ema.b")
+    assert list(kept({"model": state, "ema": state}, exclude="*.b")[0]["model"]) == ["a"]
+    found, report = kept({"model": state, "ema": state}, exclude="ema.b", accept="incomplete")
     assert (list(found["model"]), changes(report, "tie")) == (["a"], ["model.b"])
     assert list(kept({"model": state, "ema": state}, exclude="ema")[0]["model"]) == ["a", "b"]
     with pytest.raises(ptfile.UsageError, match="same object"):

@@ -161,10 +161,12 @@ def test_only_the_selected_bytes_are_read(options):
 
 
 @pytest.mark.parametrize("framework", ["numpy", "torch", "jax"])
-def test_overflow_is_warned_of_under_each_new_name(framework):
+def test_overflow_is_refused_under_its_new_name(framework):
     w = torch.tensor([1e6, 1.0])
-    with pytest.warns(ptfile.FileWarning, match="overflow in 'x', 'b'.*1 finite values"):
-        found = ptfile.load(saved({"a": w, "b": w}), rename="a=x", dtype="f16", framework=framework)
+    source, options = saved({"a": w, "b": w}), {"rename": "a=x", "dtype": "f16"}
+    with pytest.raises(ptfile.UnsupportedError, match=r"'x'.*too large for float16"):
+        ptfile.load(source, **options, framework=framework)
+    found = ptfile.load(source, **options, framework=framework, accept="overflow")
     assert found["x"].tolist() == [np.inf, 1] and found["x"] is found["b"]
 
 
@@ -235,10 +237,9 @@ def test_verify_checks_all_of_a_storage_that_is_read_in_part():
         ptfile.load(damaged, include="a", verify=True)
 
 
-def test_what_convert_would_report_is_a_warning():
+def test_a_cast_spares_a_quantizer_without_a_warning():
     tree = {"l.weight": torch.ones(2, 2).to(torch.float8_e4m3fn), "l.weight_scale": torch.ones(1)}
-    with pytest.warns(ptfile.FileWarning, match="'l.weight'.*stays float8"):
-        ptfile.load(saved(tree), dtype="bfloat16")
+    assert ptfile.load(saved(tree), dtype="bfloat16")["l.weight_scale"].dtype == np.float32
 
 
 @pytest.mark.parametrize(

@@ -235,7 +235,10 @@ def test_what_the_export_changed_is_unexplained_and_the_rest_is_still_mapped():
         assert lost[f"m.{name}"]["sources"] == [name] and f"nearest is '{name}'" in shown
         assert lost[f"m.{name}"]["error"] == pytest.approx(error.item(), rel=1e-4)
     assert not lost["noise"]["sources"]
-    assert "'m.stem.weight'" in run("convert", "a.pt", "out.pt", "--map", "map.json")[1]
+    assert (
+        "'m.stem.weight'"
+        in run("convert", "a.pt", "out.pt", "--map", "map.json", "--accept", "incomplete")[1]
+    )
     assert_holds("out.pt", {name: value for name, value in new.items() if name not in lost})
 
 
@@ -244,8 +247,9 @@ def test_equal_tensors_that_nothing_tells_apart_are_said_to_be_ambiguous():
     old = {"x.fc": weight, "x.first.weight": ones.clone(), "x.second.weight": ones.clone()}
     new = {"y.after.weight": ones.clone(), "y.before.weight": ones.clone(), "y.fc": weight}
     report = ptfile.match(old, new, write="map.json")
-    with pytest.warns(ptfile.FileWarning, match="only guesses where 'y.after.weight'"):
+    with pytest.raises(ptfile.UnsupportedError, match="only guesses where 'y.after.weight'"):
         ptfile.convert(old, "out.pt", map="map.json")
+    ptfile.convert(old, "out.pt", map="map.json", accept="guess")
     assert [t.status for t in report.tensors] == ["ambiguous", "ambiguous", "exact"]
     assert {*report.tensors[0].sources, *report.tensors[0].rivals} == set(old) - {"x.fc"}
 
@@ -426,8 +430,9 @@ def test_zero_biases_are_cut_and_shuffled_as_their_own_weights_are():
     fresh = torch.nn.MultiheadAttention(16, 2).state_dict()
     tuned = {name: torch.randn_like(value) for name, value in fresh.items()}
     ptfile.match(fresh, port(fresh), write="map.json")
-    with pytest.warns(ptfile.FileWarning, match="only guesses where 'o.bias' come"):
+    with pytest.raises(ptfile.UnsupportedError, match="only guesses where 'o.bias' come"):
         ptfile.convert(tuned, "out.pt", map="map.json")
+    ptfile.convert(tuned, "out.pt", map="map.json", accept="guess")
     assert_holds("out.pt", port(tuned))
 
 

@@ -26,8 +26,9 @@ def test_all_the_weights_of_minilm_are_found_in_its_onnx_export():
     expected = {t.name: numpy_helper.to_array(t) for t in onnx.load(export).graph.initializer}
     assert len(expected) == 102 and not set(expected) & set(report.unexplained)
     assert len(report.rules) <= 8
-    with pytest.warns(ptfile.FileWarning, match="the output lacks"):  # the graph's constants
+    with pytest.raises(ptfile.UnsupportedError, match="the output lacks"):  # the graph's constants
         ptfile.convert(weights, "out.safetensors", map="map.json")
+    ptfile.convert(weights, "out.safetensors", map="map.json", accept="incomplete")
     found = ptfile.load("out.safetensors")
     assert all(np.array_equal(found[name], value) for name, value in expected.items())
 
@@ -86,6 +87,7 @@ def test_a_quantized_gguf_is_paired_with_its_source_and_shown_with_its_error(kin
     report = ptfile.match(old, "b.gguf", write="map.json")
     assert [t.sources for t in report.tensors] == [*((name,) for name in names), ()]
     assert all(0 < rule.error < most and kind in rule.how for rule in report.rules)
-    with pytest.warns(ptfile.FileWarning, match="lacks 'other'"):
+    with pytest.raises(ptfile.UnsupportedError, match="lacks 'other'"):
         ptfile.convert(old, "out.npz", map="map.json")
+    ptfile.convert(old, "out.npz", map="map.json", accept="incomplete")
     np.testing.assert_equal(dict(np.load("out.npz")), new)

@@ -127,10 +127,15 @@ def test_what_cannot_be_merged_is_refused(message, sources, options, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_sum_too_large_for_its_type_is_told():
+def test_a_sum_too_large_for_its_type_is_refused():
     large = {"w": torch.full((2,), 6e4, dtype=torch.float16)}
-    report = ptfile.merge([large, large], "out.pt", [1, 1])
-    assert [(change.kind, change.name) for change in report.changes] == [("overflow", "w")]
+    with pytest.raises(ptfile.UnsupportedError, match='use dtype="bfloat16", or accept'):
+        ptfile.merge([large, large], "out.pt", [1, 1])
+    report = ptfile.merge([large, large], "out.pt", [1, 1], accept="overflow")
+    assert [(c.kind, c.name) for c in report.changes] == [
+        ("overflow", "w"),
+        ("accepted", "overflow"),
+    ]
 
 
 @pytest.mark.parametrize("value", [-np.inf, np.finfo("f4").min])

@@ -231,6 +231,20 @@ def test_objects_plain_sanitises():
         assert list(ptfile.load(written(tree, "safetensors", objects="plain"))) == ["w"]
 
 
+def test_a_live_tensors_attributes_are_saved_or_refused():
+    weight = torch.nn.Parameter(torch.ones(2))
+    weight.unit = "m"
+    assert through_torch({"w": weight})["w"].unit == "m"
+    with pytest.raises(ptfile.UnsupportedError, match=r"attributes 'unit'.*plain"):
+        ptfile.save({"w": weight}, "a.safetensors")
+    weight.loader = lambda: None
+    with pytest.raises(ptfile.UnsupportedError, match="plain"):
+        ptfile.save({"w": weight}, "a.pt")
+    assert vars(through_torch({"w": weight}, objects="plain")["w"]) == {}
+    ptfile.convert({"w": weight}, "a.safetensors")
+    assert ptfile.diff({"w": weight}, "a.safetensors").ok
+
+
 class Tagged(torch.Tensor):
     pass
 

@@ -189,11 +189,11 @@ def test_a_function_runs_once_for_a_tensor_and_its_result_is_then_let_go():
     assert len(runs) == 12 and peak < 40 << 20
 
 
-def test_a_cast_tells_of_what_does_not_fit():
-    with pytest.warns(ptfile.FileWarning, match="too large for float16"):
-        lazy.cast(np.array([1e9]), np.float16).numpy()
-    with pytest.warns(ptfile.FileWarning, match="became zero"):
-        lazy.cast(np.array([1e-9]), np.float16).numpy()
+def test_a_cast_refuses_what_does_not_fit():
+    wide = np.array([1e9, 1e-9])
+    with pytest.raises(ptfile.UnsupportedError, match=r"too large for float16.*bfloat16"):
+        lazy.cast(wide, np.float16).numpy()
+    assert lazy.cast(wide, np.float16, accept="overflow").numpy().tolist() == [np.inf, 0]
     for values in ([128], [np.nan], [-129.0]):
         with pytest.raises(ptfile.UsageError, match="int8 cannot"):
             lazy.cast(np.array(values), "int8").numpy()

@@ -77,13 +77,12 @@ def test_numpy_reads_only_its_own_bytes_and_checks_a_whole_record():
 
 
 def test_numpy_loses_nothing_in_silence():
-    with pytest.warns(ptfile.FileWarning, match="too large for float16"):
-        assert stored(torch.tensor(1e6)).numpy("float16") == np.inf
-    with pytest.warns(ptfile.FileWarning, match="too large for complex64"):
-        assert stored(torch.tensor([1e60j, 2], dtype=torch.complex128)).numpy("c8")[1] == 2
+    assert stored(torch.tensor(1e6)).numpy("float16", accept="overflow") == np.inf
     with quiet():
         quantized = torch.quantize_per_tensor(torch.ones(2), 0.5, 0, torch.qint8)
     for tensor, dtype, message in [
+        (torch.tensor(1e6), "float16", "too large for float16.*bfloat16"),
+        (torch.tensor([1e60j, 2], dtype=torch.complex128), "c8", "too large.*complex128"),
         (torch.tensor([300]), "uint8", "holds 300"),
         (torch.tensor([1j]), "float32", "imaginary"),
         (quantized, "float32", "dequantize"),

@@ -238,7 +238,7 @@ def test_many_storages_whose_views_alternate_are_each_fetched_once():
 
 def test_overflows_are_counted_once():
     file = stored({"w": torch.full((500, 520), 1e6).t()})
-    changes = ptfile.convert(file, "out.safetensors", dtype="float16").changes
+    changes = ptfile.convert(file, "out.safetensors", dtype="float16", accept="overflow").changes
     assert [c.detail.split()[0] for c in changes if c.kind == "overflow"] == ["260,000"]
 
 

@@ -1,10 +1,10 @@
 """The output is the one that was asked for, and every tensor is in it or in the report."""
 
+import gzip
 import os
 import pickle
 import shutil
 import tempfile
-import warnings
 
 import numpy as np
 import pytest
@@ -97,9 +97,9 @@ def test_what_the_options_did_is_summed_up():
     assert "20 renamed: 'layers.2.w' to 'layers.1.w'" in said
 
 
-def test_reversing_more_than_two_axes_is_a_warning_and_naming_them_is_not():
+def test_reversing_more_than_two_axes_is_refused_and_naming_them_is_not():
     kernel = np.arange(72.0).reshape(4, 2, 3, 3)
-    with pytest.warns(ptfile.FileWarning, match="reverses all the axes of 'conv'.*2,3,1,0"):
+    with pytest.raises(ptfile.UnsupportedError, match=r"reverse all the axes of 'conv'.*2,3,1,0"):
         ptfile.convert({"conv": kernel}, "a.npz", transpose="conv")
     ptfile.convert({"conv": kernel}, "b.npz", transpose="conv:2,3,1,0")
     assert np.array_equal(np.load("b.npz")["conv"], kernel.transpose(2, 3, 1, 0))
@@ -125,7 +125,9 @@ def test_a_target_with_a_final_slash_is_a_model_folder():
     assert "not a file" in run("convert", "a.pt", "a.pt/", status=2)[1]
 
 
-@pytest.mark.parametrize("name", ["o.gguf", "o.ONNX", "o.keras", "o.bpk", "o.zt"])
+@pytest.mark.parametrize(
+    "name", ["o.gguf", "o.ONNX", "o.h5", "o.npy", "o.safetenors", "o.pt.gz", "o.joblib"]
+)
 def test_another_formats_suffix_gets_a_torch_zip_only_on_request(name):
     for call in (ptfile.convert, ptfile.save):
         with pytest.raises(ptfile.UsageError, match='format="zip"'):
@@ -135,15 +137,11 @@ def test_another_formats_suffix_gets_a_torch_zip_only_on_request(name):
     assert list(torch.load(name)) == list(STATE)
 
 
-@pytest.mark.parametrize(
-    "name", ["o.h5", "o.npy", "o.json", "o.safetensor", "o.safetenors", "o.pt.gz"]
-)
-def test_a_doubtful_suffix_is_a_warning_that_a_format_silences(name):
-    with pytest.warns(ptfile.FileWarning, match="written as a torch zip"):
-        ptfile.convert(STATE, name)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        ptfile.convert(STATE, name, format="zip", force=True)
+def test_a_file_object_that_compresses_may_have_its_suffix():
+    with gzip.open("o.pt.gz", "wb") as file:
+        ptfile.save(STATE, file)
+    with gzip.open("o.pt.gz") as file:
+        assert list(torch.load(file)) == list(STATE)
 
 
 @pytest.mark.filterwarnings("ignore::ptfile.FileWarning")

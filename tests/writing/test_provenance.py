@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors import safe_open
+from safetensors.torch import save_model
 
 import ptfile
 
@@ -60,11 +61,52 @@ def test_a_pickle_whose_every_array_was_replaced_stays_a_pickle(name):
     assert (type(after["w"]), after["w"].tolist(), after["ns"].a) == (np.ndarray, [2, 2, 2], 1)
 
 
-def test_replacing_a_file_names_the_metadata_that_goes_with_it():
+def test_a_files_metadata_is_erased_only_on_request():
     ptfile.save(weights(), "a.safetensors", metadata={"alpha": "16"})
     doubled = {name: array * 2 for name, array in ptfile.load("a.safetensors").items()}
-    with pytest.warns(ptfile.FileWarning, match="alpha"):
+    with pytest.raises(ptfile.UnsupportedError, match=r"alpha.*overwrite"):
         ptfile.save(doubled, "a.safetensors")
+    ptfile.save(doubled, "a.safetensors", metadata=ptfile.info("a.safetensors").metadata)
+    assert metadata_of("a.safetensors") == {"alpha": "16"}
+    ptfile.save(doubled, "a.safetensors", metadata={})
+    assert metadata_of("a.safetensors") == {}
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"dtype": "float16"}, {"exclude": "a"}, {"exclude": "b"}, {"rename": "a=A"}]
+)
+def test_a_hash_of_the_data_is_carried_only_with_the_same_data(options):
+    own = dict.fromkeys(("modelspec.hash_sha256", "sshs_model_hash", "sshs_legacy_hash"), "0")
+    others = dict.fromkeys(("ss_sd_model_hash", "base_model_sha256", "modelspec.title"), "0")
+    ptfile.save(weights(), "a.safetensors", metadata=own | others)
+    report = ptfile.convert("a.safetensors", "b.safetensors", **options)
+    assert metadata_of("b.safetensors") == (others if options else own | others)
+    assert {c.name for c in report.changes if c.reason == "stale"} == set(own if options else ())
+
+
+@pytest.mark.parametrize("target", ["b.pt", "b.npz", "b.msgpack"])
+def test_a_noted_tie_becomes_a_tensor_in_a_format_without_metadata(target):
+    model = torch.nn.Sequential(torch.nn.Embedding(4, 2), torch.nn.Linear(2, 4))
+    model[1].weight = model[0].weight
+    save_model(model, "a.safetensors")
+    ptfile.convert("a.safetensors", target)
+    found = ptfile.flatten(ptfile.load(target, framework="torch"))
+    torch.testing.assert_close(found, dict(model.state_dict()), rtol=0, atol=0)
+    ptfile.convert("a.safetensors", "part.pt", include="0")
+    assert list(torch.load("part.pt")) == ["0.weight"]
+
+
+def test_a_model_folder_becomes_one_file_only_under_a_files_name():
+    ptfile.save(weights(), "base/")
+    Path("base/config.json").write_text("{}")
+    for name in ("out", "Qwen2.5-7B", Path("out/")):
+        with pytest.raises(ptfile.UnsupportedError, match="end the target with a slash"):
+            ptfile.convert("base", name)
+    assert os.listdir() == ["base"]
+    ptfile.convert("base", "a.pth")
+    ptfile.convert("base", "b", format="zip")
+    ptfile.convert("base/model.safetensors", "c")
+    assert all(list(torch.load(name)) == ["a", "b"] for name in ("a.pth", "b", "c"))
 
 
 @pytest.mark.parametrize("read", [ptfile.load, lazily])
@@ -132,14 +174,11 @@ def test_what_the_sources_container_cannot_hold_goes_in_a_zip(write, read):
 def test_saving_a_checkpoint_never_loses_its_values_in_silence():
     torch.save({"model": {"w": torch.ones(2)}, "epoch": 3}, "a.ckpt")
     with ptfile.open("a.ckpt") as checkpoint:
-        with pytest.raises(ptfile.UsageError, match=r"epoch.*checkpoint\.tree"):
-            ptfile.save(checkpoint, "a.ckpt", objects="keep")
+        for target, objects in [("a.ckpt", "error"), ("a.ckpt", "keep"), ("b.ckpt", "keep")]:
+            with pytest.raises(ptfile.UnsupportedError, match=r"epoch.*checkpoint\.tree"):
+                ptfile.save(checkpoint, target, objects=objects)
         assert torch.load("a.ckpt")["epoch"] == 3
-        with told() as messages:
-            ptfile.save(checkpoint, "b.ckpt", objects="keep")
-        assert len(messages) == 1 and "epoch" in messages[0]
-        with pytest.warns(ptfile.FileWarning, match="epoch"):
-            ptfile.save(checkpoint, "a.ckpt")
+        ptfile.save(checkpoint, "a.ckpt", accept="overwrite")
     assert list(torch.load("a.ckpt")) == ["model.w"]
 
 

@@ -11,12 +11,15 @@ from ptfile.editing.options import Options
 from ptfile.editing.pipeline import Edit
 from ptfile.editing.roles import IN_PACKED_PARAMETER, IN_SUBCLASS
 from ptfile.errors import UsageError
+from ptfile.models.float32 import compile_float32_names
 from ptfile.pickling.opaque import Opaque
 from ptfile.tensors.base import NUMPY
 from ptfile.text import quoted
 from ptfile.trees.graph import Graph
 from ptfile.trees.patterns import Patterns
 from ptfile.wording import option
+
+_EXPONENT_BITS = {"float64": 11, "float32": 8, "bfloat16": 8, "float16": 5}
 
 
 def prepare(options: Options) -> Edit:
@@ -46,22 +49,27 @@ def _cast(dtype: DType, globs: list[str], draft: Draft) -> None:
     asked = {id(entry.leaf) for name, entry in draft.entries.items() if kept and kept.match(name)}
     context.note_matches(globs, kept, draft.entries)
     arrays = _find_kept_arrays(draft, dtype)
+    float32 = _find_float32_tensors(draft, dtype)
     for name, entry in draft.all_entries():
         if entry.dtype.kind != "f" or entry.dtype is dtype:
             continue
-        if exemption := _find_exemption(entry, asked, arrays):
+        if exemption := _find_exemption(entry, dtype, asked, arrays, float32):
             draft.report("spared", name, f"stays {entry.dtype}: {exemption[1]}", exemption[0])
             continue
         if entry.leaf.layout == "jagged" and context.objects == "load":
             # It is not going to be written back as the call that it was read from.
             entry.leaf._form = entry.leaf._form._replace(original=None)
         if name:
-            draft.report("cast", name, f"{entry.dtype} became {dtype}")
+            draft.report("cast", name, f"{entry.dtype} became {dtype}", "dtype")
         entry.dtype = dtype
 
 
 def _find_exemption(
-    entry: Entry, asked: Container[int], arrays: Container[int]
+    entry: Entry,
+    dtype: DType,
+    asked: Container[int],
+    arrays: Container[int],
+    float32: Container[int],
 ) -> tuple[str, str] | None:
     """Say why a tensor must keep its dtype, as a code and in words."""
     if id(entry.leaf) in asked:
@@ -76,7 +84,29 @@ def _find_exemption(
         return "numpy", "it is a NumPy array, which its program reads as it is"
     if entry.role.kind == "counter":  # which would stop counting: 256 + 1 is 256 in bfloat16
         return "optimizer", "it is an optimizer's step count or setting"
+    if entry.role.kind == "optimizer" and not _has_range_of(dtype, entry.dtype):
+        return "optimizer", f"it is an optimizer's state, and {dtype} has a smaller range"
+    if id(entry.leaf) in float32:
+        return "float32", "transformers holds it in float32 under any dtype"
     return None
+
+
+def _has_range_of(new: DType, old: DType) -> bool:
+    """Whether a new type reaches as far as an old one. No float8 type is trusted to."""
+    return _EXPONENT_BITS.get(new.name, 0) >= _EXPONENT_BITS.get(old.name, 1)
+
+
+def _find_float32_tensors(draft: Draft, dtype: DType) -> set[int]:
+    """Find the tensors that a model needs in float32, and that the new type would round."""
+    if dtype.itemsize >= 4:
+        return set()
+    pattern = compile_float32_names([*draft.entries, *draft.excluded], draft.context.config)
+    return {
+        id(entry.leaf)
+        for name, entry in draft.entries.items()
+        if entry.dtype.itemsize >= dtype.itemsize
+        and (pattern.search(name) or pattern.search(entry.source_name))
+    }
 
 
 def _find_kept_arrays(draft: Draft, dtype: DType) -> set[int]:

@@ -3,68 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ptfile.editing.draft import Draft, Entry
-from ptfile.errors import Error, UnsupportedError, UsageError, warn
+from ptfile.editing.rounding import Rounding
+from ptfile.errors import Error, UnsupportedError, UsageError
+from ptfile.losses import Loss
 from ptfile.reports import Change
 from ptfile.sources.locations import display_name
-from ptfile.tensors.base import Box, Tensor
-from ptfile.tensors.computed import CastTensor, Losses
+from ptfile.tensors.base import Tensor
 from ptfile.text import listing, quoted
 from ptfile.trees.copying import copied
+from ptfile.wording import option
 from ptfile.writing.fit import take_role
 from ptfile.writing.folder_config import WrittenWeights
 from ptfile.writing.plan import Plan
-
-_LOSSES = (
-    ("overflow", "{:,} finite values are too large for {}"),
-    ("underflow", "{:,} values are too small for {}, and became zero"),
-    ("overflow", "{:,} values are infinite, which {} cannot hold"),
-)
-
-
-class Rounding:
-    """Casts tensors as they are read, and counts the values that do not fit."""
-
-    def __init__(self) -> None:
-        # By box, so that reading one twice counts once. Of tied tensors only one may be read.
-        self._counts: dict[object, dict[Box, Losses]] = {}
-        self._casts: list[tuple[str, Entry, dict[Box, Losses]]] = []
-
-    def round(self, name: str, entry: Entry) -> Tensor:
-        tensor, dtype = entry.tensor, entry.dtype
-        if tensor.dtype is dtype:
-            return tensor
-        counts = self._counts.setdefault((tensor._identity(), dtype), {})
-        self._casts.append((name or tensor._name, entry, counts))
-        return tensor._with_values(lambda values: CastTensor(values, dtype, counts.__setitem__))
-
-    def list_losses(self, unwritten: Container[str] = ()) -> list[Change]:
-        """List what has not fitted in the values that were read so far."""
-        lossy = [cast for cast in self._casts if cast[2] and cast[0] not in unwritten]
-        return [
-            Change(kind, name, detail.format(count, entry.dtype))
-            for index, (kind, detail) in enumerate(_LOSSES)
-            for name, entry, counts in lossy
-            if (count := sum(losses[index] for losses in counts.values()))
-        ]
-
-    def warn_of_losses(self, file: str) -> None:
-        """Tell the losses of a call that has no report."""
-        losses = self.list_losses()
-        for kind in ("overflow", "underflow"):
-            if found := [loss for loss in losses if loss.kind == kind]:
-                names = listing([loss.name for loss in found])
-                warn(f"{file}: {kind} in {names}; in the first, {found[0].detail}")
-
-
-def warn_of_spared(changes: list[Change], file: str) -> None:
-    """Tell a call without a report which tensors its cast spared, unless it asked for that."""
-    if spared := [c for c in changes if c.kind == "spared" and c.reason != "asked"]:
-        names = listing([change.name for change in spared])
-        warn(f"{file}: the cast spared {names}; the first {spared[0].detail}")
 
 
 class Finished(NamedTuple):
@@ -76,15 +30,15 @@ class Finished(NamedTuple):
 
 
 def finish(draft: Draft) -> Finished:
-    rounding = Rounding()
     try:
         for check in draft.final_checks:
             check()
+        _check_shared_entries(draft)
         metadata = draft.metadata | _keep_true_notes(draft)
-        tree = _build_tree(draft, rounding) if draft.is_edited else draft.tree
+        tree = _build_tree(draft) if draft.is_edited else draft.tree
     except Error as error:
         raise error._at(file=draft.context.file) from None
-    return Finished(tree, metadata, rounding)
+    return Finished(tree, metadata, draft.rounding)
 
 
 def describe_weights(draft: Draft, finished: Finished, plan: Plan) -> WrittenWeights:
@@ -105,6 +59,13 @@ def describe_weights(draft: Draft, finished: Finished, plan: Plan) -> WrittenWei
     )
 
 
+def _check_shared_entries(draft: Draft) -> None:
+    """Refuse a filter that takes more than it names, from an object that has two paths."""
+    if names := [change.name for change in draft.changes if change.reason == "same entry"]:
+        problem = f"{listing(names)} would go too, as one object holds it and an excluded name"
+        draft.context.accepted.require(Loss("incomplete", problem, "exclude both names"))
+
+
 def _keep_true_notes(draft: Draft) -> dict[str, str]:
     """Return the notes of ties that still hold, and report those whose tensor is gone."""
     names = draft.names.tensors if draft.tie_notes else {}
@@ -115,15 +76,20 @@ def _keep_true_notes(draft: Draft) -> dict[str, str]:
     return {alias: stored for alias, stored in notes.items() if stored in names}
 
 
-def _build_tree(draft: Draft, rounding: Rounding) -> Any:
+def _build_tree(draft: Draft) -> Any:
     """Replace each leaf by its entry's final tensor. Ties hold among those treated alike."""
     if all(map(_is_untouched, draft.entries.values())) and all(map(_is_untouched, draft.unnamed)):
         return draft.tree
     _settle_nested_tensors(draft)
     final: dict[int, tuple[str, Tensor]] = {}
     taken = {id(entry.leaf) for entry in draft.entries.values()}
+    advice = f"use {option('dtype', '{}')}"
+    or_spare = f"{advice}, or spare the tensor with {option('keep_dtype')}"
+    narrowed = {change.name for change in draft.changes if change.reason == "dtype"}
     for name, entry in draft.all_entries():
-        tensor = rounding.round(name, entry)
+        if (tensor := entry.tensor).dtype is not entry.dtype:
+            way_on = or_spare if name in narrowed else advice
+            tensor = draft.rounding.round(name or tensor._name, tensor, entry.dtype, way_on)
         if tensor is not entry.leaf:
             tensor = take_role(tensor._copy() if id(tensor) in taken else tensor, entry.leaf)
             taken.add(id(tensor))

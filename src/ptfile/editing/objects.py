@@ -10,12 +10,16 @@ from typing import Any
 from ptfile.editing.draft import Draft
 from ptfile.editing.options import Options
 from ptfile.editing.pipeline import Edit
+from ptfile.formats.segments import cannot_hold
 from ptfile.pickling import configs
+from ptfile.tensors.adapters import attributes_of
 from ptfile.tensors.base import Tensor
+from ptfile.text import listing
 from ptfile.trees.children import children
 from ptfile.trees.copying import copied
 from ptfile.trees.names import Names
 from ptfile.trees.walking import rewrite
+from ptfile.wording import option
 from ptfile.writing import fit
 
 _CONTAINERS = (dict, list, tuple, deque)
@@ -39,9 +43,19 @@ def _settle_objects(draft: Draft, *, has_filters: bool) -> None:
     elif target and not target.capabilities.ties:  # a torch container's pickler refuses by itself
         if not target.capabilities.nesting:
             fit.refuse_all_but_tensors(draft.names, target.format.name)
-        draft.changes += fit.list_unnamed(draft.names)
+        _refuse_attributes(draft.names, target.format.name)
     if context.is_callers_tree and draft.is_edited:
         draft.tree = copied(draft.tree, origins=context.objects == "keep")
+
+
+def _refuse_attributes(names: Names, format: str) -> None:
+    """Refuse what hangs on a tensor, for which a format without objects has no place."""
+    advice = f"{option('objects', 'plain')} takes the tensors and leaves out the rest"
+    for name, _, _ in names.unnamed():
+        raise cannot_hold(format, name, "a tensor that is another's attribute", advice)
+    for name, tensor in names.tensors.items():
+        if attributes := list(attributes_of(tensor)):
+            raise cannot_hold(format, name, f"the attributes {listing(attributes)}", advice)
 
 
 def _unshare(draft: Draft, *, plain_too: bool) -> Any:

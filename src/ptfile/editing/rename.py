@@ -12,7 +12,7 @@ from ptfile.editing.draft import Draft
 from ptfile.editing.options import Options
 from ptfile.editing.pipeline import Edit
 from ptfile.editing.roles import WEIGHT
-from ptfile.errors import Error, UsageError, warn
+from ptfile.errors import Error, UsageError
 from ptfile.models.layer_counts import LAYER_NUMBER, padded_width
 from ptfile.tensors.base import Tensor
 from ptfile.text import quoted
@@ -63,7 +63,7 @@ def _rename(rules: list[_Substitution], reindex: bool, draft: Draft) -> None:
         _substitute(rule, groups, draft)
     for keys in groups if reindex else ():
         keys.new.update(zip(keys.new, _close_gaps(list(keys.new.values())), strict=True))
-    _warn_of_leading_dots(groups, file)
+    _refuse_stray_dots(groups)
     uses = Counter(at_root.values() if draft.tie_notes else ())
     for alias in draft.tie_notes:
         if alias not in draft.entries and uses[at_root[alias]] > 1:
@@ -113,6 +113,8 @@ def _find_keys(draft: Draft) -> Iterator[_Keys]:
 
 def _substitute(rule: _Substitution, groups: list[_Keys], draft: Draft) -> None:
     """Apply one rule to the new names."""
+    if rule.keyword == "strip_prefix":
+        rule = _include_separator(rule, groups)
     found = [
         (keys, old) for keys in groups for old, new in keys.new.items() if rule.pattern.search(new)
     ]
@@ -120,6 +122,13 @@ def _substitute(rule: _Substitution, groups: list[_Keys], draft: Draft) -> None:
     draft.context.matches.note(rule.keyword, rule.text, bool(found), error)
     for keys, old in [(keys, old) for keys, old in found if old not in keys.of_trainer] or found:
         keys.new[old] = rule.pattern.sub(rule.replacement, keys.new[old])
+
+
+def _include_separator(rule: _Substitution, groups: list[_Keys]) -> _Substitution:
+    """Let a prefix that is a whole step, such as `module`, take its dot or slash with it."""
+    whole_step = re.compile(rule.pattern.pattern + "[./]")
+    names = (name for keys in groups for name in keys.new.values())
+    return rule._replace(pattern=whole_step) if any(map(whole_step.match, names)) else rule
 
 
 def _explain_miss(rule: _Substitution, groups: list[_Keys], names: list[str], file: str) -> Error:
@@ -135,14 +144,14 @@ def _explain_miss(rule: _Substitution, groups: list[_Keys], names: list[str], fi
     return matches_nothing(rule.keyword, rule.text, own.values(), file)
 
 
-def _warn_of_leading_dots(groups: list[_Keys], file: str) -> None:
+def _refuse_stray_dots(groups: list[_Keys]) -> None:
+    """Refuse a new name with an empty step, such as `.weight`, which no model loads."""
     for old, new in (move for keys in groups for move in keys.new.items()):
-        if new.startswith(".") and not old.startswith("."):
-            warn(
-                f"{file}: {quoted(old)} becomes {quoted(new)}, with a leading dot; "
-                "put the dot at the end of what is taken off"
+        if new != old and "" in new.split(".") and "" not in old.split("."):
+            raise UsageError(
+                f"{quoted(old)} would become {quoted(new)}, in which a step is empty",
+                advice=f"take a dot off with the step, or give such names with {option('map')}",
             )
-            return
 
 
 def _close_gaps(names: list[str]) -> Iterator[str]:

@@ -32,6 +32,11 @@ class Role(NamedTuple):
 WEIGHT = Role("weight")
 IN_SUBCLASS = Role("quantizer", "a tensor subclass")
 IN_PACKED_PARAMETER = Role("quantizer", "a packed parameter")
+# What torch's optimizers call their state, which tells it in a flat file too.
+_MOMENTS = (
+    ".exp_avg", ".exp_avg_sq", ".max_exp_avg_sq", ".exp_avg_sq_row", ".exp_avg_sq_col", ".exp_inf",
+    ".square_avg", ".grad_avg", ".acc_delta", ".momentum_buffer",
+)  # fmt: skip
 
 
 def find_source_roles(
@@ -54,8 +59,13 @@ def find_source_roles(
 def find_roles(names: Names, config: Mapping[str, Any]) -> dict[int, Role]:
     """Find the roles of the tensors that are no weights, named or not, by their ids."""
     tensors, roles = names.tensors, {}
-    for name, kind in find_training_state(names).items():
-        roles[id(tensors[name])] = Role("optimizer" if kind == "optimizer" else "bookkeeping")
+    kinds = find_training_state(names)
+    kinds |= {name: "optimizer" for name in tensors if name.endswith(_MOMENTS)}
+    # A pickled optimizer also holds the model's own tensors.
+    weights = {id(tensor) for name, tensor in tensors.items() if name not in kinds}
+    for name, kind in kinds.items():
+        if id(tensors[name]) not in weights:
+            roles[id(tensors[name])] = Role("optimizer" if kind == "optimizer" else "bookkeeping")
     for name, tensor in tensors.items():
         if ("step" in name or "param_groups" in name) and _is_counter(name, tensors):
             roles[id(tensor)] = Role("counter")

@@ -12,6 +12,7 @@ from ptfile.editing.draft import Draft
 from ptfile.editing.options import Options
 from ptfile.editing.pipeline import Edit
 from ptfile.errors import Error, UsageError, warn
+from ptfile.losses import Loss
 from ptfile.pickling import configs
 from ptfile.rebuild.values import Size
 from ptfile.tensors.base import Tensor
@@ -20,33 +21,26 @@ from ptfile.trees.children import is_module
 from ptfile.trees.copying import copied
 from ptfile.trees.outline import brief
 from ptfile.trees.patterns import (
-    PYTHON_CONSTANTS,
     Patterns,
-    list_rules,
+    interpret,
     matches_nothing,
     parse_assignments,
 )
 from ptfile.trees.walking import rewrite, walk
 from ptfile.wording import option
 
-# What Python reads as a number or a tuple, and JSON does not.
-_NEARLY_JSON = re.compile(r"[-+]?(inf|nan|\.?\d[\d_.]*(e[-+]?\d+)?)|\(.*,.*\)")
-
 
 def prepare(options: Options) -> Edit:
-    given = list_rules(options["set"])
-    rules = parse_assignments(given, "set", "PATH=VALUE")
+    rules = parse_assignments(options["set"], "set", "PATH=VALUE")
 
     def set_all(draft: Draft) -> None:
-        for rule, (glob, value) in zip(given, rules, strict=True):
-            is_text = isinstance(value, str) and rule == f"{glob}={value}"
-            is_doubtful = is_text and (value in PYTHON_CONSTANTS or _NEARLY_JSON.fullmatch(value))
-            _set(draft, glob, value, bool(is_doubtful))
+        for glob, value in rules:
+            _set(draft, glob, value)
 
     return set_all
 
 
-def _set(draft: Draft, glob: str, value: object, is_doubtful: bool) -> None:
+def _set(draft: Draft, glob: str, value: object) -> None:
     """Set the outermost match, unless it holds weights; then the matches within it are set."""
     context, holders = draft.context, draft.names.survey.leads_to_tensor
     pattern, stem = Patterns("set", glob), re.split(r"[*?[]", glob)[0]
@@ -60,7 +54,8 @@ def _set(draft: Draft, glob: str, value: object, is_doubtful: bool) -> None:
         if isinstance(node, Tensor) or is_module(node) or id(node) in holders:
             weights[path] = node
             return node
-        new, old_values[path] = _in_form_of(node, copied(value, live_objects=True)), node
+        meant = copied(interpret(value, _shown(node), "set"), live_objects=True)
+        new, old_values[path] = _in_form_of(node, meant), node
         draft.report("set", path, f"{brief(_shown(node))} became {brief(new)}")
         return new
 
@@ -74,15 +69,13 @@ def _set(draft: Draft, glob: str, value: object, is_doubtful: bool) -> None:
     context.matches.note("set", glob, bool(old_values), error)
     if not old_values:
         return
-    rule = f"{context.file}: {option('set')} {quoted(glob)}"
-    if tensors:
-        warn(f"{rule} also matches tensors, which stay: {listing(tensors, 3)}")
-    if is_doubtful and not any(isinstance(old, str | PurePath) for old in old_values.values()):
-        warn(
-            f"{rule} is given the text {quoted(str(value))}, as that is not JSON, "
-            "which has true, false, null, 0.5 and [1, 2]"
-        )
-    draft.final_checks.append(partial(_warn_of_lost, draft, list(old_values), modules))
+    rule = f"{option('set')} {quoted(glob)}"
+    if scalars := [path for path in tensors if not getattr(weights[path], "shape", ())]:
+        problem = f"{rule} also matches numbers that are tensors, and cannot set them ({listing(scalars, 3)})"
+        context.accepted.require(Loss("incomplete", problem, "narrow the glob"))
+    elif tensors:
+        warn(f"{context.file}: {rule} also matches tensors, which stay: {listing(tensors, 3)}")
+    draft.final_checks.append(partial(_check_written, draft, list(old_values), modules))
 
 
 def _explain_miss(glob: str, weights: list[str], tree: object, draft: Draft) -> Error:
@@ -98,27 +91,34 @@ def _explain_miss(glob: str, weights: list[str], tree: object, draft: Draft) -> 
     return error
 
 
-def _warn_of_lost(draft: Draft, paths: list[str], modules: set[str]) -> None:
-    """Tell of a value that was set, and that a later edit has left out."""
+def _check_written(draft: Draft, paths: list[str], modules: set[str]) -> None:
+    """Refuse a rule if later edits have left out every value that it set."""
     left_out = {change.name for change in draft.changes if change.kind == "value"}
+    target = draft.context.target
     for path in paths:
         above = ["", *accumulate(path.split("."), lambda left, right: f"{left}.{right}")]
-        if draft.context.objects == "plain" and not modules.isdisjoint(above):
-            reason = f"a module's attributes are written only with {option('objects', 'keep')}"
+        if target and not target.capabilities.nesting:
+            reason = "the target holds only tensors"
+            other = option("config" if target.folder is not None else "metadata")
+            advice = f"write a .pt file, or use {other}"
+        elif draft.context.objects == "plain" and not modules.isdisjoint(above):
+            reason, advice = "it is a module's attribute", f"add {option('objects', 'keep')}"
         elif not left_out.isdisjoint(above):
-            reason = "the filters leave it out, or the output holds only tensors"
+            reason, advice = "the filters or the map leave it out", "take out one of the two"
         else:
-            continue
-        warn(f"{draft.context.file}: {quoted(path)} was set, but is not in the output: {reason}")
-        return
+            return
+    problem = f"{quoted(path)} is set, but would not be in the output: {reason}"
+    raise UsageError(problem, advice=advice)
 
 
 def _in_form_of(old: object, new: Any) -> object:
-    """Give a new value the type of the old one, where that is a tuple or a path, which JSON lacks."""
-    if type(old) is Size and type(new) is list and all(type(n) is int for n in new):
+    """Give a new value the type of the old one, where that is a sequence or a path."""
+    if type(old) is Size and type(new) in (list, tuple) and all(type(n) is int for n in new):
         return Size(new)
     if isinstance(old, tuple) and type(new) is list:
         return tuple(new)
+    if type(_shown(old)) is list and type(new) is tuple:
+        return list(new)
     if isinstance(old, PurePath) and type(new) is str:
         return type(old)(new)
     return new

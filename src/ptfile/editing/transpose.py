@@ -11,7 +11,8 @@ from typing import NamedTuple
 from ptfile.editing.draft import Draft
 from ptfile.editing.options import Options
 from ptfile.editing.pipeline import Edit
-from ptfile.errors import Error, UnsupportedError, UsageError, warn
+from ptfile.errors import Error, UnsupportedError, UsageError
+from ptfile.losses import Loss
 from ptfile.tensors.base import Shape, Tensor
 from ptfile.tensors.computed import PermutedTensor
 from ptfile.text import listing, quoted
@@ -66,10 +67,10 @@ def _transpose(rules: list[_Transposition], draft: Draft) -> None:
             draft.replace(name, _permute(tensors[name], axes))
             draft.transposed.append(name)
     if many := [n for n in draft.transposed if chosen[n].axes is None and tensors[n].ndim > 2]:
-        warn(
-            f"{context.file}: {option('transpose')} reverses all the axes of {listing(many)}, which "
-            "is rarely meant for more than two; give their order, as in GLOB:2,3,1,0 for a "
-            "convolution from torch to Flax"
+        problem = f"{option('transpose')} would reverse all the axes of {listing(many)}"
+        advice = "give their order, as in GLOB:2,3,1,0 for a convolution from torch to Flax"
+        context.accepted.require(
+            Loss("guess", f"{problem}, which is rarely meant for more than two", advice)
         )
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from ptfile import collector
 from ptfile.checkpoint import Checkpoint
 from ptfile.editing.draft import EditContext
-from ptfile.editing.finishing import describe_weights, finish, warn_of_spared
+from ptfile.editing.finishing import Finished, describe_weights, finish
 from ptfile.editing.options import Options
 from ptfile.editing.pipeline import Pipeline
 from ptfile.errors import Error, check_choice, warn
@@ -18,21 +18,23 @@ from ptfile.formats.layout import Layout
 from ptfile.formats.open_files import checked_limits
 from ptfile.formats.table import WritableFormat
 from ptfile.limits import Limits
+from ptfile.losses import Loss
 from ptfile.models.side_files import SideFiles
 from ptfile.opening.inputs import opened
 from ptfile.opening.live_containers import resolve_containers
 from ptfile.reports import Change
 from ptfile.sources.jobs import Progress
 from ptfile.sources.locations import Location, StorageOptions, display_name
+from ptfile.tensors.adapters import attributes_of
 from ptfile.tensors.base import PARAMETER, PLAIN, Form
 from ptfile.tensors.source_info import SourceInfo
 from ptfile.text import counted, listing
 from ptfile.trees.copying import copied, is_own_object
 from ptfile.trees.graph import Graph
 from ptfile.trees.patterns import Globs
-from ptfile.wording import option
 from ptfile.writing import commit, provenance
 from ptfile.writing.container import follows_source, plan_in_container
+from ptfile.writing.hashes import is_own_hash
 from ptfile.writing.model_folder import ModelFolderWriter, check_config_beside
 from ptfile.writing.plan import Plan, plan
 from ptfile.writing.target import Tied, WriteOptions, parse_write_options
@@ -69,8 +71,8 @@ def save(
             nearest "plain" form, or "keep" to write it back as it was read.
         metadata: Strings for the header of a safetensors file; by default, those of the file that
             the tensors came from.
-        dtype: A floating type, or its name, to which floating tensors are cast. What belongs
-            to a quantizer is spared, with a warning.
+        dtype: A floating type, or its name, to which floating tensors are cast. An overflow is
+            refused, and what the cast would break, such as a quantizer's scales, is spared.
         keep_dtype: Globs for further tensors or subtrees to spare.
         max_shard_size: Write shards of at most this size, such as "5GB", and their index.
         tied: In a format without sharing, "copy" a tensor under each name, or "drop" the later.
@@ -106,10 +108,12 @@ def save(
                 context.origin = _find_origin(tree, destination, limits)
             if isinstance(tree, Checkpoint):
                 context.source, context.opened = tree, tree
-                tree = provenance.current_tensors(tree, target, keep=objects == "keep")
+                tree = provenance.current_tensors(
+                    tree, target, context.accepted, keep=objects == "keep"
+                )
                 if dtype is not None:  # arrays may have been put into its tree
                     context.source = held.enter_context(opened(context.source))
-            if objects != "error" and any(map(is_own_object, Graph(tree, limits).values.values())):
+            if objects != "error" and any(map(_is_live, Graph(tree, limits).values.values())):
                 tree = copied(tree, origins=objects == "keep", live_objects=True)
             draft = pipeline.apply(tree, context)
             context.matches.check()
@@ -119,18 +123,11 @@ def save(
                 context.origin,
                 lambda chosen: plan(finished.tree, chosen, limits, finished.metadata),
             )
+            if metadata is None:
+                _check_replaced_metadata(finished, planned, limits)
     except Error as error:
         raise error._at(file=file) from None
     _warn_of_losses(draft.changes + planned.changes, planned, file)
-    if metadata is None:
-        replaced = provenance.read_metadata_keys((path for path, _ in planned.files), limits)
-        # A name in the tree is written as a tensor, or noted anew as a dropped tie.
-        names = finished.tree if replaced and isinstance(finished.tree, Mapping) else ()
-        if lost := sorted(replaced.difference(finished.metadata, names)):
-            warn(
-                f"{file}: the file that it replaces had metadata that this has not "
-                f"({listing(lost)}); {option('metadata')} says what to write"
-            )
     destination = planned.options
     if context.source is not None and all(map(_is_bare, tree.values())):
         destination = destination._replace(objects="error")  # no object is written back
@@ -144,7 +141,6 @@ def save(
             folder = ModelFolderWriter(destination, SideFiles({}, {}), (), limits, held)
             folder.add_part("", folder.locate_weights("", "", {}), planned.files, describe(), {})
             folder.write()
-    finished.rounding.warn_of_losses(file)
 
 
 def _find_origin(tree: object, target: WriteOptions, limits: Limits) -> SourceInfo | None:
@@ -157,15 +153,32 @@ def _find_origin(tree: object, target: WriteOptions, limits: Limits) -> SourceIn
     return provenance.find_metadata_source(tree, limits) if target.capabilities.metadata else None
 
 
+def _is_live(value: object) -> bool:
+    """Whether a value of the caller's must be taken apart before it is made plain or kept."""
+    return is_own_object(value) or bool(attributes_of(value))
+
+
+def _check_replaced_metadata(finished: Finished, planned: Plan, limits: Limits) -> None:
+    """Refuse to erase the metadata of a file that is replaced."""
+    replaced = provenance.read_metadata_keys((path for path, _ in planned.files), limits)
+    # A name in the tree is written as a tensor, or noted anew as a dropped tie.
+    names = finished.tree if replaced and isinstance(finished.tree, Mapping) else ()
+    written = finished.metadata if planned.options.capabilities.metadata else ()
+    if lost := sorted(key for key in replaced.difference(written, names) if not is_own_hash(key)):
+        problem = f"the file that it replaces has metadata that would be lost ({listing(lost)})"
+        advice = "pass metadata=ptfile.info(target).metadata to keep it, or metadata={} to drop it"
+        planned.options.accepted.require(Loss("overwrite", problem, advice))
+
+
 def _is_bare(tensor: object) -> bool:
     return getattr(tensor, "_form", PLAIN) in (PLAIN, Form(PARAMETER))
 
 
 def _warn_of_losses(changes: list[Change], planned: Plan, file: str) -> None:
-    """Warn of whatever was left out, since `save` has no report."""
+    """Warn of what was left out as the caller asked, since `save` has no report."""
     target, format = planned.options, planned.options.format.name
     unnamed, values, metadata = (
-        [change.name for change in changes if change.kind == kind]
+        [change.name for change in changes if change.kind == kind and change.reason != "stale"]
         for kind in ("unnamed", "value", "metadata")
     )
     if unnamed:
@@ -173,7 +186,6 @@ def _warn_of_losses(changes: list[Change], planned: Plan, file: str) -> None:
     if values:
         holder = format if target.folder is None else "a folder of shards"
         warn(f"{file}: {holder} holds only tensors; left out {listing(values)}")
-    warn_of_spared(changes, file)
     cast = [change.name for change in changes if change.kind == "cast"]
     if cast and target.layout.views == "keep":
         warn(f"{file}: a cast tensor is no view, so these lie on new storages: {listing(cast)}")

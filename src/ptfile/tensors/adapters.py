@@ -6,7 +6,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from ptfile.dtypes import TORCH_DTYPES, UINT8, DType, from_numpy, needs_ml_dtypes, numpy_dtype
-from ptfile.errors import UnsupportedError, warn
+from ptfile.errors import UnsupportedError
 from ptfile.tensors.base import (
     PARAMETER,
     Array,
@@ -22,7 +22,6 @@ from ptfile.tensors.quantized import QuantizedTensor
 from ptfile.tensors.source_info import SavedForm
 from ptfile.tensors.sparse import INDEX_NAMES, SparseTensor
 from ptfile.tensors.strided import ArrayTensor, PackedTensor
-from ptfile.text import listing
 
 if TYPE_CHECKING:
     from ptfile.sources.reader import Reader
@@ -56,6 +55,14 @@ def plain_array_tensor(value: Any) -> ArrayTensor | None:
     return ArrayTensor(value, dtype)
 
 
+def attributes_of(value: object) -> dict[str, Any]:
+    """Return the public attributes that a program has set on a torch tensor."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor):
+        return {}
+    return {name: held for name, held in vars(value).items() if not name.startswith("_")}
+
+
 def _from_array(value: Any) -> Tensor:
     if (plain := plain_array_tensor(value)) is not None:
         return plain
@@ -65,10 +72,9 @@ def _from_array(value: Any) -> Tensor:
     if torch is not None and isinstance(value, torch.Tensor):
         tensor = _from_torch(torch, value)
         tensor.requires_grad = value.requires_grad
-        if hung := [name for name in vars(value) if not name.startswith("_")]:
-            warn(f"the attributes of a torch tensor are not saved: {listing(hung)}")
-        if isinstance(value, torch.nn.Parameter):
-            tensor._form = Form(PARAMETER)
+        is_parameter, state = isinstance(value, torch.nn.Parameter), attributes_of(value) or None
+        if is_parameter or state:
+            tensor._form = (Form(PARAMETER) if is_parameter else Form())._replace(state=state)
         return tensor
     mlx = sys.modules.get("mlx.core")
     if mlx is not None and isinstance(value, mlx.array) and value.dtype == mlx.bfloat16:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ptfile.dtypes import DType, from_numpy, numpy_dtype
 from ptfile.errors import UsageError, warn
+from ptfile.losses import Accepted, Loss
 from ptfile.tensors.base import (
     Array,
     Box,
@@ -27,16 +28,14 @@ if TYPE_CHECKING:
 
 INNER_STEP = 1 << 18  # elements of a factor that a product works on at once
 KEPT_FACTOR = 1 << 21  # elements; a pass reads a factor of up to this many only once
+# The types to advise after an overflow, and the largest value of each.
+_WIDE_TYPES = (("bfloat16", 3.38e38), ("float32", 3.4028234663852886e38))
 
 
 class CheckedCast(CastTensor):
-    """A cast to any real type, which itself tells of the values that do not fit."""
+    """A cast to any real type, which refuses the values that an integer type cannot hold."""
 
     __slots__ = ()
-
-    def __init__(self, inner: Tensor, dtype: DType) -> None:
-        super().__init__(inner, dtype, partial(_warn_of_losses, inner._name or repr(inner), dtype))
-        self.requires_grad = False
 
     def _read(self, box: Box, reader: Reader) -> Array:
         import numpy as np
@@ -54,18 +53,27 @@ class CheckedCast(CastTensor):
         return values.astype(numpy_dtype(self.dtype))
 
 
-_LOSSES = (
-    "too large for {}",
-    "too small for {}, and became zero",
-    "infinite, which {} cannot hold",
-)
+def cast_strictly(tensor: Tensor, dtype: DType, accepted: Accepted, call: str) -> Tensor:
+    """Make a cast whose reading refuses an overflow, unless `call` was told to accept it."""
+    tally = None if "overflow" in accepted else partial(_refuse_overflow, dtype, call)
+    cast = CheckedCast(tensor, dtype, tally)
+    cast.requires_grad = False
+    return cast
 
 
-def _warn_of_losses(name: str, dtype: DType, _: Box, losses: Losses) -> None:
-    # Without the counts, so that Python shows it once for all of a tensor's boxes.
-    for count, problem in zip(losses, _LOSSES, strict=True):
-        if count:
-            warn(f"{name}: some values are {problem.format(dtype)}")
+def _refuse_overflow(dtype: DType, call: str, _: Box, losses: Losses) -> None:
+    if overflow := describe_overflow(losses, dtype, f"in {call}, ask for {{}}"):
+        Accepted().require(overflow)
+
+
+def describe_overflow(losses: Losses, dtype: DType, advice: str) -> Loss | None:
+    """Describe a cast's overflow, if any. `advice` has `{}` for a type that holds the values."""
+    if not (losses.too_large or losses.infinite):
+        return None
+    wider = next((name for name, most in _WIDE_TYPES if losses.largest <= most), "float64")
+    problem = "too large for {}" if losses.too_large else "infinite, which {} cannot hold"
+    advice = advice.format("complex128" if dtype.kind == "c" else wider)
+    return Loss("overflow", f"some values are {problem.format(dtype)}", advice)
 
 
 class _Calculated(Tensor):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from functools import partial
 from itertools import chain
 from typing import TypeAlias
@@ -10,9 +10,10 @@ from typing import TypeAlias
 from ptfile.dtypes import DType, plain_dtype
 from ptfile.errors import UsageError
 from ptfile.kernels.arrays import as_numpy, bits_of, new_array
+from ptfile.losses import Accepted
 from ptfile.sources.jobs import Progress
 from ptfile.sources.records import Record
-from ptfile.tensors.arithmetic import CheckedCast
+from ptfile.tensors.arithmetic import cast_strictly
 from ptfile.tensors.base import Array, Box, Tensor, box_slices
 from ptfile.tensors.streaming import Pass, blaming
 from ptfile.tensors.strided import views_in
@@ -48,9 +49,9 @@ def array_for(tensor: Tensor) -> tuple[Array, Put]:
     return array, put
 
 
-def cast_array(tensor: Tensor, wanted: object) -> Array:
+def cast_array(tensor: Tensor, wanted: object, accept: str | Iterable[str] | None) -> Array:
     """What `Tensor.numpy` gives for a dtype."""
-    dtype = plain_dtype(wanted)
+    dtype, accepted = plain_dtype(wanted), Accepted(accept)
     if dtype is tensor.dtype or tensor.layout != "strided":  # the latter says what to call instead
         return tensor.numpy()
     _check_castable(tensor, dtype)
@@ -60,7 +61,7 @@ def cast_array(tensor: Tensor, wanted: object) -> Array:
         blaming(tensor, view._check_size, count)  # which no one block would fail
         if count * view.dtype.itemsize < view.storage.nbytes:
             in_part.add(view.storage)
-    cast = CheckedCast(tensor, dtype)
+    cast = cast_strictly(tensor, dtype, accepted, "numpy()")
     array, put = array_for(cast)
     fill({cast: put}, in_part)
     return as_numpy(array, dtype)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from fnmatch import translate
+from pathlib import PurePath
 from typing import Any, TypeAlias, TypeVar
 
 from ptfile.errors import UsageError
@@ -14,7 +16,13 @@ from ptfile.wording import option
 Globs: TypeAlias = str | Iterable[str] | None
 Rules: TypeAlias = str | Mapping[str, Any] | Iterable[str | tuple[str, Any]] | None
 T = TypeVar("T")
-PYTHON_CONSTANTS = ("True", "False", "None")  # in a value they are no JSON, so they stay text
+_PYTHON_WORDS = {"True": True, "False": False, "None": None}
+# What other tools write for those. Each is also plausible text, unless it replaces a number or flag.
+_OTHER_WORDS = {
+    **dict.fromkeys(("true", "yes", "on"), True),
+    **dict.fromkeys(("false", "no", "off"), False),
+    **dict.fromkeys(("none", "null"), None),
+}
 
 
 def as_list(value: str | Iterable[T] | None) -> list[str | T]:
@@ -122,8 +130,40 @@ def check_pair(rule: object, keyword: str, form: str) -> tuple[str, Any]:
     return rule[0], rule[1]
 
 
+class TypedText(str):
+    """A value that a user typed, and that is no JSON. `interpret` says what it means."""
+
+
+def interpret(value: Any, old: object, keyword: str) -> Any:
+    """Read typed text as Python reads it, unless the value that it replaces is text too."""
+    if not isinstance(value, TypedText):
+        return value
+    import ast
+
+    text = value.strip()
+    if isinstance(old, str | PurePath):
+        return str(value)
+    if text in _PYTHON_WORDS:
+        return _PYTHON_WORDS[text]
+    if isinstance(old, int | float) and text.lower() in _OTHER_WORDS:
+        return _OTHER_WORDS[text.lower()]
+    for number in (int, float):
+        with suppress(ValueError):
+            return number(text)
+    was_container = isinstance(old, list | tuple | dict)
+    if text.startswith(("(", "[", "{")) or (was_container and "," in text):
+        with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            return ast.literal_eval(text)
+        if was_container:
+            raise UsageError(
+                f"{option(keyword)}: {quoted(text)} is neither JSON nor Python",
+                advice='write a list as ["a", 1], and text in double quotes',
+            )
+    return str(value)
+
+
 def parse_assignments(rules: Rules, keyword: str, form: str) -> list[tuple[str, Any]]:
-    """Split each text at its first `=`, and read the value as JSON or else text. Pairs stay."""
+    """Split each text at its first `=`, and read the value as JSON or `TypedText`. Pairs stay."""
     import json
 
     found = []
@@ -137,5 +177,5 @@ def parse_assignments(rules: Rules, keyword: str, form: str) -> list[tuple[str, 
         try:
             found.append((left, json.loads(right)))
         except (ValueError, RecursionError):
-            found.append((left, right))
+            found.append((left, TypedText(right)))
     return found

@@ -73,7 +73,8 @@ def is_training_label(label: str) -> bool:
 def find_training_state(names: Names) -> dict[str, str]:
     """Find the tensors that a trainer keeps for itself: an "optimizer"'s, and "other" ones."""
     optimizers = set(_torch_optimizers(names))
-    labels = {label for name in names.tensors for label in name.split(".", _LEVELS)[:_LEVELS]}
+    dotted = (name.replace("/", ".") for name in names.tensors)
+    labels = {label for name in dotted for label in name.split(".", _LEVELS)[:_LEVELS]}
     if not optimizers and not any(map(is_training_label, labels)):
         return {}
     kinds = {name: _labelled_role(name, optimizers).kind for name in names.tensors}

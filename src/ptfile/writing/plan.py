@@ -12,7 +12,7 @@ from ptfile.formats.layout import chosen
 from ptfile.formats.segments import Segment, cannot_hold, tensors_in
 from ptfile.limits import Limits
 from ptfile.reports import Change
-from ptfile.sources.locations import child, display_name
+from ptfile.sources.locations import child
 from ptfile.tensors.adapters import as_tensor
 from ptfile.tensors.base import Tensor
 from ptfile.tensors.streaming import check_amplification
@@ -22,7 +22,8 @@ from ptfile.text import quoted
 from ptfile.trees.children import LEAF, kind_of
 from ptfile.wording import option
 from ptfile.writing.commit import File
-from ptfile.writing.suffixes import warn_if_misleading
+from ptfile.writing.hashes import is_own_hash, is_same_data
+from ptfile.writing.suffixes import check_suffix
 from ptfile.writing.target import WriteOptions
 
 
@@ -42,7 +43,7 @@ def plan(tree: Any, options: WriteOptions, limits: Limits, inherited: Mapping[st
     """
     _check_layout(options)
     if options.is_format_implied and options.format.name == "zip":
-        warn_if_misleading(display_name(options.target))
+        check_suffix(options.target)
     metadata = {key: value for key, value in inherited.items() if (key, value) != ("format", "pt")}
     changes, dropped = [], dict[str, str]()
     if not options.capabilities.ties:
@@ -59,7 +60,15 @@ def plan(tree: Any, options: WriteOptions, limits: Limits, inherited: Mapping[st
         detail = f"left out: {options.format.name} has no metadata"
         changes += [Change("metadata", key, detail) for key in metadata]
     choices = Choices(metadata | dict(options.metadata), options.objects == "keep", options.layout)
-    return Plan(options, _list_files(tree, options, choices, limits), changes, dropped)
+    files = _list_files(tree, options, choices, limits)
+    hashes = [key for key in metadata if is_own_hash(key) and key not in options.metadata]
+    if hashes and options.capabilities.metadata and not is_same_data(tree, files[0].segments):
+        detail = "left out: it is a hash of the source's data, which has changed"
+        changes += [Change("metadata", key, detail, "stale") for key in hashes]
+        stale = set(hashes)
+        fresh = {key: text for key, text in choices.metadata.items() if key not in stale}
+        files = _list_files(tree, options, choices._replace(metadata=fresh), limits)
+    return Plan(options, files, changes, dropped)
 
 
 def _check_layout(options: WriteOptions) -> None:

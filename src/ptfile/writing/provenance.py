@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from ptfile.formats import table
 from ptfile.formats.contract import HEAD, Contents
 from ptfile.formats.opener import Opener
 from ptfile.limits import Limits
+from ptfile.losses import Accepted, Loss
 from ptfile.pickling.opaque import Opaque
 from ptfile.pickling.writer import Reduction, Same, Unwritable, dumps, opaque_reduction
 from ptfile.rebuild import reduce
@@ -28,7 +29,7 @@ from ptfile.trees.children import LEAF, kind_of
 from ptfile.trees.graph import Graph
 from ptfile.trees.names import Names, plain_values
 from ptfile.wording import option
-from ptfile.writing.suffixes import suffix_of
+from ptfile.writing.suffixes import PICKLE_SUFFIXES, suffix_of
 
 _ADVICE = "a checkpoint is saved as its tensors alone; save checkpoint.tree to write all of it"
 _USUAL_METADATA = {("format", "pt")}
@@ -44,6 +45,7 @@ def describe_source(checkpoint: Checkpoint) -> SourceInfo:
 def describe_unusual_source(checkpoint: Checkpoint) -> SourceInfo | None:
     """Describe a source of `load`, if `save` has something to carry over from it."""
     is_usual = checkpoint.format in ("zip", "safetensors", "npz", "huggingface")
+    is_usual = is_usual and suffix_of(checkpoint._file) not in PICKLE_SUFFIXES
     if checkpoint._contents.is_foreign or (
         is_usual and checkpoint.metadata.items() <= _USUAL_METADATA
     ):
@@ -101,7 +103,7 @@ def read_metadata_keys(targets: Iterable[Location], limits: Limits) -> set[str]:
         if _format_of(path) == "safetensors":
             opener = Opener(limits=limits, tolerant=True)
             with suppress(Error, OSError), closing(opener.open_files):
-                keys.update(key for key, _ in opener.open(path).metadata.items() - _USUAL_METADATA)
+                keys.update(opener.open(path).metadata.keys() - {"format"})
     return keys
 
 
@@ -139,7 +141,9 @@ def _format_of(path: str) -> str:
     return format.name if format else ""
 
 
-def current_tensors(checkpoint: Checkpoint, target: Location, *, keep: bool) -> dict[str, Any]:
+def current_tensors(
+    checkpoint: Checkpoint, target: Location, accepted: Accepted, *, keep: bool
+) -> dict[str, Any]:
     """Name the tensors of a checkpoint's tree as it is now, and refuse to lose its other edits."""
     pairs = () if checkpoint._contents.is_foreign else checkpoint.metadata.items()
     if not all(isinstance(text, str) for pair in pairs for text in pair):
@@ -152,14 +156,32 @@ def current_tensors(checkpoint: Checkpoint, target: Location, *, keep: bool) -> 
         raise UsageError(f"checkpoint.tree was edited, but {_ADVICE}")
     if any(len(path) > 1 for path in names.paths.values()):
         lost.append("the nesting")
-    is_in_place = is_own_source(checkpoint, target)
-    if is_in_place and checkpoint._key is not None:
-        lost.append(f"all that is outside its {option('key')}")
-    if lost and keep and is_in_place:
-        raise UsageError(f"it would lose {listing(lost)}: {_ADVICE}")
-    if lost and (keep or is_in_place or is_edited is None):
+    elif not lost and not isinstance(tree, Mapping):
+        lost.append("its form, which is no dict")
+    if is_own_source(checkpoint, target):
+        around = _list_rest_of_file(checkpoint)
+        if lost := around + lost:
+            problem = f"saving a checkpoint's tensors over its own file would lose {listing(lost)}"
+            advice = "choose another target" if around else "save checkpoint.tree"
+            accepted.require(Loss("overwrite", problem, advice))
+    elif lost and keep:
+        problem = f"a checkpoint is saved as its tensors alone, without {listing(lost)}"
+        accepted.require(Loss("incomplete", problem, "save checkpoint.tree"))
+    elif is_edited is None:
         warn(f"{display_name(target)}: left out {listing(lost)}: {_ADVICE}")
     return names.tensors
+
+
+def _list_rest_of_file(checkpoint: Checkpoint) -> list[str]:
+    """List what a checkpoint's file holds besides its tree."""
+    contents, rest = checkpoint._contents, []
+    if checkpoint._key is not None:
+        rest.append(f"all that is outside its {option('key')}")
+    if "archive" in contents.wrappers or checkpoint._opener.member is not None:
+        rest.append("the file's other members")
+    if contents.is_foreign and contents.metadata:
+        rest.append("its metadata")
+    return rest
 
 
 def is_own_source(checkpoint: Checkpoint, target: Location) -> bool:

@@ -4,44 +4,61 @@ from __future__ import annotations
 
 import os
 
-from ptfile.errors import UsageError, warn
+from ptfile.errors import UsageError
 from ptfile.formats import table
+from ptfile.sources.locations import Location, display_name
 from ptfile.wording import option
 
 PICKLE_SUFFIXES = (".pkl", ".pickle", ".joblib")
-# These belong to other formats, but some people do call their torch checkpoints so.
-_DOUBTFUL = (
-    *(".h5", ".hdf5", ".t7", ".npy", ".json", ".pt2", ".pte", ".pb", ".tflite", ".ggml"),
-    *(".gz", ".bz2", ".xz", ".zst", ".sft", ".st"),
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".lz4")
+# The formats that a suffix asks for, although it does not choose them.
+_MEANT = {".sft": "safetensors", ".st": "safetensors", ".joblib": "pickle"}
+# The programs that read these would refuse a torch zip.
+_OF_OTHER_FORMATS = (
+    *table.FOREIGN_SUFFIXES,
+    *(".npy", ".json", ".yaml", ".yml", ".txt", ".csv", ".mat", ".parquet", ".zarr", ".tgz", ".7z"),
+    *(".pt2", ".pte", ".ptl", ".nemo", ".pb", ".tflite", ".ggml", ".ort", ".engine", ".pdparams"),
+    *(".mlmodel", ".mlpackage"),
 )
+_OF_ONE_FILE = (*table.SUFFIXES, *PICKLE_SUFFIXES, ".msgpack", ".zip", ".tar")
 
 
 def format_for(name: str) -> str:
-    """The format of a target for which none was given."""
+    """Choose the format of a target for which none was given."""
     for row in table.WRITABLE.values():
         if name.lower().endswith(row.suffixes):
             return row.name
-    if (suffix := suffix_of(name)) in table.FOREIGN_SUFFIXES and suffix not in _DOUBTFUL:
-        raise UsageError(
-            f"ptfile does not write {suffix} files; name the target .safetensors, .npz, .msgpack "
-            f"or .pt, or give {option('format', 'zip')} for a torch checkpoint under this name",
-            file=name,
-        )
     return "zip"
 
 
-def warn_if_misleading(name: str) -> None:
-    """For a target that gets torch's zip only because no format was given."""
+def check_suffix(target: Location) -> None:
+    """Refuse a name that promises another format, for a target that gets torch's zip by default."""
     import difflib
 
+    name = display_name(target)
     suffix = suffix_of(name)
-    near = difflib.get_close_matches(suffix, [".safetensors"], cutoff=0.8)
-    if near or suffix in _DOUBTFUL:
-        meant = f"did you mean {near[0]}? Or" if near else "if that is meant,"
-        warn(
-            f"{name}: it is written as a torch zip, whatever {suffix} suggests; {meant} say so "
-            f"with {option('format', 'zip')}"
-        )
+    is_near = difflib.get_close_matches(suffix, [".safetensors"], cutoff=0.8)
+    if meant := "safetensors" if is_near else _MEANT.get(suffix):
+        advice = f"give {option('format', meant)} if that is meant"
+    elif suffix in _OF_OTHER_FORMATS:
+        advice = "name the target .safetensors, .npz, .msgpack or .pt"
+    elif suffix in _COMPRESSED and isinstance(target, str | os.PathLike):  # not gzip.open's file
+        advice = f"write it without {suffix} and compress it afterwards"
+    else:
+        return
+    raise UsageError(
+        f"it would be written as a torch zip, which a reader of {suffix} files refuses",
+        advice=f"{advice}, or give {option('format', 'zip')} for a torch checkpoint under this name",
+        file=name,
+    )
+
+
+def names_one_file(target: Location) -> bool:
+    """Whether a target is plainly no folder: a file object, a device, or a file's name."""
+    if not isinstance(target, str | os.PathLike):
+        return True
+    is_device = os.path.exists(target) and not (os.path.isfile(target) or os.path.isdir(target))
+    return is_device or display_name(target).lower().endswith(_OF_ONE_FILE)
 
 
 def suffix_of(name: str) -> str:

@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from ptfile import lazy
-from ptfile.dtypes import DType
+from ptfile.dtypes import TORCH_DTYPES, DType
 from ptfile.editing.draft import Draft
 from ptfile.editing.maps import binding, reading, steps
 from ptfile.editing.maps.binding import Use
@@ -16,8 +16,9 @@ from ptfile.editing.maps.document import JOINS, Document, MapEntry, Recipe, Step
 from ptfile.editing.maps.templates import Index, Template
 from ptfile.editing.options import Options
 from ptfile.editing.pipeline import Edit
-from ptfile.errors import Error, UsageError, warn
+from ptfile.errors import Error, UsageError
 from ptfile.limits import DEFAULT_LIMITS, Allowance, Limits
+from ptfile.losses import Loss
 from ptfile.tensors.base import Tensor
 from ptfile.text import counted, listing, quoted, suggestion
 from ptfile.wording import option
@@ -34,6 +35,7 @@ def _apply_map(document: Document, file: str, limits: Limits, draft: Draft) -> N
     mapper = _Mapper(document, file, draft, limits)
     mapper.follow_entries()
     mapper.store_outputs()
+    mapper.check_outputs()
 
 
 class _Values(NamedTuple):
@@ -69,6 +71,7 @@ class _Mapper:
                 self._idle.append(('"drop"', pattern))
         if self._dropped:
             self._index = Index((n for n in draft.entries if n not in self._dropped), self._search)
+        self._doubts: list[Loss] = []  # raised last, since a mistake in the map may explain them
         self._read: set[str] = set()
         self._outputs: dict[str, _Made] = {}
 
@@ -97,17 +100,20 @@ class _Mapper:
         if not uses:
             names = [name for name in entry.recipe.names() if not any(self._index.find(name))]
             self._idle.append((entry.label(number), names[0]))
-        counts = set()
+        counts, passed_over = set(), []
         for use in uses:
-            is_made = all(name.filled(use.binding) in self._outputs for name in entry.outputs)
-            if is_made or binding.is_spent(use, self._read):
+            outputs = [name.filled(use.binding) for name in entry.outputs]
+            if not (unmade := [name for name in outputs if name not in self._outputs]):
+                continue
+            if binding.is_spent(use, self._read):
+                passed_over += unmade
                 continue
             sources = binding.sources_of(entry, use, self._index)
             counts.add(tuple(sorted(sources.counts.items())))
             names_read = [name for group in sources.names.values() for name in group]
             read.update(names_read)
             try:
-                tensors, _ = self._make(entry.recipe, sources.names, self._label(number))
+                tensors, _ = self._make(entry.recipe, sources.names, outputs[0])
             except Error as error:
                 raise error._reword(f"from {listing(names_read, 3)}: {error._problem}") from None
             for name, tensor in zip(_names(entry, use, len(tensors)), tensors, strict=True):
@@ -119,21 +125,27 @@ class _Mapper:
                     )
                 if name not in self._outputs:
                     made[name] = _Made(tensor, names_read[0], number)
-        if uses and not counts:
-            warn(f"{self._label(number)} does nothing: more specific entries take all it matches")
+        if passed_over and not counts:
+            problem = f"more specific entries take all it matches, so {listing(passed_over, 3)}"
+            advice = "remove the entry, or give it exact names to copy a tensor"
+            self._doubts.append(
+                Loss("incomplete", f"{self._label(number)}: {problem} is not made", advice)
+            )
         if len(counts) > 1:
             fewest, most = (", ".join(f"{n} for {{{p}}}" for p, n in f(counts)) for f in (min, max))
-            warn(f"{self._label(number)} gathers {most} in one place, but {fewest} in another")
+            problem = f"{self._label(number)} gathers {most} in one place, but {fewest} in another"
+            advice = "give the layers that are meant to differ their own entries"
+            self._doubts.append(Loss("incomplete", problem, advice))
 
     def _make(
-        self, recipe: Recipe, names: Mapping[Template, list[str]], label: str
+        self, recipe: Recipe, names: Mapping[Template, list[str]], output: str
     ) -> tuple[list[_Values], int]:
         """Make a recipe's tensors. Also count their terms, which each cut of a join multiplies."""
         tensors: list[_Values] = []
         size = 0
         for source in recipe.sources:
             if isinstance(source, Recipe):
-                parts, part_size = self._make(source, names, label)
+                parts, part_size = self._make(source, names, output)
             else:
                 parts = list(map(self._values_of, names[source]))
                 part_size = len(parts)
@@ -145,10 +157,24 @@ class _Mapper:
             self._work.spend(growth)
             size += growth
             try:
-                tensors = _perform(step, tensors, label)
+                tensors = (
+                    self._cast(tensors, step.value, output)
+                    if step.verb == "cast"
+                    else _perform(step, tensors)
+                )
             except Error as error:
                 raise error._reword(f'"{step.verb}": {error._problem}') from None
         return tensors, size
+
+    def _cast(self, inputs: list[_Values], name: str, output: str) -> list[_Values]:
+        """Round values, which no other step does."""
+        dtype, results = TORCH_DTYPES[name], []
+        for tensor, _ in inputs:
+            if tensor.dtype is not dtype:
+                lazy.cast(tensor, dtype)  # which refuses the kinds that cannot be cast
+                tensor = self._draft.rounding.round(output, tensor, dtype, "cast to {} in the map")
+            results.append(_Values(tensor, dtype))
+        return results
 
     def _explain_miss(self) -> UsageError:
         (label, pattern), draft = self._idle[0], self._draft
@@ -190,16 +216,19 @@ class _Mapper:
             if dtype is not old[source].dtype:
                 draft.report("cast", name, f"{old[source].dtype} became {dtype}")
         draft.excluded += [old[name].source_name for name in old if name in self._dropped]
+
+    def check_outputs(self) -> None:
+        """Refuse a result that lacks tensors, or that rests on an entry which nobody has checked."""
+        made, doubts = self._draft.entries, self._doubts
         missing = [name.filled({}) for name in self._document.missing]
-        if missing := [name for name in missing if name not in draft.entries]:
-            warn(
-                f"{self._file}: the output lacks {listing(missing, 20)}, which the map cannot make"
-            )
+        if missing := [name for name in missing if name not in made]:
+            problem = f"the output lacks {listing(missing, 20)}, which the map cannot make"
+            doubts.append(Loss("incomplete", f"{self._file}: {problem}", "add their entries"))
         if guessed := [name.filled({}) for name in self._document.guessed]:
-            warn(
-                f"{self._file}: it only guesses where {listing(guessed)} come from; check their "
-                'entries, and then remove "guessed"'
-            )
+            problem = f"{self._file}: it only guesses where {listing(guessed)} come from"
+            doubts.append(Loss("guess", problem, 'check their entries and remove "guessed"'))
+        for doubt in doubts:
+            self._draft.context.accepted.require(doubt)
 
     def _settle_others(self) -> None:
         others = [name for name in self._index.names if name not in self._read]
@@ -232,17 +261,15 @@ def _names(entry: MapEntry, use: Use, count: int) -> list[str]:
     return [name.filled(use.binding) for name in entry.outputs]
 
 
-def _perform(step: Step, inputs: list[_Values], label: str) -> list[_Values]:
-    """Apply a step to unrounded values. Only a cast rounds them."""
+def _perform(step: Step, inputs: list[_Values]) -> list[_Values]:
+    """Apply a step that moves unrounded values."""
     tensors = [tensor for tensor, _ in inputs]
-    if step.verb == "cast":
-        return [_Values(tensor, tensor.dtype) for tensor in steps.performed(step, tensors, label)]
     if step.verb not in JOINS:
-        parts = ((steps.performed(step, [tensor], label), dtype) for tensor, dtype in inputs)
+        parts = ((steps.performed(step, [tensor]), dtype) for tensor, dtype in inputs)
         return [_Values(part, dtype) for group, dtype in parts for part in group]
     is_alike = len({dtype for _, dtype in inputs}) == 1  # if not, the join says so
     widest = max((tensor.dtype for tensor in tensors), key=lambda dtype: dtype.itemsize)
     for at, (tensor, dtype) in enumerate(inputs):
         if tensor.dtype is not (wanted := widest if is_alike else dtype):
             tensors[at] = lazy.cast(tensor, wanted)
-    return [_Values(steps.performed(step, tensors, label)[0], inputs[0].dtype)]
+    return [_Values(steps.performed(step, tensors)[0], inputs[0].dtype)]

@@ -83,8 +83,8 @@ def pieces(step: Step, tensor: Tensor) -> int:
     return 1
 
 
-def performed(step: Step, tensors: list[Tensor], label: str) -> list[Tensor]:
-    """`label` is what a cast's warnings call the tensor."""
+def performed(step: Step, tensors: list[Tensor]) -> list[Tensor]:
+    """Apply a step that moves values. A cast is left to the draft, which counts what it loses."""
     if step.verb == "concat":
         return [lazy.concat(tensors, step.value)]
     if step.verb == "stack":
@@ -93,8 +93,6 @@ def performed(step: Step, tensors: list[Tensor], label: str) -> list[Tensor]:
         return [part for tensor in tensors for part in lazy.split(tensor, step.value, step.axis)]
     if step.verb == "unstack":
         return [part for tensor in tensors for part in _unstacked(tensor, step.value)]
-    if step.verb == "cast":
-        return [_cast(tensor, step.value, label) for tensor in tensors]
     if step.verb == "slice":
         return [_sliced(tensor, step.value) for tensor in tensors]
     function = lazy.permute if step.verb == "permute" else lazy.reshape
@@ -119,11 +117,3 @@ def _sliced(tensor: Tensor, text: str) -> Tensor:
             if max(abs(entry.start or 0), abs(entry.stop or 0)) > length:
                 raise UsageError(f"{quoted(text)} reaches beyond {tensor!r}")
     return result
-
-
-def _cast(tensor: Tensor, dtype: str, label: str) -> Tensor:
-    if tensor.dtype is TORCH_DTYPES[dtype]:
-        return tensor
-    labelled = tensor._copy()
-    labelled._name = label
-    return lazy.cast(labelled, dtype)

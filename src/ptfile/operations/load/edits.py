@@ -7,23 +7,19 @@ from typing import Any
 
 from ptfile.checkpoint import Checkpoint
 from ptfile.editing.draft import Draft, EditContext
-from ptfile.editing.finishing import Rounding, finish, warn_of_spared
+from ptfile.editing.finishing import finish
 from ptfile.editing.options import Options
 from ptfile.editing.pipeline import Pipeline
-from ptfile.errors import warn
 from ptfile.limits import Limits
 from ptfile.tensors.base import Tensor
 from ptfile.tensors.computed_buffers import ComputedBuffers, is_computed
-from ptfile.text import listing
 from ptfile.trees.copying import copied
 from ptfile.trees.graph import Graph
 from ptfile.trees.names import Names
 from ptfile.writing.provenance import describe_source
 
 
-def edit_tree(
-    checkpoint: Checkpoint, pipeline: Pipeline, options: Options, held: ExitStack
-) -> tuple[Any, Rounding]:
+def edit_tree(checkpoint: Checkpoint, pipeline: Pipeline, options: Options, held: ExitStack) -> Any:
     """Apply the pipeline to a checkpoint's own tree. The tensors of the result are still lazy."""
     file, is_mapped = checkpoint._file, options.is_given("map")
     objects = "plain" if is_mapped else "load"  # a map leaves no object
@@ -32,11 +28,8 @@ def edit_tree(
     context.origin = describe_source(checkpoint)
     draft = pipeline.apply(checkpoint.tree, context)
     context.matches.check()
-    tree, _, rounding = finish(draft)
-    if ties := [change for change in draft.changes if change.reason == "same entry"]:
-        warn(f"{file}: {listing([change.name for change in ties])}; the first {ties[0].detail}")
-    warn_of_spared(draft.changes, file)
-    return tree if is_mapped else _rejoin(tree, draft, checkpoint), rounding
+    tree = finish(draft).tree
+    return tree if is_mapped else _rejoin(tree, draft, checkpoint)
 
 
 def _rejoin(tree: Any, draft: Draft, source: Checkpoint) -> Any:

@@ -10,8 +10,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from ptfile import budget
-from ptfile.errors import UnsupportedError, warn
+from ptfile.errors import UnsupportedError
 from ptfile.limits import Limits
+from ptfile.losses import Accepted, Loss
 from ptfile.pickling.opaque import name_of
 from ptfile.recursion import Recursion, unwind
 from ptfile.tensors.nested import NestedTensor
@@ -24,7 +25,9 @@ _CONTAINERS = (Mapping, list, tuple, NestedTensor)
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, bytearray)
 
 
-def flatten(names: Names, limits: Limits, simplify: bool) -> tuple[Any, list[Simplification]]:
+def flatten(
+    names: Names, limits: Limits, simplify: bool, accepted: Accepted
+) -> tuple[Any, list[Simplification]]:
     """Give each tensor its whole name. A part without tensors is one entry, and keeps its keys.
 
     `simplify` gives a plain form to what torch takes as it is, such as a set or a device. Any
@@ -37,7 +40,8 @@ def flatten(names: Names, limits: Limits, simplify: bool) -> tuple[Any, list[Sim
         raise UnsupportedError(f"the tree is only the {name_of(root)}; put it in a dict")
     unwind(flattener.add(root, "", None))
     if flattener.dotted:
-        warn(f"the dots in the keys of {listing(flattener.dotted, 3)} become levels too")
+        problem = f"the dots in the keys of {listing(flattener.dotted, 3)} would become levels too"
+        accepted.require(Loss("guess", problem, "use the zip format"))
     return flattener.entries, flattener.changes
 
 
