@@ -247,7 +247,7 @@ def test_equal_tensors_that_nothing_tells_apart_are_said_to_be_ambiguous():
     old = {"x.fc": weight, "x.first.weight": ones.clone(), "x.second.weight": ones.clone()}
     new = {"y.after.weight": ones.clone(), "y.before.weight": ones.clone(), "y.fc": weight}
     report = ptfile.match(old, new, write="map.json")
-    with pytest.raises(ptfile.UnsupportedError, match="only guesses where 'y.after.weight'"):
+    with pytest.raises(ptfile.UnsupportedError, match=r"only guesses where 'y.after.weight'"):
         ptfile.convert(old, "out.pt", map="map.json")
     ptfile.convert(old, "out.pt", map="map.json", accept="guess")
     assert [t.status for t in report.tensors] == ["ambiguous", "ambiguous", "exact"]
@@ -430,7 +430,7 @@ def test_zero_biases_are_cut_and_shuffled_as_their_own_weights_are():
     fresh = torch.nn.MultiheadAttention(16, 2).state_dict()
     tuned = {name: torch.randn_like(value) for name, value in fresh.items()}
     ptfile.match(fresh, port(fresh), write="map.json")
-    with pytest.raises(ptfile.UnsupportedError, match="only guesses where 'o.bias' come"):
+    with pytest.raises(ptfile.UnsupportedError, match=r"only guesses where 'o.bias' come"):
         ptfile.convert(tuned, "out.pt", map="map.json")
     ptfile.convert(tuned, "out.pt", map="map.json", accept="guess")
     assert_holds("out.pt", port(tuned))
