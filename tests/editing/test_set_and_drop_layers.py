@@ -1,6 +1,7 @@
 """`set` and `drop_layers`."""
 
 import dataclasses
+import json
 from argparse import Namespace
 from collections import namedtuple
 from pathlib import Path
