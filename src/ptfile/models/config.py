@@ -19,7 +19,7 @@ from ptfile.models.folders import CONFIG, folder_of
 from ptfile.reports import Change
 from ptfile.sources.records import Record
 from ptfile.text import quoted, shorten
-from ptfile.trees.patterns import Rules, parse_assignments
+from ptfile.trees.patterns import Rules, TypedText, interpret, parse_assignments
 from ptfile.wording import option
 
 LARGEST_CONFIG = 16 << 20
@@ -73,12 +73,16 @@ def parse_config_edits(rules: Rules) -> dict[str, Any]:
             raise UsageError(f"{option('config')} takes a key or a dotted path, not {key!r}")
         if key.count(".") >= MOST_STEPS:
             raise UsageError(f"{option('config')} {quoted(key)} has more than {MOST_STEPS} steps")
-        try:
-            edits[key] = json.loads(json.dumps(value))
-        except (TypeError, ValueError, RecursionError):
-            problem = f"JSON cannot hold this {type(value).__name__}"
-            raise UsageError(f"{option('config')} {quoted(key)}: {problem}") from None
+        edits[key] = value if isinstance(value, TypedText) else _as_json_value(key, value)
     return edits
+
+
+def _as_json_value(key: str, value: object) -> Any:
+    try:
+        return json.loads(json.dumps(value))
+    except (TypeError, ValueError, RecursionError):
+        problem = f"JSON cannot hold this {type(value).__name__}"
+        raise UsageError(f"{option('config')} {quoted(key)}: {problem}") from None
 
 
 def dtype_keys(config: Mapping[str, Any], dtype: str) -> dict[str, str]:
@@ -137,6 +141,8 @@ def edited(config: Mapping[str, Any], keys: Mapping[str, Any]) -> Edited:
         if value is REMOVED:
             result.changes.append(Change("config", key, f"{_shown(holder.pop(rest))} was removed"))
             continue
+        if isinstance(value, TypedText):
+            value = _as_json_value(key, interpret(value, holder.get(rest), "config"))
         if rest not in holder:
             result.changes.append(Change("config", key, f"set to {_shown(value)}"))
         elif _json(holder[rest]) != _json(value):  # 1, 1.0 and true differ
