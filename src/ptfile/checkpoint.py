@@ -12,7 +12,7 @@ from ptfile import collector
 from ptfile.errors import CorruptError, Error, UnknownNameError, UsageError, warn
 from ptfile.formats.contract import Contents
 from ptfile.formats.opener import Opener
-from ptfile.formats.sniffing import SHORT_LOOK, by_name, is_checkpoint
+from ptfile.formats.sniffing import SHORT_LOOK, by_name, is_checkpoint, is_training_state
 from ptfile.limits import Limits
 from ptfile.pickling import opcodes
 from ptfile.sources.folders import Folder, whole_file
@@ -180,7 +180,9 @@ class Checkpoint(Mapping[str, Tensor]):
         for caution in self._contents.cautions:
             warn(caution)
         passed_over = [
-            n for n in self._contents.passed_over if not (is_expected and is_expected(n))
+            name
+            for name in self._contents.passed_over
+            if not (is_training_state(name) or (is_expected and is_expected(name)))
         ]
         if foreign := [name for name in passed_over if by_name(name) == "foreign"]:
             warn(

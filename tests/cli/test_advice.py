@@ -149,8 +149,7 @@ def test_the_parts_of_a_split_file_are_joined_as_advised():
 
 def test_unnamed_tensors_are_compared_and_kept_as_advised():
     torch.save(hung(), "a.pt")
-    flag = advised(r"see (--\w+)", "diff", "a.pt", "a.pt", status=0)
-    assert "2 tensors" in run("diff", "a.pt", "a.pt", *flag)[1]
+    assert "2 tensors" in run("diff", "a.pt", "a.pt")[1]
     flag = advised(r"(--\w+) keeps it", "convert", "a.pt", "b.safetensors", status=0)
     run("convert", "a.pt", "c.safetensors", *flag)
     assert len(ptfile.load("c.safetensors")) == 2

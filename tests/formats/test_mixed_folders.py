@@ -3,7 +3,6 @@
 import io
 import json
 import os
-import re
 import struct
 import sys
 from pathlib import Path
@@ -16,6 +15,7 @@ import pytest
 import ptfile
 from tests.support import FIXTURES, STATE, members, put, run, written, zipped
 
+POINTER = b"version https://git-lfs.github.com/spec/v1\n"
 NAMES_A_GLOBAL = b"cos\ngetcwd\n)R."
 LUA_FUNCTION = (
     struct.pack("<5i", 3, 1, 1, 2, 1) + b"f" + struct.pack("<3i", 8, 2, 4) + b"\x1bLJ\1" + bytes(4)
@@ -76,36 +76,54 @@ def test_without_h5py_scan_passes_weights_alone_and_says_so(attributes, status, 
 @pytest.mark.parametrize(
     ("sample", "package"), [("zt.zt", "xxhash"), ("hdf5.h5", "h5py"), ("keras.keras", "h5py")]
 )
-def test_what_needs_a_missing_package_is_skipped_only_beside_torch(sample, package, monkeypatch):
+def test_what_needs_a_missing_package_fails_a_check_and_a_conversion(sample, package, monkeypatch):
     put(f"d/{sample}", zt() if sample == "zt.zt" else (FIXTURES / "formats" / sample).read_bytes())
     monkeypatch.setitem(sys.modules, package, None)
     run("verify", "d", status=2), run("verify", "-r", "d", status=2)
     put("d/model.pt", written())
-    for words in (["verify", "d"], ["verify", "-r", "d"], ["convert", "-r", "d", "--out-dir", "o"]):
-        assert re.search(f"skipped .*{sample}.*pip install {package}", run(*words)[1])
+    assert f"pip install {package}" in run("verify", "d", status=1)[0]
+    for words in (["verify", "-r"], ["hash", "-r"], ["convert", "--out-dir", "o", "-r"]):
+        assert f"pip install {package}" in run(*words, "d", status=2)[1]
 
 
-def test_blocks_are_verified_without_the_gguf_package_and_skipped_by_a_conversion(monkeypatch):
+def test_blocks_are_verified_without_the_gguf_package_which_a_conversion_needs(monkeypatch):
     put("d/model.pt", written()), write_gguf("d/q.gguf")
     monkeypatch.setitem(sys.modules, "gguf", None)
     assert ptfile.verify("d").tensors == len(STATE) + 1
-    assert re.search("skipped.*pip install gguf", run("convert", "-r", "d", "--out-dir", "o")[1])
+    assert "pip install gguf" in run("convert", "-r", "d", "--out-dir", "o", status=2)[1]
     assert [name for name in os.listdir("o") if name[0] != "."] == ["model.safetensors"]
 
 
 @pytest.mark.parametrize(
     ("name", "data", "words"),
     [
-        ("a.gguf", b"version https://git-lfs.github.com/spec/v1\n", "LFS pointer"),
+        ("a.gguf", POINTER, "LFS pointer"),
         ("a.onnx", b"", "empty"),
         ("a.gguf", bytes(4096), "are zero"),
+        ("a.onnx", b"\xff" * 64, "any known format"),
+        ("a.h5", b"<!DOCTYPE html><title>Sign in</title>", "HTML page"),
+        ("a.msgpack", POINTER, "LFS pointer"),
+        ("a.npy", POINTER, "LFS pointer"),
+        ("a.bin", POINTER, "LFS pointer"),
+        ("a.tar", POINTER, "LFS pointer"),
     ],
-    ids=range(3),
+    ids=range(9),
 )
-def test_verify_notes_a_file_that_is_foreign_only_by_name(name, data, words):
+def test_a_file_whose_content_never_arrived_is_a_finding(name, data, words):
     put("d/model.pt", written()), put(f"d/{name}", data)
+    for source in ("d", zipped({"model.pt": written(), name: data})):
+        (problem,) = ptfile.verify(source).problems
+        assert name in problem.message and words in problem.message
+    assert words in run("verify", "-r", "d", status=1)[0]
+
+
+def test_another_programs_file_with_a_foreign_suffix_is_only_noted():
+    put("d/model.pt", written()), put("d/firmware.bpk", b"\xff" * 64), put("d/a.png", POINTER)
     report = ptfile.verify("d")
-    assert report.ok and name in report.notes[0] and words in report.notes[0]
+    assert report.ok and "firmware.bpk" in report.notes[0]
+    run("verify", "-r", "d")
+    put("d/model.onnx", POINTER)
+    assert "LFS pointer" in run("hash", "-r", "d", status=2)[1]
 
 
 def test_the_metadata_of_a_foreign_shard_is_not_carried_over():

@@ -107,7 +107,7 @@ def test_a_config_that_every_layer_shares_is_compared_once():
         config = {f"option{n}": [n, str(n)] for n in range(2000)} | {"rate": rate}
         return pickle.dumps([{"config": config, "index": n} for n in range(1000)])
 
-    assert ptfile.diff(layers(0.1), layers(0.1)).ok
+    assert ptfile.diff(layers(0.1), layers(0.1), include="*").ok
     changed = ptfile.diff(layers(0.1), layers(0.2)).values
     assert [side[0]["config"]["rate"] for side in (changed[0].a, changed[0].b)] == [0.1, 0.2]
 

@@ -200,7 +200,7 @@ def test_shared_and_deep_values_are_compared_within_the_limits():
         node = {"leaf": leaf}
         for _ in range(28):
             node = {"l": node, "r": argparse.Namespace(n=node)}
-        return pickle.dumps(node)
+        return pickle.dumps({"w": np.ones(1), "values": node})
 
     assert ptfile.diff(doubling(1), doubling(1)).ok
     assert not ptfile.diff(doubling(1), doubling(2)).ok

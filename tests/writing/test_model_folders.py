@@ -243,7 +243,9 @@ def test_every_source_of_a_merge_is_opened_by_its_parts():
     ptfile.merge([shutil.make_archive("a", "zip", ".", "a"), "a", pipeline("b", 4)], "out/")
     assert torch.equal(load_file(f"out/unet/{DIFFUSION}")["down.weight"], torch.full((2, 3), 2.0))
     assert torch.equal(load_file(f"out/vae/{DIFFUSION}")["up.weight"], torch.ones(4).half())
-    shutil.rmtree("b/vae")
+    lay(
+        "b", {"model_index.json": {name: ["library", "Class"] for name in ("unet", "text_encoder")}}
+    )
     for sources, message in (
         (["a.zip", "b"], "only it has 'vae'"),
         (["b", "a"], "only the last has 'vae'"),

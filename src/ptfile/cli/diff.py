@@ -54,7 +54,8 @@ def command(a: str, b: str | None, join: bool, as_json: bool, **rest: Any) -> in
         terminal.say(f"= {name}", "dim")
     if report.ok:
         extent = "the names, dtypes and shapes of " if rest["shapes"] else ""
-        terminal.note(f"no differences in {extent}{counted(report.compared, 'tensor')}")
+        compared = counted(report.compared, "tensor") if report.compared else "the chosen values"
+        terminal.note(f"no differences in {extent}{compared}")
     else:
         _show_report(report)
     if report.added and report.removed and len(report.added + report.removed) > report.compared / 2:

@@ -15,7 +15,7 @@ from ptfile.cli import options, terminal
 from ptfile.cli.runs import Run
 from ptfile.errors import UsageError
 from ptfile.operations.batch import Failure, batch
-from ptfile.operations.batch.search import is_model_with_tensors
+from ptfile.operations.batch.search import can_be_hashed
 from ptfile.operations.hash import checksum_list, find_entries, hash_source
 from ptfile.operations.hash.report import HashReport
 from ptfile.reports import Problem, Report
@@ -55,7 +55,7 @@ def command(files: tuple[str, ...], check: str | None, **rest: Any) -> int:
         raise UsageError("standard input cannot be both the list and a checkpoint")
     join, run = rest["join"], Run(rest)
     entries = [] if check is None else checksum_list.read(check, rest["storage_options"])
-    sources = run.sources(files, is_model_with_tensors)
+    sources = run.sources(files, can_be_hashed)
     if check is None:
         return _print_digests(run, sources)
     if files:

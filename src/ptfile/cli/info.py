@@ -31,7 +31,7 @@ def command(files: tuple[str, ...], **rest: object) -> int:
     Which tensors are the model's and which the optimizer's is told from their keys.
     """
     run = Run(rest)
-    return run.each(info, run.sources(files), _show_report)
+    return run.each(info, run.sources(files, may_skip=True), _show_report)
 
 
 def _show_report(report: InfoReport) -> None:

@@ -14,8 +14,8 @@ from typing import Any
 from ptfile.cli import terminal
 from ptfile.errors import Error, UsageError, warn
 from ptfile.operations.batch import Failure, batch
-from ptfile.operations.batch.search import Wanted, is_model, search
-from ptfile.reports import Problem
+from ptfile.operations.batch.search import SearchResult, Wanted, is_model, search
+from ptfile.reports import Problem, Report
 from ptfile.sources.locations import display_name
 from ptfile.sources.places import matches
 from ptfile.text import counted, listing
@@ -41,21 +41,30 @@ class Run:
         self._skipped: list[str] = []
         self._optional: set[str] = set()
         self._gaps: dict[str, Problem] = {}
+        self._lost_parts: list[Report] = []
         self.joined: dict[str, str] = {}  # the glob behind each report's `file`, with --join
 
     def sources(
-        self, arguments: tuple[str, ...], wanted: Wanted = is_model, *, whole: bool = False
+        self,
+        arguments: tuple[str, ...],
+        wanted: Wanted = is_model,
+        *,
+        whole: bool = False,
+        with_parts: bool = False,
+        may_skip: bool = False,
     ) -> list[Any]:
         """Expand the arguments' globs, and with --recursive find the files that are `wanted`.
 
-        With `whole`, a missing shard is a problem.
+        With `whole`, a missing shard is a problem, and `with_parts` a listed part without weights.
+        `may_skip` passes over other frameworks' files beside torch's that cannot be read here.
         """
         storage, found = self._options["storage_options"], list[Any]()
+        find = partial(search, options=storage, wanted=wanted, whole=whole, with_parts=with_parts)
         for argument in arguments:
             try:
                 paths = [self.reachable(path) for path in matches(argument, storage)]
                 if self._recursive:
-                    paths = [inner for path in paths for inner in self._search(path, wanted, whole)]
+                    paths = [inner for path in paths for inner in self._take(find(path), may_skip)]
             except (Error, OSError) as error:
                 if len(arguments) == 1:
                     raise
@@ -67,11 +76,11 @@ class Run:
                     self.joined[display_name(paths)] = display_name(argument)
         return found if self._join else list(dict.fromkeys(found))
 
-    def _search(self, path: str, wanted: Wanted, whole: bool) -> list[str]:
-        found = search(path, self._options["storage_options"], wanted, whole=whole)
+    def _take(self, found: SearchResult, may_skip: bool) -> list[str]:
         self._skipped += found.skipped
         self._gaps |= found.gaps
-        self._optional.update(found.optional)
+        self._optional.update(found.optional if may_skip else ())
+        self._lost_parts += found.lost_parts
         return found.paths
 
     def reachable(self, path: str) -> str:
@@ -132,6 +141,8 @@ class Run:
             )
         if in_order:
             ordered.finish(results)
+        for report in self._lost_parts:
+            finished(report)
         if self._outcomes["failed"]:
             status = terminal.FAILED
         else:

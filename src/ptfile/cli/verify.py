@@ -25,7 +25,8 @@ Examples:
 def command(files: tuple[str, ...], **rest: object) -> int:
     """Read all of FILES and name what is damaged. Exits 1 if anything is damaged."""
     run = Run(rest)
-    return run.each(verify, run.sources(files, can_be_verified, whole=True), _show, bar="verifying")
+    sources = run.sources(files, can_be_verified, whole=True, with_parts=True)
+    return run.each(verify, sources, _show, bar="verifying")
 
 
 def _show(report: VerifyReport) -> None:

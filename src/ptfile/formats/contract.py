@@ -99,6 +99,7 @@ class Contents(NamedTuple):
     has_code: bool = False
     code: Sequence[str] = ()  # what a foreign format's own loader could run, as `scan` says it
     has_faults: bool = False  # a tensor that is on none of `storages` is known to be damaged
+    is_fragment: bool = False  # it says that it is one of a model's files, and was read alone
     torch_objection: str = ""  # why torch.load would refuse this layout of its own container
     took_member: bool = False  # the caller's `member` chose it
     step: object = None  # of training, where the files have it and the tree leaves it out

@@ -30,6 +30,9 @@ _OTHER_FORMATS = (
     (rb"\x7fELF", "an executable program"),
     (rb"\0\x05\x16\x07", "a macOS resource file; open the one without ._ in its name"),
 )  # fmt: skip
+_STAND_IN = (
+    rb"(?i)version https://(git-lfs|hawser)|(\.\./)*(\.git)?/annex/|\s*<(!doctype|html|\?xml)"
+)
 _BEGINNINGS = (b"PK\3\4", b"\x80\2", b"\x1f\x8b\x08", b"BZh", b"\xfd7zXZ\0", b"\x28\xb5\x2f\xfd")
 _TAR_BEGINNINGS = (b"././@PaxHeader", b"sys_info", b"storages", b"tensors", b"pickle")
 
@@ -46,6 +49,12 @@ def diagnose(source: Source) -> Error:
         )
         return NotACheckpointError(problem, advice="fetch or save it again", file=source.name)
     return NotACheckpointError(_describe(head), file=source.name)
+
+
+def is_stand_in(source: Source) -> bool:
+    """Whether a file is what a clone or a failed download leaves: a pointer, a page or zeros."""
+    head = source.peek(0, 4096)
+    return not head.strip(b"\0") or bool(re.match(_STAND_IN, head))
 
 
 def _needed_to_tell(head: bytes) -> int:

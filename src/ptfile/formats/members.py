@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ptfile.errors import CorruptError, Error, NotACheckpointError, UnsupportedError
 from ptfile.formats import sniffing, table
 from ptfile.formats.contract import Claim, Format, ReaderContext
+from ptfile.formats.loader_choice import choose_weights
 from ptfile.sources.folders import Folder
 from ptfile.sources.records import Record
 from ptfile.text import listing
@@ -63,7 +64,8 @@ class LooseFiles(NamedTuple):
 def default_member(folder: Folder, opening: ReaderContext) -> Member | None:
     """What a directory stands for by convention, found without listing it."""
     for format in table.FORMATS:
-        for name in filter(folder.has, format.defaults):
+        names = [choose_weights(folder)] if format.name == "huggingface" else format.defaults
+        for name in filter(folder.has, filter(None, names)):
             for claim in table.module_of(format).claims(folder, [name], opening):
                 return _member(claim, format)
     return None

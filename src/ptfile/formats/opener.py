@@ -7,16 +7,18 @@ from contextlib import suppress
 from functools import partial
 
 from ptfile import collector
-from ptfile.errors import UNREADABLE_HERE, CorruptError, Error, LimitError, warn
+from ptfile.errors import UNREADABLE_HERE, CorruptError, Error, LimitError, UnsupportedError, warn
 from ptfile.formats import members, table
 from ptfile.formats.contract import HEAD, Contents, ReaderContext, parent_of
 from ptfile.formats.file_opener import FileOpener, several
 from ptfile.formats.members import Member
 from ptfile.formats.open_files import SiblingFiles
+from ptfile.formats.sniffing import is_lost
 from ptfile.formats.survey import MOST_LOOKS, FolderSurvey, passed_over_by_name, sharded_model
 from ptfile.sources.base import Source
 from ptfile.sources.folders import Archive, Directory, Folder
 from ptfile.sources.locations import AnySource, OneSource, display_name
+from ptfile.sources.records import Record
 from ptfile.text import natural_order, quoted
 from ptfile.trees.surprises import is_hollow
 
@@ -70,7 +72,7 @@ class Opener(FileOpener):
         if format is None or format.role != "values" or not source.reopens:
             return None
         around = self.open_files.folder_around(location)
-        if around is None or around[1] not in table.DEFAULT_FILES:
+        if around is None or around[1] not in table.DEFAULT_FILES or around[1] in table.MODEL_FILES:
             return None
         member = members.default_member(around[0], self)
         return (around[0], member) if member and not member.path else None
@@ -95,14 +97,15 @@ class Opener(FileOpener):
                 return self._read_model(folder, usual)
         takes_all = self.is_thorough and not named
         has_torch = takes_all and not all(member.is_foreign for member in found.values())
-        read = Opener._read_beside_torch if has_torch else Opener._read_member
+        read = Opener._scan_beside_torch if has_torch and self.seeks_code else Opener._read_member
         contents = self._choose(
             dict.fromkeys(sorted(found, key=natural_order)),
             lambda opener, name: read(opener, folder, found[name]),
             folder.name,
         )
-        if takes_all:
-            doubtful = filter(None, map(folder.record, held.doubtful))
+        if takes_all and not self.seeks_code:
+            lost = self._note_lost_files(held.others)
+            doubtful = [r for r in map(folder.record, held.doubtful) if r and r not in lost]
             contents = contents._replace(doubtful=[*doubtful, *contents.doubtful])
         if not folder.is_archive:
             return contents
@@ -113,6 +116,18 @@ class Opener(FileOpener):
         litter = members.litter(folder) if self.is_thorough else []
         side_records = [*held.others, *litter, *contents.side_records]
         return contents._replace(wrappers=wrappers, side_records=side_records)
+
+    def _note_lost_files(self, records: Iterable[Record]) -> set[Record]:
+        """Report as damage the files that stand in for weights, such as Git LFS pointers."""
+        from ptfile.formats.diagnosis import diagnose
+
+        lost = set()
+        for record in records:
+            with suppress(UnsupportedError):  # it is encrypted
+                if is_lost(record, record.name, self):
+                    lost.add(record)
+                    self.damaged(diagnose(record.as_source()))
+        return lost
 
     def _read_model(self, folder: Folder, model: Member) -> Contents:
         """The checkpoint that a directory stands for, with the names of the other weights."""
@@ -148,8 +163,8 @@ class Opener(FileOpener):
             return several(shards)
         return whole._replace(format="huggingface")
 
-    def _read_beside_torch(self, folder: Folder, member: Member) -> Contents:
-        """Another framework's file is skipped if it cannot be read here, as without a package."""
+    def _scan_beside_torch(self, folder: Folder, member: Member) -> Contents:
+        """Skip another framework's file that cannot be read here, unless it could hide code."""
         if not member.is_foreign:
             return self._read_member(folder, member)
         trial, contents = self.apart(), Contents("", {})
@@ -158,10 +173,8 @@ class Opener(FileOpener):
         except Error as error:
             trial.damaged(error)
         for fault in trial.damage:
-            may_hide_code = self.seeks_code and isinstance(fault, LimitError)
-            if isinstance(fault, UNREADABLE_HERE) and not may_hide_code:
+            if isinstance(fault, UNREADABLE_HERE) and not isinstance(fault, LimitError):
                 warn(f"skipped {fault._at(file=f'{folder.name}/{member.path}')}")
-                contents = contents if self.seeks_code else Contents("", {})
             else:
                 self.damaged(fault)
         return contents

@@ -11,6 +11,7 @@ from ptfile import budget
 from ptfile.errors import Error, LimitError
 from ptfile.formats import table
 from ptfile.formats.contract import HEAD, Format, ReaderContext
+from ptfile.formats.open_files import is_lfs_pointer
 from ptfile.limits import DEFAULT_LIMITS
 from ptfile.pickling.harmful import is_dangerous
 from ptfile.pickling.machine import Census, Dialect, Machine
@@ -34,6 +35,13 @@ _FLAX_STEP = r"checkpoint_[0-9]+"
 # What transformers and accelerate save beside a model. Random states are arrays, but no weights.
 _SETTINGS = r"training_args\.bin|scheduler\.(pt|bin)|scaler\.pt"
 _RANDOM_STATE = r"rng_state(_[0-9]+)?\.pth|random_states_[0-9]+\.pkl"
+# One step of a path. A diffusers pipeline has a folder named scheduler, which is none of these.
+_TRAINING_STEP = (
+    r"(?is)(optimizer|scheduler|scaler|sampler|rng_state|random_states|custom_checkpoint)([_.-].*)?"
+    r"\.(pt|pth|bin|pkl|safetensors)|.*optim_states\.pt|.*-optimizer\.pt"
+    r"|trainer_state\.json|training_args\.(bin|json)|latest|\d{7}_adapters\.safetensors"
+    r"|((tmp-)?checkpoint-\d+|global_step\d+|optimizer_\d+|runs|lightning_logs)/?"
+)
 
 
 def by_name(name: str) -> Literal["weights", "bin", "pickle", "foreign", "other"]:
@@ -46,6 +54,26 @@ def by_name(name: str) -> Literal["weights", "bin", "pickle", "foreign", "other"
     if re.search(_PICKLE, leaf):
         return "pickle"
     return "foreign" if leaf.endswith(_FOREIGN) else "other"
+
+
+def is_training_state(name: str) -> bool:
+    """Whether a file is, or lies in, what a trainer saves in order to resume."""
+    return any(re.fullmatch(_TRAINING_STEP, step) for step in re.findall("[^/]+/?", name))
+
+
+def is_lost(record: Record, name: str, opening: ReaderContext) -> bool:
+    """Whether a file is named as a format that ptfile reads, and has something else in its place.
+
+    Many suffixes serve other programs too, so there only what a failed download leaves counts.
+    """
+    from ptfile.formats.diagnosis import is_stand_in
+
+    is_foreign = foreign_by_name(name) is not None
+    if not (is_foreign or by_name(name) == "bin" or name.endswith((".npy", ".zip", ".tar"))):
+        return False
+    if _leaf(name).endswith((".onnx", ".gguf", ".keras")):
+        return classify(record, name, opening).format is None
+    return (is_stand_in if is_foreign else is_lfs_pointer)(record.as_source())
 
 
 def _leaf(name: str) -> str:

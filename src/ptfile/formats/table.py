@@ -17,16 +17,26 @@ _TORCH = FormatCapabilities(
 _RECORDS = r"(data|tensors)/[^/.]*|data\.pkl|version|byteorder|\.data/.*|\.(format|storage)_[a-z]*"
 _SCRIPTS = r"(code|extra|constants|bytecode|traced_inputs)/.*|model\.json"
 _SCRIPT_PICKLES = r"(constants|attributes|bytecode|traced_inputs|callstack_debug_map)\.pkl"
+_DIFFUSION_FILE = "diffusion_pytorch_model.safetensors"
 # In the order in which transformers and diffusers look for them.
 MODEL_FILES = (
     "model.safetensors",
     "pytorch_model.bin",
-    "diffusion_pytorch_model.safetensors",
+    _DIFFUSION_FILE,
     "diffusion_pytorch_model.bin",
     "adapter_model.safetensors",
     "adapter_model.bin",
     "model.npz",
 )
+CONFIG, ADAPTER_CONFIG, INDEX = "config.json", "adapter_config.json", ".index.json"
+PIPELINE, MODULES = "model_index.json", "modules.json"  # which list a model's parts
+# The weights that mlx-lm, OpenCLIP and Mistral find under names of their own, with their configs.
+OWN_WEIGHTS = {
+    "adapters.safetensors": ADAPTER_CONFIG,
+    "open_clip_model.safetensors": "open_clip_config.json",
+    "open_clip_pytorch_model.bin": "open_clip_config.json",
+    "consolidated.safetensors": "params.json",
+}
 
 # Where two rows fit, the earlier wins. safetensors begins with a length, which can look like any
 # magic; and each of torch's other archives may also hold a data.pkl.
@@ -95,7 +105,12 @@ FORMATS = (
         "huggingface",
         "sharded.hub",
         markers=("*.index.json", "*.index.*.json"),
-        defaults=tuple(name + ending for name in MODEL_FILES for ending in ("", ".index.json")),
+        defaults=tuple(
+            name + ending
+            for name in MODEL_FILES
+            # diffusers looks for its index first, and transformers for its one file.
+            for ending in ((INDEX, "") if name == _DIFFUSION_FILE else ("", INDEX))
+        ),
         recognises=True,
     ),
     Format(

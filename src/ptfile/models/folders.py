@@ -13,14 +13,15 @@ from ptfile.errors import CorruptError, Error, UsageError
 from ptfile.formats import members, sniffing, table
 from ptfile.formats.contract import parent_of
 from ptfile.formats.documents import malformed, parse_json
+from ptfile.formats.loader_choice import choose_weights
 from ptfile.formats.opener import Opener
 from ptfile.sources import places
 from ptfile.sources.base import Source
 from ptfile.sources.folders import Archive, Folder, inside, whole_file
 from ptfile.sources.locations import display_name
 
-CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
-PIPELINE, MODULES, ROUTER = "model_index.json", "modules.json", "router_config.json"
+CONFIG, ADAPTER_CONFIG = table.CONFIG, table.ADAPTER_CONFIG
+PIPELINE, MODULES, ROUTER = table.PIPELINE, table.MODULES, "router_config.json"
 _STEMS = "|".join(sorted({name.partition(".")[0] for name in table.MODEL_FILES}))
 # With a variant such as fp16, which libraries put before or after a shard's number.
 _WEIGHTS = re.compile(rf"({_STEMS})([.-].*)?\.(safetensors|bin|npz)(\.index(\.\w+)?\.json)?")
@@ -60,7 +61,8 @@ def folder_of(checkpoint: Checkpoint) -> ModelFolder | None:
             return None
         if checkpoint._is_one_file():
             return ModelFolder(folder, re.split(r"[/\\]", display_name(checkpoint._path()))[-1])
-    if opener.member is None and has_config(folder) and usual_weights(folder):
+    name = choose_weights(folder) if opener.member is None else ""
+    if name and (has_config(folder) or name in table.OWN_WEIGHTS):
         return ModelFolder(folder, "")
     return _around_weights(folder, opener, contents.passed_over)
 
@@ -114,11 +116,19 @@ def folder_with_parts(location: object, opener: Opener) -> Folder | None:
         clues = places.Clues(table.SUFFIXES, (PIPELINE, MODULES))
         found = places.resolve(location, held.storage_options, held.own, held._pool, clues)
         folder = found if isinstance(found, Folder) else _archive_in(found, opener)
-        if folder is not None and folder.is_archive:
-            tops = {n.partition("/")[0] for n in folder.files() if not members.is_litter(n)}
-            folder = folder.subfolder(tops.pop()) if len(tops) == 1 else folder
-        if folder is not None and (folder.has(PIPELINE) or folder.has(MODULES)):
-            return folder
+        return folder and find_parts_folder(folder)
+    return None
+
+
+def find_parts_folder(folder: Folder) -> Folder | None:
+    """Return the folder if it lists parts, or the one folder in an archive if that does."""
+    if folder.has(PIPELINE) or folder.has(MODULES):
+        return folder
+    if folder.is_archive:
+        tops = (n.partition("/")[0] for n in folder.files() if not members.is_litter(n))
+        inner = folder.subfolder(top := next(tops, ""))
+        if (inner.has(PIPELINE) or inner.has(MODULES)) and all(other == top for other in tops):
+            return inner
     return None
 
 
@@ -130,7 +140,7 @@ def components(folder: Folder, opener: Opener) -> list[str]:
     listed = parse_json(record, opener)
     with malformed("it does not list a model's parts", record):
         if is_pipeline:
-            paths = [key for key, value in listed.items() if isinstance(value, list) and any(value)]
+            paths = [key for key, value in listed.items() if _is_part(key, value)]
         else:
             paths = [module["path"].strip("/").removeprefix("./") for module in listed]
         paths = ["" if path in ("", ".") else inside(path, record.source.name) for path in paths]
@@ -145,20 +155,24 @@ def components(folder: Folder, opener: Opener) -> list[str]:
     return list(dict.fromkeys(paths))
 
 
-def usual_weights(folder: Folder) -> str:
-    """The file by which a loader would find the weights here."""
-    return next(filter(folder.has, table.BY_NAME["huggingface"].defaults), "")
+def _is_part(key: str, value: object) -> bool:
+    """Whether an entry of a pipeline's index is a part: a library and a class."""
+    is_pair = isinstance(value, list) and len(value) == 2 and isinstance(value[1], str)
+    return is_pair and not key.startswith("_")
 
 
-def weights_of(folder: Folder) -> str:
-    """The usual ones, or else their only variant."""
-    if usual := usual_weights(folder):
+def weights_of(folder: Folder, *, picks_variant: bool = True) -> str:
+    """Name the weights that a loader takes, or else their only variant.
+
+    Without `picks_variant`, any of several will do.
+    """
+    if usual := choose_weights(folder):
         return usual
     variants = [name for name in folder.top_files() if stem_of(name) and "-of-" not in name]
     variants = [name for name in variants if ".safetensors" in name] or variants
-    if len(variants) > 1:
+    if len(variants) > 1 and picks_variant:
         problem = f"it has several variants of its weights ({', '.join(variants)}) and no usual one"
-        raise UsageError(f"{problem}; convert one by its path", file=folder.name)
+        raise UsageError(f"{problem}; give one by its path", file=folder.name)
     return variants[0] if variants else ""
 
 

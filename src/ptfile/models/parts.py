@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ptfile.checkpoint import Checkpoint
 from ptfile.errors import CorruptError, Error, UnsupportedError
+from ptfile.formats import sniffing
 from ptfile.formats.contract import parent_of
+from ptfile.formats.loader_choice import choose_weights
 from ptfile.formats.members import Member
 from ptfile.formats.opener import Opener
 from ptfile.losses import Loss
@@ -18,7 +21,6 @@ from ptfile.models.folders import (
     components,
     config_has,
     folder_with_parts,
-    usual_weights,
     weights_of,
     within,
 )
@@ -29,6 +31,9 @@ from ptfile.trees.selection import Key
 
 # In sentence-transformers, a module such as Pooling has a config and needs no weights.
 _WITH_WEIGHTS = ("model_type", "in_features")
+# Of a part whose whole subfolder is missing, only the name tells whether it had weights.
+_PIPELINE_HELPER = r"tokenizer|scheduler|processor|extractor|guider|watermark"
+_MODULE_WITH_WEIGHTS = r"Transformer|Dense|Embedding|LayerNorm|LSTM|CNN"
 
 
 class Parts(NamedTuple):
@@ -63,33 +68,63 @@ class Parts(NamedTuple):
                     file=folder.name,
                 )
         lost = [
-            Loss(
-                "incomplete", f"{folder.name}: its part {quoted(part)} has a config, and no weights"
-            )
+            Loss("incomplete", f"{folder.name}: {self._describe_weightless(part)}")
             for part in self.find_weightless(opener)
         ]
         return found._replace(losses=[*found.losses, *lost])
 
     def find_weightless(self, opener: Opener) -> list[str]:
-        """Find the listed parts whose config calls for weights that are not there."""
-        folder = self.folder
+        """Find the listed parts that call for weights which are not there."""
+        return [p for p in self.listed if p not in self.weights and self._needs_weights(p, opener)]
+
+    def find_lost(self, opener: Opener) -> list[CorruptError]:
+        """Make an error of each part without weights. One that is exported, as to ONNX, has some."""
+        advice = "copy or download them into it"
         return [
-            part
-            for part in self.listed
-            if part not in self.weights and folder.has(within(part, CONFIG))
-            if folder.has(PIPELINE) or config_has(folder.subfolder(part), _WITH_WEIGHTS, opener)
+            CorruptError(self._describe_weightless(part), advice=advice, file=self.folder.name)
+            for part in self.find_weightless(opener)
+            if not any(map(_is_export, self.folder.subfolder(part).files()))
         ]
+
+    def find_unlisted(self) -> list[str]:
+        """Find the parts that a listing of the folder does not enter, since they are links."""
+        files = set(self.folder.files())
+        return [part for part, name in self.weights.items() if within(part, name) not in files]
+
+    def _needs_weights(self, part: str, opener: Opener) -> bool:
+        folder, is_pipeline = self.folder.subfolder(part), self.folder.has(PIPELINE)
+        if folder.has(CONFIG):
+            return is_pipeline or config_has(folder, _WITH_WEIGHTS, opener)
+        if folder.files() or not self.folder.files():  # a web server lists nothing
+            return False
+        if is_pipeline:
+            return not re.search(_PIPELINE_HELPER, part)
+        return bool(re.search(_MODULE_WITH_WEIGHTS, part))
+
+    def _describe_weightless(self, part: str) -> str:
+        has_config = self.folder.has(within(part, CONFIG))
+        state = "has a config, and no weights" if has_config else "is listed, and has no files"
+        return f"its part {quoted(part or '.')} {state}"
+
+
+def _is_export(name: str) -> bool:
+    return sniffing.by_name(name) == "foreign" or name.endswith("openvino_model.bin")
 
 
 def parts_of(location: object, opener: Opener) -> Parts | None:
-    """None for a source that is one checkpoint."""
-    if (folder := folder_with_parts(location, opener)) is None:
-        return None
+    """Find the parts of a source. None for a source that is one checkpoint."""
+    folder = folder_with_parts(location, opener)
+    parts = folder and list_parts(folder, opener)
+    return parts if parts and parts.weights else None
+
+
+def list_parts(folder: Folder, opener: Opener, *, picks_variant: bool = True) -> Parts | None:
+    """Read a folder's list of parts, and find their weights. None if it is another program's."""
     try:
         listed = components(folder, opener)
     except CorruptError:
-        if folder.has(PIPELINE) and not usual_weights(folder):
+        if folder.has(PIPELINE) and not choose_weights(folder):
             raise
-        return None  # other programs have files of these names too
-    weights = {part: name for part in listed if (name := weights_of(folder.subfolder(part)))}
-    return Parts(folder, weights, listed) if weights else None
+        return None
+    found = {p: weights_of(folder.subfolder(p), picks_variant=picks_variant) for p in listed}
+    return Parts(folder, {part: name for part, name in found.items() if name}, listed)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import cached_property
@@ -11,8 +12,9 @@ from ptfile.checkpoint import Checkpoint
 from ptfile.errors import UnknownNameError, UsageError
 from ptfile.formats.opener import Opener
 from ptfile.models.parts import Parts, parts_of
-from ptfile.models.side_files import is_training_state
+from ptfile.models.shards import find_missing_shards, is_named_as_model
 from ptfile.opening.inputs import Input, name_of, opened
+from ptfile.sources.locations import child, display_name, is_url
 from ptfile.trees.patterns import parse_pairs
 from ptfile.trees.selection import Key
 from ptfile.wording import either, option
@@ -75,10 +77,30 @@ class ModelSource:
             storage_options=options["storage_options"],
             concat=self._concat,
             salvage=bool(options["salvage"]),
-            is_expected=is_training_state if self._for_folder else None,
+            is_expected=self.is_folded_in,
         )
         self._openers.append(self._held.enter_context(checkpoint)._opener)
-        return checkpoint, source if isinstance(source, Checkpoint) else checkpoint
+        original = source if isinstance(source, Checkpoint) else checkpoint
+        if self._passes_for_model() and (loss := find_missing_shards(original)):
+            options["accept"].require(loss, file=self.file)
+        return checkpoint, original
+
+    def _passes_for_model(self) -> bool:
+        """Whether a loader would take the output for a whole model."""
+        name = os.path.basename(display_name(self._options["target"]))
+        return self._for_folder or is_named_as_model(name)
+
+    def is_folded_in(self, name: str) -> bool:
+        """Whether a file or subfolder of the source is the adapter that the call folds in."""
+        if not isinstance(adapter := self._options["lora"], str | os.PathLike):
+            return False
+        path, adapter = _normalise(child(self.file, name)), _normalise(display_name(adapter))
+        parent, leaf = os.path.split(path)
+        return path == adapter or (parent == adapter and leaf.startswith("adapter"))
+
+
+def _normalise(location: str) -> str:
+    return location.rstrip("/") if is_url(location) else os.path.abspath(location)
 
 
 def _parse_concat(source: Input, options: Mapping[str, Any]) -> dict[str, int]:

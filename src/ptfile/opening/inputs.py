@@ -63,11 +63,12 @@ def opened(
     concat: Mapping[str, int] | None = None,
     salvage: bool = False,
     is_expected: Callable[[str], bool] | None = None,
+    opener_class: type[Opener] = Opener,
 ) -> Checkpoint:
     """A checkpoint that the operation may edit and must close. The caller's own is untouched."""
     if isinstance(source, Checkpoint):
         limits, all_tensors = limits or source._opener.limits, all_tensors or source._all_tensors
-    opener = Opener(member, limits, storage_options, tolerant=salvage)
+    opener = opener_class(member, limits, storage_options, tolerant=salvage)
     if is_stored(source):
         if not isinstance(source, list | tuple) and not is_location(source):
             raise UsageError(
@@ -112,6 +113,7 @@ def both_opened(
     all_tensors: bool,
     limits: Limits | None,
     storage_options: StorageOptions,
+    opener_class: type[Opener] = Opener,
 ) -> Iterator[list[Checkpoint]]:
     """`member` picks from each side that is a file or folder."""
     with ExitStack() as held:
@@ -126,6 +128,7 @@ def both_opened(
                     all_tensors=all_tensors,
                     limits=limits,
                     storage_options=storage_options,
+                    opener_class=opener_class,
                 )
             )
             for source, key in zip(sources, keys, strict=True)

@@ -15,6 +15,7 @@ from ptfile.errors import Error, check_choice
 from ptfile.kernels.moments import Moments, measure
 from ptfile.limits import Limits
 from ptfile.markup import badge, cell, name_cell, number_cell, section
+from ptfile.models.whole import WholeModelOpener
 from ptfile.opening.inputs import Input, opened
 from ptfile.reports import Report, sorted_by
 from ptfile.sources.jobs import Job, Progress
@@ -138,6 +139,7 @@ def stats(
         all_tensors=all_tensors,
         limits=limits,
         storage_options=storage_options,
+        opener_class=WholeModelOpener,
     )._checked() as checkpoint:
         chosen = checkpoint._filtered(Filters(include, exclude))
         tensors = {n: t for n, t in chosen.items() if t.dtype.kind != "p" and not t._is_meta}
@@ -163,7 +165,8 @@ def measure_run_file(source: Input, *, include: Globs, exclude: Globs, **rest: A
     if not (include or exclude):
         return stats(source, **rest)
     opening = {key: rest.pop(key) for key in ("key", "member", "storage_options")}
-    with opened(source, **opening, all_tensors=rest["all_tensors"], limits=rest["limits"]) as held:
+    opening |= {key: rest[key] for key in ("all_tensors", "limits")}
+    with opened(source, **opening, opener_class=WholeModelOpener) as held:
         wanted, unwanted = (
             [glob for glob in as_list(globs) if any(map(Filters(glob, None).passes, held))]
             for globs in (include, exclude)

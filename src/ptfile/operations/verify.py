@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from ptfile.checkpoint import Checkpoint, read
 from ptfile.errors import Error, UsageError
 from ptfile.formats.diagnosis import diagnose
-from ptfile.formats.opener import Opener
 from ptfile.limits import Limits
+from ptfile.models.whole import WholeModelOpener
 from ptfile.opening.damage import Damage
 from ptfile.reports import Problem, Report, problem_of
 from ptfile.sources.jobs import Progress, thread_count
@@ -66,7 +66,7 @@ def verify(
         (True, True)
     """
     thread_count(threads)
-    opener = Opener(member, limits, storage_options, tolerant=True, thorough=True)
+    opener = WholeModelOpener(member, limits, storage_options, tolerant=True, thorough=True)
     try:
         with read(source, opener, all_tensors=True) as checkpoint:
             damage = Damage(checkpoint, threads, progress, checkpoint._contents.side_records)

@@ -92,6 +92,7 @@ def read(source: Source, opening: ReaderContext) -> Contents:
             shards[file] = error
     mapped = _flattened(mapped, shards, Budget.of(opening.limits, opening.work.left))
     tree = {name: _entry(name, file, shards[file], folder) for name, file in mapped.items()}
+    tree |= _find_conflicts(shards, folder)
     unlisted = {
         name: value
         for shard in shards.values()
@@ -128,6 +129,29 @@ def _flattened(mapped: dict[str, str], shards: dict[str, Any], limits: Budget) -
                 shard[name] = shard.pop(inner)
         flat[name] = file
     return flat
+
+
+def _find_conflicts(shards: Mapping[str, Any], folder: Folder) -> dict[str, Tensor]:
+    """Make a fault of each name that shards hold with different values.
+
+    transformers and diffusers take the last shard's, whatever the index says.
+    """
+    held = {file: shard for file, shard in shards.items() if isinstance(shard, dict)}
+    holders: dict[str, str] = {}
+    faults: dict[str, Tensor] = {}
+    for file, shard in held.items():
+        for name in holders.keys() & shard.keys():
+            first, second = held[holders[name]][name], shard[name]
+            if isinstance(first, Tensor) and isinstance(second, Tensor):
+                from ptfile.tensors.comparing import same_bytes
+
+                if not same_bytes(first, second):
+                    problem = f"{quoted(holders[name])} and {quoted(file)} hold different values"
+                    advice = "take the stale one out of its shard"
+                    error = CorruptError(problem, advice=advice, file=folder.name)
+                    faults[name] = Unreadable(first.dtype, first.shape, error)
+        holders.update(dict.fromkeys(shard, file))
+    return faults
 
 
 def _entry(name: str, file: str, shard: Any, folder: Folder) -> Any:

@@ -22,7 +22,7 @@ def judged(contents: Contents, file: str) -> Contents:
     except CorruptError:
         is_shard = True
     if is_shard or re.search(r"shard-[0-9]+-model-[^/]*$", file):
-        return contents._replace(cautions=[f"{file}: {_CAUTION}"])
+        return contents._replace(cautions=[f"{file}: {_CAUTION}"], is_fragment=True)
     return _unmarked(contents)
 
 

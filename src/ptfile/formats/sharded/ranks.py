@@ -27,6 +27,7 @@ from ptfile.tensors.chunked import ChunkedTensor, concatenated
 from ptfile.tensors.comparing import same_bytes
 from ptfile.text import listing, quoted
 from ptfile.trees.children import label_of
+from ptfile.trees.counters import is_counter
 from ptfile.trees.equality import same_value
 from ptfile.trees.names import Names, Survey, check_depth, trail_keys
 from ptfile.trees.patterns import Patterns
@@ -241,6 +242,11 @@ class _Merger:
 
     def finish(self) -> None:
         self._concat.check_all_matched(self._names, self._file)
+        if steps := [name for name in self._differing if is_counter(name)]:
+            raise UsageError(
+                f"the files differ in {listing(steps)}, so they were saved at different times",
+                advice="give the files of one step",
+            )
         if self._differing:
             names = listing(self._differing)
             warn(f"{self._file}: the files differ in {names}; the first file's values are used")

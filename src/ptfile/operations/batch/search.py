@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from ptfile.checkpoint import read
-from ptfile.errors import Error, NotACheckpointError, UsageError
+from ptfile.errors import CorruptError, Error, NotACheckpointError, UsageError
 from ptfile.formats import members, table
-from ptfile.formats.contract import ReaderContext
+from ptfile.formats.contract import ReaderContext, parent_of
 from ptfile.formats.opener import Opener
 from ptfile.formats.sniffing import (
     FileKind,
@@ -21,6 +21,7 @@ from ptfile.formats.sniffing import (
     could_hold_code,
     find_weights,
     foreign_by_name,
+    is_lost,
 )
 from ptfile.formats.survey import FolderSurvey
 from ptfile.reports import Problem, problem_of
@@ -30,6 +31,7 @@ from ptfile.text import listing, natural_order
 
 if TYPE_CHECKING:
     from ptfile.operations.scan import ScanReport
+    from ptfile.operations.verify import VerifyReport
 
 
 @dataclass
@@ -57,6 +59,16 @@ class Candidate:
             return (kind := self.classify()) is not None and kind.is_foreign
         return False
 
+    @property
+    def is_lost(self) -> bool:
+        """Whether it stands in for another framework's weights, as a Git LFS pointer does."""
+        if is_url(self.path) and not foreign_by_name(self.name):
+            return False
+        with suppress(Error, OSError):
+            record = self.folder.record(self.name)
+            return record is not None and is_lost(record, self.name, self.opening)
+        return False
+
     def is_named_as(self, *kinds: str) -> bool:
         return by_name(self.name) in kinds
 
@@ -66,15 +78,18 @@ class SearchResult(NamedTuple):
     skipped: list[str]
     gaps: dict[str, Problem]  # for the first of some numbered shards, the one that is missing
     optional: list[str]  # other frameworks' files beside torch's, which may be unreadable here
+    lost_parts: Sequence[VerifyReport] = ()  # for each model that lists a part without weights
 
 
 Wanted = Callable[[Candidate], bool]
 
 
-def search(location: str, options: StorageOptions, wanted: Wanted, *, whole: bool) -> SearchResult:
+def search(
+    location: str, options: StorageOptions, wanted: Wanted, *, whole: bool, with_parts: bool = False
+) -> SearchResult:
     """Find the files that are `wanted`, and each checkpoint of many files once.
 
-    `whole` asks for the `gaps`.
+    `whole` asks for the `gaps`. `with_parts` asks for the `lost_parts`, and for parts that are links.
     """
     if not is_url(location) and not os.path.isdir(local_path(location)):
         return SearchResult([location], [], {}, [])
@@ -109,11 +124,14 @@ def search(location: str, options: StorageOptions, wanted: Wanted, *, whole: boo
                 claimed.remove(member.name)
                 foreign.update(member.fellows if is_shared else [member.name])
         gaps = held.gaps(sorted(taken, key=natural_order)) if whole else {}
+        lost, linked = _check_parts(location, folder, opener) if with_parts else ([], [])
+        claimed.update(linked)
     finally:
         opener.open_files.close()
     links, hidden = _find_unentered_folders(location)
+    links = [name for name in links if name.rstrip("/") not in linked]
     skipped = [*links, *sorted(loose - taken.keys(), key=natural_order), *hidden]
-    if not (names := sorted({*claimed, *taken, *foreign}, key=natural_order)):
+    if not (names := sorted({*claimed, *taken, *foreign}, key=natural_order)) and not lost:
         others = f"; skipped {listing(skipped, 3)}" if skipped else ""
         problem = f"no checkpoint was found under this folder{others}"
         raise UsageError(problem, file=display_name(location))
@@ -123,7 +141,31 @@ def search(location: str, options: StorageOptions, wanted: Wanted, *, whole: boo
         [display_name(child(location, name)) for name in skipped],
         {display_name(child(location, name)): problem_of(gap) for name, gap in gaps.items()},
         [display_name(places[name]) for name in foreign] if len(foreign) < len(names) else [],
+        lost,
     )
+
+
+def _check_parts(
+    location: str, folder: Folder, opener: Opener
+) -> tuple[list[VerifyReport], list[str]]:
+    """Report on each model under a folder that has lost a part, and list the parts that are links."""
+    from ptfile.models.parts import list_parts
+    from ptfile.operations.verify import VerifyReport
+
+    reports, linked = [], []
+    lists = (n for n in folder.files() if n.rpartition("/")[2] in (table.PIPELINE, table.MODULES))
+    for home in dict.fromkeys(map(parent_of, lists)):
+        errors: Sequence[Error] = ()
+        try:
+            if parts := list_parts(folder.subfolder(home), opener, picks_variant=False):
+                errors = parts.find_lost(opener)
+                linked += [home + part for part in parts.find_unlisted()]
+        except CorruptError as error:
+            errors = [error]
+        if errors:
+            file = display_name(child(location, home.rstrip("/")) if home else location)
+            reports.append(VerifyReport(file, problems=tuple(map(problem_of, errors))))
+    return reports, linked
 
 
 def is_model(file: Candidate) -> bool:
@@ -153,11 +195,17 @@ def is_model_with_tensors(file: Candidate) -> bool:
         return True
 
 
+def can_be_hashed(file: Candidate) -> bool:
+    """Take a model, or what is left of one: a list of digests must not lack it in silence."""
+    is_lost = file.is_loose and foreign_by_name(file.name) is not None and file.is_lost
+    return is_lost or is_model_with_tensors(file)
+
+
 def can_be_verified(file: Candidate) -> bool:
     """Take all that a reader takes. In a store, where each look is a request, the names must do."""
     if not file.is_loose or members.is_litter(file.name):
         return False
-    if file.is_named_as("weights", "bin", "pickle") or file.is_foreign:
+    if file.is_named_as("weights", "bin", "pickle") or file.is_foreign or file.is_lost:
         return True
     if is_url(file.path):
         return file.name.endswith(".npy")

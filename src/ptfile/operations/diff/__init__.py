@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ptfile.checkpoint import label
-from ptfile.errors import Error, UsageError, check_choice, warn
+from ptfile.checkpoint import Checkpoint, label
+from ptfile.errors import Error, UsageError, check_choice
 from ptfile.limits import Limits
+from ptfile.models.whole import WholeModelOpener, refuse_placeholders
 from ptfile.opening.inputs import Input, both_opened
 from ptfile.operations.diff.pairs import DiffCriteria, TensorPair, find_prefixes, strip_and_filter
 from ptfile.operations.diff.report import DiffReport, TensorDifference, ValueDifference
@@ -21,7 +22,7 @@ from ptfile.reports import sorted_by
 from ptfile.sources.jobs import Progress
 from ptfile.sources.locations import StorageOptions
 from ptfile.tensors.streaming import Pass, check_amplification
-from ptfile.text import counted
+from ptfile.trees.names import plain_values
 from ptfile.trees.pairing import Pairing
 from ptfile.trees.patterns import Filters, Globs
 from ptfile.trees.selection import Key
@@ -71,7 +72,7 @@ def diff(
         unchanged: Also list the tensors that do not differ, such as frozen ones.
         sort: "name", "max_abs", "max_rel", "rel_norm" or "differing".
         member: One of several checkpoints, in each side that is a file or folder.
-        all_tensors: Also name the tensors that are not weights.
+        all_tensors: Changes nothing here: tensors that are not weights always count.
         limits: How much a file may ask for.
         storage_options: For fsspec, where there is a URL.
         threads: By default one a core up to 8, or 12 for a URL.
@@ -81,7 +82,8 @@ def diff(
         What was added, removed and changed. The report is `ok` if nothing was.
 
     Raises:
-        UsageError: An option is wrong, or names something that the source does not have.
+        UsageError: An option is wrong or names something that the source does not have, or there
+            is nothing to compare.
         NotACheckpointError: The source is something else.
         CorruptError: The source is damaged.
         LimitError: It asks for more than `limits` allows.
@@ -98,7 +100,8 @@ def diff(
     if shapes and (atol or rtol):
         raise UsageError(f"{option('shapes', True)} reads no values, so it takes no tolerance")
     keys = (key if key_a is None else key_a, key if key_b is None else key_b)
-    with both_opened((a, b), keys, member, all_tensors, limits, storage_options) as (first, second):
+    sides = both_opened((a, b), keys, member, True, limits, storage_options, WholeModelOpener)
+    with sides as (first, second):
         filters = Filters(include, exclude)
         limits = max(first._limits, second._limits, key=lambda budget: budget.left)
         try:
@@ -123,10 +126,6 @@ def diff(
             values += compare_values(besides, mismatches, limits, filters, select)
         except Error as error:
             raise error._at(file=first._file) from None
-        for checkpoint in (first, second):
-            if unnamed := checkpoint._unnamed():
-                left_out = f"{counted(len(unnamed), 'unnamed tensor')} not compared"
-                warn(f"{checkpoint._file}: {left_out}; see {option('all_tensors', True)}")
         filters.check_all_matched([*first, *second], first._file)
         if filters:
             label(old)
@@ -141,7 +140,7 @@ def diff(
         work = (job for pair in pairs for job in pair.make_jobs(reading))
         reading.run(work, progress, sum(tensor.nbytes for tensor in data))
     rows = [(pair.name, pair.get_difference()) for pair in pairs]
-    return DiffReport(
+    report = DiffReport(
         file=first._file,
         other=second._file,
         compared=compared,
@@ -152,3 +151,30 @@ def diff(
         values=tuple(values),
         unchanged=tuple(name for name, row in rows[:compared] if unchanged and not row),
     )
+    if report.ok:
+        refuse_placeholders(first, strip_and_filter(first, "", filters))
+        is_meant = first.format == "tree" or keys != (None, None) or bool(filters.include)
+        has_values = not (compared or shapes) and _has_values(first, filters)
+        if not (compared or (has_values and is_meant)):
+            raise _nothing_to_compare(first, second._file, has_values)
+    return report
+
+
+def _nothing_to_compare(first: Checkpoint, other: str, has_values: bool) -> UsageError:
+    problem = f"neither it nor {other} has a tensor to compare"
+    advice = (
+        f"to compare only other values, choose them with {option('key')} or {option('include')}"
+    )
+    return UsageError(
+        problem + (" that the filters take" if first else ""),
+        advice=advice if has_values else "",
+        file=first._file,
+    )
+
+
+def _has_values(checkpoint: Checkpoint, filters: Filters) -> bool:
+    """Whether a checkpoint has plain values, which a caller may compare without any tensor."""
+    if isinstance(checkpoint.tree, dict) and not checkpoint.tree:
+        return False
+    values = plain_values(checkpoint.tree, checkpoint._name_tensors().survey)
+    return bool(filters.include) or any(filters.passes(name) for name, _ in values)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from hashlib import sha256
 from typing import Any, overload
 
 from ptfile.checkpoint import Checkpoint
-from ptfile.errors import UsageError
+from ptfile.errors import UnsupportedError, UsageError
+from ptfile.formats.sniffing import SHORT_LOOK, is_checkpoint
 from ptfile.limits import Limits
+from ptfile.models.whole import WholeModelOpener, refuse_placeholders
 from ptfile.opening.inputs import Input, name_of, opened
 from ptfile.operations.batch import batch
 from ptfile.operations.hash import checksum_list
@@ -20,12 +22,16 @@ from ptfile.sources.jobs import Progress, thread_count
 from ptfile.sources.locations import Location, StorageOptions, display_name, is_url
 from ptfile.tensors.base import Shape, Tensor
 from ptfile.tensors.hashing import digests
-from ptfile.text import counted, listing
+from ptfile.tensors.ties import distinct
+from ptfile.text import byte_size, counted, listing
+from ptfile.trees.names import plain_values
 from ptfile.trees.patterns import Filters, Globs, as_list
 from ptfile.trees.selection import Key
+from ptfile.trees.surprises import bytes_values
 from ptfile.wording import option
 
 HEADING = b"ptfile digest 1\n"
+LEAST_DATA = 4096  # a shorter bytes value is taken for a setting, unless it is a checkpoint
 
 
 @overload
@@ -87,7 +93,8 @@ def hash(  # type: ignore[misc]  # the second form takes the keywords of the fir
         UsageError: An option is wrong, there is no tensor, or the list is empty or malformed.
         NotACheckpointError: The source is something else.
         CorruptError: The source is damaged.
-        UnsupportedError: A tensor's values are not all there, as those of a meta tensor.
+        UnsupportedError: A tensor's values are not all there, as those of a meta tensor, or the
+            digest would leave out most of the data.
         LimitError: It asks for more than `limits` allows.
 
     Example:
@@ -148,12 +155,19 @@ def hash_source(
 ) -> HashReport:
     """Hash one source, and check the digests against its `entry` in a list, if there is one."""
     filters = Filters(include, exclude)
-    with opened(source, **opening)._checked() as checkpoint:
+    with opened(source, **opening, opener_class=WholeModelOpener)._checked() as checkpoint:
+        unnamed, blobs = (
+            filters.apply(dict(checkpoint._unnamed())),
+            _find_blobs(checkpoint, filters),
+        )
         tensors = checkpoint._filtered(filters)
-        notes = tuple(_describe_uncovered(checkpoint, filters))
+        notes = tuple(_describe_uncovered(checkpoint, unnamed, blobs, filters))
         if not tensors:
             problem = "; ".join(["there is no tensor to hash, so there is no digest", *notes])
             raise UsageError(problem, file=checkpoint._file)
+        refuse_placeholders(checkpoint, tensors)
+        if unnamed or blobs:
+            _require_most_covered(tensors, unnamed, blobs, checkpoint._file)
         found = digests(tensors, checkpoint._limits, threads, progress)
     names = sorted(tensors)  # by code point, which is the order of their bytes too
     rows = (TensorDigest(n, tensors[n].dtype.name, tensors[n].shape, found[n]) for n in names)
@@ -184,11 +198,45 @@ def _combine_digests(
     return state.hexdigest()
 
 
-def _describe_uncovered(checkpoint: Checkpoint, filters: Filters) -> Iterator[str]:
-    """Yield a note on each kind of tensor that the digest leaves out, and a user may expect."""
-    if unnamed := [name for name, _ in checkpoint._unnamed() if filters.passes(name)]:
-        what = f"{counted(len(unnamed), 'unnamed tensor')} ({listing(unnamed, 3)})"
+def _find_blobs(checkpoint: Checkpoint, filters: Filters) -> dict[str, int]:
+    """Find the bytes values that hold data, such as another checkpoint, with their sizes."""
+    blobs = {}
+    for path, value in plain_values(checkpoint.tree, checkpoint._name_tensors().survey):
+        for inner, data in bytes_values(value):
+            if len(data) >= LEAST_DATA or is_checkpoint(bytes(data[:SHORT_LOOK])):
+                blobs[".".join(filter(None, (path, inner)))] = len(data)
+    return dict(filters.apply(blobs))
+
+
+def _require_most_covered(
+    tensors: Mapping[str, Tensor],
+    unnamed: Mapping[str, Tensor],
+    blobs: Mapping[str, int],
+    file: str,
+) -> None:
+    """Refuse a digest that would pass for the file's, and cover the smaller part of its data."""
+    covered, hidden = (sum(t.nbytes for t in distinct(s.values())) for s in (tensors, unnamed))
+    if (left_out := hidden + sum(blobs.values())) <= covered:
+        return
+    ways = [f"{option('all_tensors', True)} covers unnamed tensors"] if unnamed else []
+    ways.append(f"{option('exclude')} with those names hashes the rest")
+    raise UnsupportedError(
+        f"a digest would cover {byte_size(covered)}, and leave out {byte_size(left_out)} in "
+        f"{listing([*unnamed, *blobs], 3)}",
+        advice=", and ".join(ways),
+        file=file,
+    )
+
+
+def _describe_uncovered(
+    checkpoint: Checkpoint, unnamed: Collection[str], blobs: Collection[str], filters: Filters
+) -> Iterator[str]:
+    """Yield a note on each kind of data that the digest leaves out, and a user may expect."""
+    if unnamed:
+        what = f"{counted(len(unnamed), 'unnamed tensor')} ({listing(list(unnamed), 3)})"
         yield f"not covered: {what}; see {option('all_tensors', True)}"
+    if blobs:
+        yield f"not covered: bytes that are no tensors ({listing(list(blobs), 3)})"
     whole = checkpoint._contents.tree
     if checkpoint.format in ("safetensors", "huggingface") and isinstance(whole, dict):
         tied = [name for name, kept in checkpoint.metadata.items() if str(kept) in whole]

@@ -1,0 +1,118 @@
+"""Opens a model with all its listed parts as one checkpoint, for the commands that check it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ptfile.checkpoint import Checkpoint
+from ptfile.errors import Error, UnsupportedError
+from ptfile.formats import members, sniffing
+from ptfile.formats.contract import Contents
+from ptfile.formats.file_opener import several
+from ptfile.formats.loader_choice import choose_weights
+from ptfile.formats.members import Member
+from ptfile.formats.opener import Opener
+from ptfile.formats.sharded import hub
+from ptfile.models.folders import find_parts_folder, stem_of, within
+from ptfile.models.parts import Parts, list_parts
+from ptfile.sources.folders import Folder
+from ptfile.tensors.base import Tensor
+from ptfile.text import listing
+from ptfile.trees.children import label_of
+from ptfile.trees.names import Names
+from ptfile.trees.surprises import placeholders
+
+
+class WholeModelOpener(Opener):
+    """Reads every part of a diffusers pipeline or a sentence-transformers model.
+
+    Where several parts have weights, a name begins with its part and a slash.
+    """
+
+    def _read_folder(self, folder: Folder) -> Contents:
+        if self.member is not None:
+            return super()._read_folder(folder)
+        home = find_parts_folder(folder)
+        parts = list_parts(home, self, picks_variant=not self.is_thorough) if home else None
+        if self.is_thorough:
+            return self._read_everything(folder, parts)
+        return (parts and self._read_parts(parts)) or super()._read_folder(folder)
+
+    def _read_everything(self, folder: Folder, parts: Parts | None) -> Contents:
+        """Read all that a listing shows and the parts that it hides, and note what is missing."""
+        for error in parts.find_lost(self) if parts else ():
+            self.damaged(error)
+        try:
+            choose_weights(folder)
+        except Error as error:
+            self.damaged(error)
+        if not (unlisted := parts.find_unlisted() if parts else []):
+            return super()._read_folder(folder)
+        found = {}
+        for part in ["", *unlisted] if _has_weights(folder.files()) else unlisted:
+            try:
+                found[part or "."] = super()._read_folder(folder.subfolder(part))
+            except Error as error:
+                self.damaged(error)
+        return several(found)
+
+    def _read_parts(self, parts: Parts) -> Contents | None:
+        """Join the parts. None if there are no weights but the root's."""
+        read: dict[str, Contents] = {}
+        own: set[str] = set()
+        if not (names := _list_parts_with_weights(parts)) or names == [""]:
+            return None
+        for part in names:
+            folder = parts.folder.subfolder(part)
+            if name := parts.weights.get(part):
+                read[part] = self._read_member(folder, Member(name))
+                shards = [n for claim in hub.claims(folder, [name], self) for n in claim.fellows]
+                own.update(within(part, file) for file in (name, *shards))
+            else:
+                contents = super()._read_folder(folder)
+                read[part] = contents._replace(passed_over=())
+                own.update(within(part, n) for n in folder.files() if n not in contents.passed_over)
+        beside = self._weights_beside(parts.folder, Member(min(own)))
+        is_alone = len({*read, *parts.find_weightless(self)}) == 1
+        whole = read[names[0]] if is_alone else self._join(read)
+        return whole._replace(passed_over=[name for name in beside if name not in own])
+
+    def _join(self, read: Mapping[str, Contents]) -> Contents:
+        tree: dict[str, Any] = {}
+        metadata: dict[str, Any] = {}
+        for part, contents in read.items():
+            entries = contents.tree
+            if not isinstance(entries, dict):
+                entries = Names(entries, self.budget(), all_tensors=True).tensors
+            tree |= {within(part, label_of(key)): value for key, value in entries.items()}
+            metadata |= {within(part, k): v for k, v in contents.metadata.items() if k != "format"}
+        return Contents("huggingface", tree, metadata).including(*read.values())
+
+
+def _list_parts_with_weights(parts: Parts) -> list[str]:
+    """List the parts with weights under any name. Only a subfolder is a part's alone."""
+    return [
+        part
+        for part in parts.listed
+        if part in parts.weights or (part and _has_weights(parts.folder.subfolder(part).files()))
+    ]
+
+
+def _has_weights(names: Iterable[str]) -> bool:
+    """Whether any of these files is named as weights are."""
+    return any(
+        sniffing.by_name(name) in ("weights", "foreign") or stem_of(name.rpartition("/")[2])
+        for name in names
+        if not (members.is_litter(name) or sniffing.is_training_state(name))
+    )
+
+
+def refuse_placeholders(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> None:
+    """Refuse to vouch for a ZeRO stage 3 model file, which is the same whatever the weights are."""
+    if found := placeholders(checkpoint._contents.tree, tensors):
+        raise UnsupportedError(
+            f"{listing(found)} are only the empty placeholders of a DeepSpeed ZeRO stage 3 run",
+            advice="give its global_step folder, which has the real weights",
+            file=checkpoint._file,
+        )
