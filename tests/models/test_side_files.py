@@ -13,7 +13,8 @@ import fsspec
 import pytest
 
 import ptfile
-from ptfile.models.loader_files import OWN_WEIGHTS, find_group
+from ptfile.formats.table import OWN_WEIGHTS
+from ptfile.models.loader_files import find_group
 from tests.support import quiet, run
 from tests.writing.test_model_folders import (
     CONFIG,
@@ -172,7 +173,10 @@ def test_weights_keep_the_name_by_which_their_own_loader_finds_them(weights, con
     lay("m", {weights: WEIGHTS, config: {}})
     for index, source in enumerate(["m", f"m/{weights}"]):
         ptfile.convert(source, f"{index}/", dtype="float16", max_shard_size=50)
-        assert set(held(str(index))) == {weights, config}
+        assert set(held(str(index))) == {
+            weights.replace("pytorch_model.bin", "model.safetensors"),
+            config,
+        }
 
 
 @pytest.mark.parametrize("options", [(), ("--dry-run",)])

@@ -59,7 +59,7 @@ def command(files: tuple[str, ...], allow_file: tuple[str, ...], quiet: bool, **
     run = Run(rest)
     # Read once and here: it may be a pipe, and a cluster's workers may not have it.
     rest["allow"] = [*rest["allow"], *read_allow_lists(allow_file, rest["storage_options"])]
-    sources = run.sources(files, might_be_unpickled, whole=True)
+    sources = run.sources(files, might_be_unpickled, whole=True, may_skip=True)
     return run.each(scan, sources, partial(_show, run.joined, rest), quiet=quiet)
 
 

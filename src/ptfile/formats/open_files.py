@@ -20,6 +20,7 @@ from ptfile.sources.records import Record
 
 FILE_BYTES = 4096  # the least that a file takes on a disk
 S = TypeVar("S", bound=Source)
+_MARKS = (*table.DEFAULT_FILES, table.PIPELINE)
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -56,7 +57,7 @@ class OpenFiles:
         return source
 
     def resolve(self, location: OneSource) -> Source | Folder:
-        clues = places.Clues(table.SUFFIXES + table.FOREIGN_SUFFIXES, table.DEFAULT_FILES)
+        clues = places.Clues(table.SUFFIXES + table.FOREIGN_SUFFIXES, _MARKS)
         return places.resolve(location, self.storage_options, self.own, self._pool, clues)
 
     def folder_around(self, location: OneSource) -> tuple[Folder, str] | None:

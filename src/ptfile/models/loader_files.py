@@ -33,12 +33,6 @@ TOKENIZER_FILES = (
     "audio_tokenizer_config.json", "speaker_embeddings_path.json", "alphabet.json",
 )  # fmt: skip
 TEMPLATES = "additional_chat_templates"
-# The weights that mlx-lm, OpenCLIP and Mistral find under names of their own, with their configs.
-OWN_WEIGHTS = {
-    "adapters.safetensors": ADAPTER_CONFIG,
-    "open_clip_model.safetensors": "open_clip_config.json",
-    "consolidated.safetensors": "params.json",
-}
 # A folder that cannot be listed is asked for each of these.
 USUAL_FILES = (
     *CONFIG_FILES, *TOKENIZER_FILES, "README.md", "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE",

@@ -10,6 +10,7 @@ import os
 import re
 import shlex
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
@@ -18,8 +19,10 @@ from ptfile.checkpoint import Checkpoint
 from ptfile.errors import CorruptError, warn
 from ptfile.formats import members, sniffing
 from ptfile.formats.contract import parent_of
+from ptfile.formats.loader_choice import choose_weights
 from ptfile.formats.open_files import is_lfs_pointer
 from ptfile.formats.opener import Opener
+from ptfile.formats.table import OWN_WEIGHTS
 from ptfile.losses import Loss
 from ptfile.models.folders import (
     CONFIG,
@@ -28,11 +31,9 @@ from ptfile.models.folders import (
     folder_of,
     has_config,
     stem_of,
-    usual_weights,
     within,
 )
 from ptfile.models.loader_files import (
-    OWN_WEIGHTS,
     USUAL_FILES,
     find_code,
     is_card_or_licence,
@@ -50,14 +51,6 @@ WEIGHTS, TRAINING, UNUSED = "other weights", "training state", "no loader reads 
 _PICKLE, _UNSAFE_NAME = "a pickle", "a name that is no safe path"
 _POINTER, _OUTSIDE = "a Git LFS pointer", "a link that leads out of the folder"
 _UNLIKE = "a link to a file that no loader reads"
-# One step of a path. A diffusers pipeline has a folder named scheduler, which is none of these.
-_TRAINING_STEP = re.compile(
-    r"(optimizer|scheduler|scaler|sampler|rng_state|random_states|custom_checkpoint)([_.-].*)?"
-    r"\.(pt|pth|bin|pkl|safetensors)|.*optim_states\.pt|.*-optimizer\.pt"
-    r"|trainer_state\.json|training_args\.(bin|json)|latest"
-    r"|((tmp-)?checkpoint-\d+|global_step\d+|optimizer_\d+|runs|lightning_logs)/?",
-    re.IGNORECASE | re.DOTALL,
-)
 
 
 class SideFiles(NamedTuple):
@@ -71,11 +64,6 @@ class SideFiles(NamedTuple):
         return [name for name, reason in self.left_out.items() if reason == WEIGHTS]
 
 
-def is_training_state(name: str) -> bool:
-    """Whether a file is, or lies in, what a trainer saves in order to resume."""
-    return any(map(_TRAINING_STEP.fullmatch, re.findall("[^/]+/?", name)))
-
-
 def find_beside(checkpoint: Checkpoint, copy: Sequence[str]) -> tuple[SideFiles, str]:
     """Find the side files of one checkpoint, and the name of its weights if a loader knows that."""
     model, contents = folder_of(checkpoint), checkpoint._contents
@@ -85,12 +73,12 @@ def find_beside(checkpoint: Checkpoint, copy: Sequence[str]) -> tuple[SideFiles,
         return SideFiles({}, {}), ""
     folder, read = model.folder, {record.source.name for record in contents.storages}
     leaves = {re.split(r"[/\\]", name)[-1] for name in read}
-    name = model.weights or (leaves.pop() if len(leaves) == 1 else usual_weights(folder))
+    name = model.weights or (leaves.pop() if len(leaves) == 1 else choose_weights(folder))
     own_config = (
         [OWN_WEIGHTS[name]] if name in OWN_WEIGHTS and folder.has(OWN_WEIGHTS[name]) else []
     )
     # The config beside a file of any other name may be another model's.
-    is_model = not model.weights or own_config or (stem_of(name) and has_config(folder))
+    is_model = not model.weights or own_config or _is_models_file(folder, name)
     if not (is_model or copy):
         stray = {CONFIG: "the source is not named as its weights are"} if folder.has(CONFIG) else {}
         return SideFiles({}, stray), name
@@ -99,6 +87,13 @@ def find_beside(checkpoint: Checkpoint, copy: Sequence[str]) -> tuple[SideFiles,
     unread = set() if model.weights else set(contents.passed_over)
     converted = [n for n in found.other_weights() if "/" not in n and n not in unread]
     return without_own_weights(found, [name] if model.weights else [name, *converted]), name
+
+
+def _is_models_file(folder: Folder, name: str) -> bool:
+    """Whether the folder has a config, and loaders know this name or the config gives it."""
+    with suppress(CorruptError):
+        return has_config(folder) and (bool(stem_of(name)) or choose_weights(folder) == name)
+    return False
 
 
 def find_side_files(
@@ -189,7 +184,7 @@ def _would_shadow(name: str, homes: Collection[str]) -> bool:
 
 
 def _describe_unused(name: str) -> str:
-    if is_training_state(name):
+    if sniffing.is_training_state(name):
         return TRAINING
     is_weights = sniffing.by_name(name) in ("weights", "foreign")
     is_shard = name.endswith(".bin") and stem_of(name.rpartition("/")[2])

@@ -58,6 +58,12 @@ def entries(tree: object, metadata: Mapping[str, Any]) -> Iterator[Entry]:
             yield f"__metadata__.{label}", int(value) if is_digits else value
 
 
+def is_counter(path: str) -> bool:
+    """Whether a dotted path is one at which programs keep the step or the epoch."""
+    *holders, label = path.split(".")
+    return label in _WANTED and all(holder in _HOLDERS for holder in holders)
+
+
 def step(found: Iterable[Entry]) -> Count | None:
     return _first_whole(_ranked(found, _STEPS))
 

@@ -10,12 +10,12 @@ from typing import Any
 
 from ptfile.errors import CorruptError, Error, UsageError
 from ptfile.formats.opener import Opener
-from ptfile.formats.table import MODEL_FILES
+from ptfile.formats.table import MODEL_FILES, OWN_WEIGHTS
 from ptfile.limits import Limits
 from ptfile.losses import Loss
 from ptfile.models import config as configs
 from ptfile.models.folders import ADAPTER_CONFIG, CONFIG, MODULES, stem_of, within
-from ptfile.models.loader_files import OWN_WEIGHTS, find_group
+from ptfile.models.loader_files import find_group
 from ptfile.models.side_files import SideFiles
 from ptfile.reports import Change
 from ptfile.sources.locations import child, display_name, is_url, local_path
@@ -31,6 +31,7 @@ from ptfile.writing.side_copies import SideCopies
 from ptfile.writing.target import WriteOptions
 
 _ADAPTER, _DIFFUSION = "adapter_model", "diffusion_pytorch_model"
+_OPEN_CLIP = "open_clip_model.safetensors"  # the only one of OWN_WEIGHTS that has an older form
 
 
 class ModelFolderWriter:
@@ -90,7 +91,7 @@ class ModelFolderWriter:
         is_diffusion = stem == _DIFFUSION or (not stem and "_diffusers_version" in config)
         name = options.capabilities.file_name
         if is_own and name.endswith(".safetensors"):
-            name = source_name
+            name = source_name if source_name.endswith(".safetensors") else _OPEN_CLIP
         elif name.endswith((".safetensors", ".bin")) and (
             is_adapter or (has_config and is_diffusion)
         ):

@@ -17,7 +17,6 @@ from ptfile.editing.options import Options
 from ptfile.editing.pipeline import Edit
 from ptfile.editing.quantized import refuse_quantized
 from ptfile.errors import Error, UnsupportedError, UsageError, warn
-from ptfile.models.side_files import is_training_state
 from ptfile.opening.inputs import opened
 from ptfile.reports import Change
 from ptfile.tensors.arithmetic import RescaledToNorm
@@ -38,7 +37,6 @@ def _fold(options: Options, draft: Draft) -> None:
         options["lora"],
         limits=options["limits"],
         storage_options=options["storage_options"],
-        is_expected=is_training_state,
     )
     draft.context.held.enter_context(files)
     try:

@@ -72,7 +72,7 @@ def with_other_parts(own: Contents, source: Source, opening: ReaderContext) -> C
     what = f"it is part {number} of {count} of a split GGUF model"
     if (folder := opening.siblings()) is None:
         advice = "the others' tensors are left out; give its path or its folder to read them all"
-        return own._replace(cautions=[f"{source.name}: {what}, and {advice}"])
+        return own._replace(cautions=[f"{source.name}: {what}, and {advice}"], is_fragment=True)
     named = _NAME.fullmatch(opening.own_name())
     if named is None or (int(named["number"]), int(named["count"])) != (number, count):
         advice = f"name it NAME-{number:05}-of-{count:05}.gguf, and the others likewise"
