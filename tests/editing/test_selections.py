@@ -42,7 +42,7 @@ def test_a_kept_configuration_is_filtered_by_its_keys(options, left, gone):
 
 def test_an_include_leaves_an_object_its_bookkeeping_but_not_its_other_tensors():
     args = argparse.Namespace(lr=0.1, seed=1, _flags={"frozen": True}, _cache=torch.ones(2))
-    tree, report = kept({"args": args}, include="args.lr")
+    tree, report = kept({"args": args}, include="args.lr", accept="incomplete")
     assert vars(tree["args"]) == {"lr": 0.1, "_flags": {"frozen": True}}
     assert (values_in(report), report.excluded) == (["args.seed"], ("args._cache",))
 

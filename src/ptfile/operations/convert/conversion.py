@@ -20,7 +20,12 @@ from ptfile.models.folders import within
 from ptfile.models.parts import Parts
 from ptfile.models.source import ModelSource
 from ptfile.opening.inputs import Input
-from ptfile.operations.convert.report import ConvertReport, PlannedPart, make_report
+from ptfile.operations.convert.report import (
+    ConvertReport,
+    PlannedPart,
+    list_outside_key,
+    make_report,
+)
 from ptfile.text import counted, listing, quoted
 from ptfile.wording import option
 from ptfile.writing import commit
@@ -91,12 +96,12 @@ def _start_folder(
     """
     original = opened[0][1].opened
     assert original is not None
-    passed_over = original._contents.passed_over
+    passed_over = [n for n in original._contents.passed_over if not model.is_folded_in(n)]
     if target.folder is None:
         return None, passed_over
     if model.parts:
         found, names = model.parts.side_files(model.opener, target.copy), model.parts.weights
-        passed_over = found.other_weights()
+        passed_over = [n for n in found.other_weights() if not model.is_folded_in(n)]
         side_files.warn_of_unread([] if model.is_open else passed_over, model.file)
     else:
         found, name = side_files.find_beside(original, target.copy)
@@ -143,8 +148,8 @@ def _plan_part(draft: Draft, parts: Parts | None) -> PlannedPart:
         context.accepted.require(loss, file=parts.folder.name)
         return PlannedPart(draft, finished, None)
     try:
-        if not (target.capabilities.nesting or draft.entries or draft.lost):
-            _refuse_emptiness(draft, target.format.name)
+        if not (draft.entries or draft.lost):
+            _refuse_emptiness(draft, target)
         planned = plan_in_container(
             target,
             context.origin,
@@ -174,8 +179,11 @@ def _check_destination(
             check_config_beside(target, describe, context.limits)
 
 
-def _refuse_emptiness(draft: Draft, format: str) -> None:
-    """Refuse to write a file without tensors, unless the source holds nothing either."""
+def _refuse_emptiness(draft: Draft, target: WriteOptions) -> None:
+    """Refuse to write a file without tensors, unless it has all that the source holds."""
+    is_flat = not target.capabilities.nesting
+    if not is_flat and draft.unnamed:  # they stay inside kept objects
+        return
     unnamed, values = (
         [change.name or "(root)" for change in draft.changes if change.kind == kind]
         for kind in ("unnamed", "value")
@@ -185,11 +193,16 @@ def _refuse_emptiness(draft: Draft, format: str) -> None:
         where = f"the data is in {what}, which {option('all_tensors', True)} takes"
     elif draft.excluded:
         where = f"the filters leave out every one ({listing(draft.excluded)})"
-    elif values:
+    elif not is_flat and (outside := list_outside_key(draft.context.source)):
+        where = f"they lie outside the {option('key')} ({listing(outside)})"
+    elif values and is_flat:
         where = (
             f"the data is in values that are no tensors ({listing(values)}), which "
             f"{option('format', 'zip')} can hold"
         )
     else:
         return
-    raise UnsupportedError(f"the {format} file would hold no tensor: {where}")
+    problem = f"the {target.format.name} file would hold no tensor: {where}"
+    if is_flat:
+        raise UnsupportedError(problem)
+    draft.context.accepted.require(Loss("incomplete", problem))
