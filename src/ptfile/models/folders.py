@@ -61,9 +61,10 @@ def folder_of(checkpoint: Checkpoint) -> ModelFolder | None:
             return None
         if checkpoint._is_one_file():
             return ModelFolder(folder, re.split(r"[/\\]", display_name(checkpoint._path()))[-1])
-    name = choose_weights(folder) if opener.member is None else ""
-    if name and (has_config(folder) or name in table.OWN_WEIGHTS):
-        return ModelFolder(folder, "")
+    with suppress(CorruptError):  # `verify` reports the missing weights, and goes on
+        name = choose_weights(folder) if opener.member is None else ""
+        if name and (has_config(folder) or name in table.OWN_WEIGHTS):
+            return ModelFolder(folder, "")
     return _around_weights(folder, opener, contents.passed_over)
 
 
