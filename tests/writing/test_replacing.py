@@ -139,3 +139,118 @@ def test_a_second_run_on_a_folder_waits_for_the_first():
         ptfile.save(weights(1), "out", max_shard_size=50, progress=start_second)
         second.join()
     assert os.listdir("out") == ["model.safetensors"] and ptfile.load("out")["w0"][0] == 2
+
+
+LLAMA = {"model_type": "llama", "hidden_size": 4, "intermediate_size": 6}
+ADAPTER = {"base_model.model.up.lora_A.weight": np.ones((1, 4), "f4")}
+
+
+def mlp(inner=6):
+    return {"up.weight": np.ones((inner, 4), "f4"), "norm.weight": np.ones(4, "f4")}
+
+
+def save_with_convert(tree, target):
+    ptfile.convert(tree, target, force=True)
+
+
+@pytest.mark.parametrize("write", [ptfile.save, save_with_convert])
+def test_bare_weights_take_the_name_that_the_targets_loader_reads(write):
+    config = {"_class_name": "UNet", "_diffusers_version": "1"}
+    lay("unet", {"config.json": config, "diffusion_pytorch_model.safetensors": weights(1)})
+    write(weights(2), "unet/")
+    assert len(held("unet")) == 2 and ptfile.load("unet")["w0"][0] == 2
+    lay("lora", {"adapter_config.json": {"r": 1}, "adapter_model.safetensors": weights(1)})
+    write(ADAPTER, "lora/")
+    assert len(held("lora")) == 2 and list(ptfile.load("lora")) == list(ADAPTER)
+
+
+def test_save_deletes_only_the_old_weights_unasked():
+    lay("run", {"model_best.safetensors": weights(1)})
+    ptfile.save(weights(2), "run/")
+    assert set(held("run")) == {"model_best.safetensors", "model.safetensors"}
+    before = held(lay("run", {"config.json": LLAMA}))
+    with pytest.raises(ptfile.Error, match=r"model_best.*overwrite"):
+        ptfile.save(weights(3), "run/")
+    assert held("run") == before
+    ptfile.save(weights(3), "run/", accept="overwrite")
+    assert set(held("run")) == {"config.json", "model.safetensors"}
+
+
+def test_a_diffusers_model_deletes_no_weights_that_diffusers_passes_over():
+    config = {"_class_name": "UNet", "_diffusers_version": "1"}
+    lay("m", {"config.json": config, "diffusion_pytorch_model.bin": weights(1)})
+    before = held(lay("out", {"model_comfy.safetensors": WEIGHTS, "pytorch_model.bin": WEIGHTS}))
+    ptfile.convert("m", "out/", force=True)
+    assert before.items() < held("out").items()
+
+
+@POSIX
+def test_the_file_behind_a_linked_input_is_not_replaced():
+    before = held(model())
+    os.makedirs("linked"), os.symlink("../m/model.safetensors", "linked/model.safetensors")
+    with pytest.raises(ptfile.UsageError, match="through the link"):
+        ptfile.convert("linked", "m/", dtype="float16", force=True)
+    os.symlink("m", "alias")
+    with pytest.raises(ptfile.UsageError, match="through a link"):
+        ptfile.convert("m", "alias/", format="zip", force=True)
+    assert held("m") == before
+
+
+def test_a_tokenizer_part_is_replaced_whole():
+    lay(pipeline(), {"tokenizer/vocab.json": {"a": 0}})
+    ptfile.convert("p", "fresh/")
+    lay(pipeline("out", 2), {"tokenizer/tokenizer.json": {}})
+    ptfile.convert("p", "out/", force=True)
+    assert held("out") == held("fresh")
+
+
+def test_a_pipeline_and_a_single_model_do_not_share_a_folder_unasked():
+    for source, target in ((pipeline(), model()), (WEIGHTS, pipeline("q"))):
+        before = held(target)
+        with pytest.raises(ptfile.UsageError, match="force=True"):
+            ptfile.convert(source, f"{target}/")
+        assert held(target) == before
+
+
+@pytest.mark.parametrize(
+    ("config", "new", "problem"),
+    [
+        (LLAMA, mlp(8), r"'up.weight' as \[6, 4\]"),
+        (LLAMA, weights(1), "none of the new names"),
+        (LLAMA, {"up.weight": mlp()["up.weight"]}, "would lack 'norm.weight'"),
+        (LLAMA | {"quantization_config": {"quant_method": "gptq"}}, mlp(), "are dense"),
+    ],
+)
+def test_the_targets_config_does_not_stay_over_weights_of_another_kind(config, new, problem):
+    before = held(lay("out", {"config.json": config, "model.safetensors": mlp()}))
+    with pytest.raises(ptfile.Error, match=problem):
+        ptfile.convert(new, "out/", force=True)
+    assert held("out") == before
+
+
+def test_a_config_that_was_edited_for_the_new_weights_stays():
+    lay("out", {"config.json": LLAMA | {"intermediate_size": 8}, "model.safetensors": mlp()})
+    ptfile.save(mlp(8), "out/")
+    assert ptfile.load("out")["up.weight"].shape == (8, 4)
+
+
+def test_a_filter_loses_weights_also_beside_an_edit_of_shapes():
+    lay("m", {"config.json": LLAMA, "model.safetensors": mlp()})
+    with pytest.raises(ptfile.Error, match="would lack 'norm.weight'"):
+        ptfile.convert("m", "out/", transpose="up.*", exclude="norm.*")
+
+
+def test_a_file_is_not_written_where_another_models_weights_hide_it():
+    lay("m", {"config.json": LLAMA, "model.safetensors": mlp()})
+    ptfile.save(mlp(), "other.pt")
+    with pytest.raises(ptfile.Error, match="would also read"):
+        ptfile.convert("other.pt", "m/pytorch_model.bin")
+    ptfile.convert("m/model.safetensors", "m/pytorch_model.bin")
+    assert "pytorch_model.bin" in held("m")
+
+
+def test_a_cast_spares_what_the_targets_config_needs_in_float32():
+    router = {"model.layers.0.mlp.gate.weight": np.ones((2, 4), "f4")}
+    lay("out", {"config.json": {"model_type": "deepseek_v2"}})
+    ptfile.save(router | mlp(), "out/", dtype="float16")
+    assert [str(t.dtype) for t in ptfile.load("out").values()].count("float32") == 1

@@ -100,7 +100,8 @@ def _find_float32_tensors(draft: Draft, dtype: DType) -> set[int]:
     """Find the tensors that a model needs in float32, and that the new type would round."""
     if dtype.itemsize >= 4:
         return set()
-    pattern = compile_float32_names([*draft.entries, *draft.excluded], draft.context.config)
+    config = draft.context.target_config or draft.context.config
+    pattern = compile_float32_names([*draft.entries, *draft.excluded], config)
     return {
         id(entry.leaf)
         for name, entry in draft.entries.items()

@@ -56,6 +56,7 @@ class EditContext:
     model: ModelSource | None = None  # of which the source is the whole, or a part
     is_callers_tree: bool = False  # which may hold arrays, and must not be edited
     matches: Matches = field(default_factory=Matches)
+    target_config: Mapping[str, Any] = field(default_factory=dict)  # where the source brings none
 
     @property
     def has_parts(self) -> bool:

@@ -53,6 +53,7 @@ def describe_weights(draft: Draft, finished: Finished, plan: Plan) -> WrittenWei
         after={name: entry.tensor for name, entry in written.items()},
         source_names={name: entry.source_name for name, entry in written.items()},
         ties={**ties, **plan.dropped},
+        excluded=draft.excluded,
         config_changes=draft.config_changes,
         cast_dtype=draft.cast_dtype,
         file_name=os.path.basename(display_name(plan.files[-1].target)),

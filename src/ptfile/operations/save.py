@@ -35,7 +35,8 @@ from ptfile.trees.patterns import Globs
 from ptfile.writing import commit, provenance
 from ptfile.writing.container import follows_source, plan_in_container
 from ptfile.writing.hashes import is_own_hash
-from ptfile.writing.model_folder import ModelFolderWriter, check_config_beside
+from ptfile.writing.kept_config import check_config_beside
+from ptfile.writing.model_folder import ModelFolderWriter
 from ptfile.writing.plan import Plan, plan
 from ptfile.writing.target import Tied, WriteOptions, parse_write_options
 
@@ -98,49 +99,59 @@ def save(
     check_choice("objects", objects, ("error", "plain", "keep"))
     file, limits = display_name(target), checked_limits(limits)
     destination, pipeline = parse_write_options(options), Pipeline(options)
-    try:
-        with ExitStack() as held, collector.Paused():
-            context = EditContext(
-                file, limits, objects, held, options["accept"], destination, is_callers_tree=True
+    with ExitStack() as held:
+        context = EditContext(file, limits, objects, held, options["accept"], destination)
+        context.is_callers_tree, folder = True, None
+        if destination.folder is not None:
+            folder = ModelFolderWriter(
+                destination, SideFiles({}, {}), (), limits, held, is_force_implied=True
             )
-            tree = resolve_containers(tree, keep=objects == "keep")
-            if metadata is None or isinstance(tree, Checkpoint) or follows_source(destination):
-                context.origin = _find_origin(tree, destination, limits)
-            if isinstance(tree, Checkpoint):
-                context.source, context.opened = tree, tree
-                tree = provenance.current_tensors(
-                    tree, target, context.accepted, keep=objects == "keep"
+            context.target_config = folder.read_kept_config("")
+        try:
+            with collector.Paused():
+                draft = pipeline.apply(_take_tree(tree, context, options), context)
+                context.matches.check()
+                finished = finish(draft)
+                if folder:
+                    config = context.target_config
+                    destination = folder.locate_weights("", "", config, draft.entries)
+                planned = plan_in_container(
+                    destination,
+                    context.origin,
+                    lambda chosen: plan(finished.tree, chosen, limits, finished.metadata),
                 )
-                if dtype is not None:  # arrays may have been put into its tree
-                    context.source = held.enter_context(opened(context.source))
-            if objects != "error" and any(map(_is_live, Graph(tree, limits).values.values())):
-                tree = copied(tree, origins=objects == "keep", live_objects=True)
-            draft = pipeline.apply(tree, context)
-            context.matches.check()
-            finished = finish(draft)
-            planned = plan_in_container(
-                destination,
-                context.origin,
-                lambda chosen: plan(finished.tree, chosen, limits, finished.metadata),
-            )
-            if metadata is None:
-                _check_replaced_metadata(finished, planned, limits)
-    except Error as error:
-        raise error._at(file=file) from None
-    _warn_of_losses(draft.changes + planned.changes, planned, file)
-    destination = planned.options
-    if context.source is not None and all(map(_is_bare, tree.values())):
-        destination = destination._replace(objects="error")  # no object is written back
-    describe = partial(describe_weights, draft, finished, planned)
-    if destination.folder is None:
-        commit.check_file_target(planned.files, destination, ())
-        check_config_beside(destination, describe, limits)
-        commit.write_files(planned.files, destination)
-    else:
-        with ExitStack() as held:
-            folder = ModelFolderWriter(destination, SideFiles({}, {}), (), limits, held)
-            folder.add_part("", folder.locate_weights("", "", {}), planned.files, describe(), {})
+                if metadata is None:
+                    _check_replaced_metadata(finished, planned, limits)
+        except Error as error:
+            raise error._at(file=file) from None
+        _warn_of_losses(draft.changes + planned.changes, planned, file)
+        destination, describe = planned.options, partial(describe_weights, draft, finished, planned)
+        if folder:
+            folder.add_part("", destination, planned.files, describe(), {})
             folder.write()
+            return
+        if context.source is not None and all(_is_bare(e.leaf) for e in draft.entries.values()):
+            destination = destination._replace(objects="error")  # no object is written back
+        commit.check_file_target(planned.files, destination, ())
+        check_config_beside(destination, describe, limits, ())
+        commit.write_files(planned.files, destination)
+
+
+def _take_tree(tree: Any, context: EditContext, options: Options) -> Any:
+    """Return the caller's tree as the pipeline takes it, and note where it came from."""
+    target, limits, keep = context.target, context.limits, context.objects == "keep"
+    assert target is not None
+    tree = resolve_containers(tree, keep=keep)
+    if options["metadata"] is None or isinstance(tree, Checkpoint) or follows_source(target):
+        context.origin = _find_origin(tree, target, limits)
+    if isinstance(tree, Checkpoint):
+        context.source, context.opened = tree, tree
+        tree = provenance.current_tensors(tree, target.target, context.accepted, keep=keep)
+        if options["dtype"] is not None:  # arrays may have been put into its tree
+            context.source = context.held.enter_context(opened(context.source))
+    if context.objects != "error" and any(map(_is_live, Graph(tree, limits).values.values())):
+        tree = copied(tree, origins=keep, live_objects=True)
+    return tree
 
 
 def _find_origin(tree: object, target: WriteOptions, limits: Limits) -> SourceInfo | None:

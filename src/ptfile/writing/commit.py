@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
@@ -46,7 +46,9 @@ def refuse_existing(target: Location, options: StorageOptions) -> None:
         raise target_exists(display_name(target))
 
 
-def check_file_target(files: Sequence[File], options: WriteOptions, inputs: Iterable[str]) -> None:
+def check_file_target(
+    files: Sequence[File], options: WriteOptions, inputs: Collection[str]
+) -> None:
     """Refuse, or warn of, what writing a target that is one file would mean."""
     name = display_name(options.target)
     old = identify_file(options.target) if options.is_format_implied else None
@@ -70,27 +72,30 @@ def protect_inputs(
     written: Mapping[str, str],
     removed: Collection[str],
     files: Sequence[File],
-    inputs: Iterable[str],
+    inputs: Collection[str],
 ) -> None:
     """Refuse to delete an input, or to reach one through a link. One may be replaced by its own path.
 
     `written` gives the real path of each local target. The inputs are those named, and all the files
     that `files` are read from.
     """
-    linked = {
-        path: real
-        for path, real in written.items()
-        if real != os.path.abspath(path) and os.path.exists(real)
-    }
-    if not (linked or removed):
+    replaced = {path: real for path, real in written.items() if os.path.exists(real)}
+    links = [name for name in inputs if os.path.islink(name)]
+    if not (removed or links or any(r != os.path.abspath(p) for p, r in replaced.items())):
         return
     tensors = (tensor for file in files for tensor in tensors_in(file.segments))
     read = {record.source.name for t in tensors for record in t._records(opened_only=True)}
     given = {name if is_url(name) else os.path.abspath(name) for name in read.union(inputs)}
     real_inputs = {name if is_url(name) else os.path.realpath(name) for name in given}
-    for path, real in linked.items():
-        if real in real_inputs and os.path.abspath(path) not in given:
+    behind_links = {os.path.realpath(name): name for name in links}
+    for path, real in replaced.items():
+        if os.path.abspath(path) in given or real not in real_inputs:
+            continue
+        if real != os.path.abspath(path):
             problem = f"it leads through a link to {quoted(real)}, which is being read"
+            raise UsageError(problem, advice="choose another target", file=path)
+        if real in behind_links:
+            problem = f"it is being read, through the link {quoted(behind_links[real])}"
             raise UsageError(problem, advice="choose another target", file=path)
     for path in removed:
         place = display_name(path) if is_url(path) else resolve_target(path, through_link=False)

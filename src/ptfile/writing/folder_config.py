@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ptfile.dtypes import DType
@@ -50,6 +50,7 @@ class WrittenWeights(NamedTuple):
     after: Mapping[str, Tensor]  # without the tied names that are dropped
     source_names: Mapping[str, str]  # for each of `after` that has another name in `before`
     ties: Mapping[str, str]  # each name that is not written, and the one that stands for it
+    excluded: Collection[str]  # the names in `before` that a filter took out
     config_changes: Mapping[str, Any]  # the keys that an edit knows to change
     cast_dtype: DType | None
     file_name: str  # by which a loader finds them
@@ -175,17 +176,28 @@ def _list_lost_weights(
         source not in before or before[source].shape != weights.after[name].shape
         for name, source in sources.items()
     )
-    if is_remade or configs.quantization_method(config):  # one tensor may now stand for several
-        return []
+    # Where one tensor may now stand for several, only those that a filter took are known to be lost.
+    candidates = weights.excluded if is_remade or configs.quantization_method(config) else before
     accounted = {*sources.values(), *weights.ties}
     for path, kept in traced.items():
         layers, shared = list(lists[path].layers.values()), find_shared_tensors(lists[path])
         for position in set(range(len(layers))).difference(kept):
             accounted.update(name for name in layers[position] if not (kept and name in shared))
-    lost = [n for n in before if n not in accounted and before[n].dtype.kind == "f"]
+    missing = [name for name in candidates if name in before and name not in accounted]
+    return list_needed(missing, before, weights.after, config)
+
+
+def list_needed(
+    missing: Iterable[str],
+    before: Mapping[str, Tensor],
+    after: Mapping[str, Tensor],
+    config: Mapping[str, Any],
+) -> list[str]:
+    """Of the tensors that a model had, list the missing ones that loaders cannot do without."""
+    lost = [name for name in missing if before[name].dtype.kind == "f"]
     if not re.search("For|Head", str(config.get("architectures"))):  # then it names a bare model
         lost = [name for name in lost if not _TASK_HEAD.match(name)]
-    tables = set(find_embeddings(weights.after).values())
+    tables = set(find_embeddings(after).values())
     if not is_untied(config):  # then an embedding that stays stands for those of its shape
         lost = [
             name for name in lost if before[name].shape not in tables or LAYER_NUMBER.search(name)

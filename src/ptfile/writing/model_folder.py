@@ -3,42 +3,47 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
+import posixpath
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
 from ptfile.errors import CorruptError, Error, UsageError
 from ptfile.formats.opener import Opener
-from ptfile.formats.table import MODEL_FILES, OWN_WEIGHTS
+from ptfile.formats.table import OWN_WEIGHTS
 from ptfile.limits import Limits
 from ptfile.losses import Loss
 from ptfile.models import config as configs
-from ptfile.models.folders import ADAPTER_CONFIG, CONFIG, MODULES, stem_of, within
-from ptfile.models.loader_files import find_group
+from ptfile.models.folders import ADAPTER_CONFIG, CONFIG, MODULES, PIPELINE, stem_of, within
+from ptfile.models.loader_files import TEMPLATES, find_group
 from ptfile.models.side_files import SideFiles
 from ptfile.reports import Change
 from ptfile.sources.locations import child, display_name, is_url, local_path
 from ptfile.sources.locks import lock_folder
 from ptfile.sources.output import resolve_target
 from ptfile.tensors.base import Tensor
-from ptfile.text import listing
+from ptfile.text import listing, quoted
 from ptfile.wording import option
 from ptfile.writing import commit, old_weights
 from ptfile.writing.commit import File
 from ptfile.writing.folder_config import ModelFiles, WrittenWeights, plan_config
+from ptfile.writing.kept_config import compare_with_old_weights
 from ptfile.writing.side_copies import SideCopies
 from ptfile.writing.target import WriteOptions
 
 _ADAPTER, _DIFFUSION = "adapter_model", "diffusion_pytorch_model"
 _OPEN_CLIP = "open_clip_model.safetensors"  # the only one of OWN_WEIGHTS that has an older form
+_PEFT_NAME = re.compile(r"base_model\.|prompt_embeddings$|.*\.lora_[AB]\b")
 
 
 class ModelFolderWriter:
     """Plans a target folder part by part, and then writes it.
 
     Unless this is a dry run, it holds the folder's lock until `held` is closed, so that what it has
-    found there stays true. `inputs` are the files that the call reads.
+    found there stays true. `inputs` are the files that the call reads. Where `force` is implied,
+    as in `save`, it covers the old weights alone.
     """
 
     def __init__(
@@ -48,6 +53,8 @@ class ModelFolderWriter:
         inputs: Collection[str],
         limits: Limits | None,
         held: ExitStack,
+        *,
+        is_force_implied: bool = False,
     ) -> None:
         assert options.folder is not None
         self._options, self._folder, self._inputs = options, options.folder, inputs
@@ -64,6 +71,9 @@ class ModelFolderWriter:
         self._edited: dict[str, bytes] = {}
         self._stale: set[str] = set()
         self._config_names: dict[str, str] = {}
+        self._transformers_parts: set[str] = set()
+        self._is_force_implied = is_force_implied
+        self._additions: list[str] = []  # the files that go, and are not the old model's weights
 
     @property
     def side_files(self) -> Sequence[File]:
@@ -73,28 +83,42 @@ class ModelFolderWriter:
     def changes(self) -> list[Change]:
         return self._copies.changes
 
+    def read_kept_config(self, part: str) -> Mapping[str, Any]:
+        """Read the target's own config of a part, if the source has none to replace it."""
+        name = within(part, CONFIG)
+        if name not in self._records and (record := self._copies.read(name)):
+            with suppress(CorruptError):  # `add_part` says so
+                return configs.parsed(record, self._opener)
+        return {}
+
     def locate_weights(
-        self, part: str, source_name: str, config: Mapping[str, Any]
+        self, part: str, source_name: str, config: Mapping[str, Any], names: Iterable[str]
     ) -> WriteOptions:
-        """Choose the place and the name under which a part's loader looks for its weights."""
+        """Choose the place and the name under which a part's loader looks for its weights.
+
+        `config` is the one that will lie beside them, and `names` are the tensors'.
+        """
         options, stem = self._options, stem_of(source_name)
-        has_config, adapter_config = (
-            within(part, CONFIG) in self._records,
-            within(part, ADAPTER_CONFIG),
-        )
-        is_adapter = adapter_config in self._records and (stem == _ADAPTER or not has_config)
+        has_config = within(part, CONFIG) in self._records
+        adapter_config = within(part, ADAPTER_CONFIG)
+        if adapter_config in self._records:
+            is_adapter = stem == _ADAPTER or not has_config
+        else:
+            is_adapter = any(map(_PEFT_NAME.match, names)) and self._copies.has(adapter_config)
         self._config_names[part] = ADAPTER_CONFIG if is_adapter else CONFIG
+        if "model_type" in config:
+            self._transformers_parts.add(part)
         if adapter_config in self._records and not is_adapter:
             del self._records[adapter_config]
             self._left_out[adapter_config] = "it would make loaders look for an adapter"
         is_own = source_name in OWN_WEIGHTS and not has_config
-        is_diffusion = stem == _DIFFUSION or (not stem and "_diffusers_version" in config)
+        is_diffusion = (has_config and stem == _DIFFUSION) or (
+            "_diffusers_version" in config and not (has_config and stem)
+        )
         name = options.capabilities.file_name
         if is_own and name.endswith(".safetensors"):
             name = source_name if source_name.endswith(".safetensors") else _OPEN_CLIP
-        elif name.endswith((".safetensors", ".bin")) and (
-            is_adapter or (has_config and is_diffusion)
-        ):
+        elif name.endswith((".safetensors", ".bin")) and (is_adapter or is_diffusion):
             name = (_ADAPTER if is_adapter else _DIFFUSION) + os.path.splitext(name)[1]
         # PEFT reads no shards, and nor do sentence-transformers' own modules, such as Dense.
         is_module = bool(part) and MODULES in self._records and "model_type" not in config
@@ -114,34 +138,71 @@ class ModelFolderWriter:
     ) -> None:
         """Take the planned weights of a part, clear the way for them, and work out their config."""
         self._weights += files
+        self._refuse_link_to_input(str(located.folder))
+        own, theirs = self._replace_loader_files(part)
         self._clear_old_weights(part, located, files)
+        self._configure(part, weights, asked, self._read_tokenizer(part, own, theirs))
+        if self._config_names[part] == CONFIG and not asked:
+            kept = self.read_kept_config(part)
+            try:
+                compare_with_old_weights(weights, kept, located, self._opener.limits)
+            except Error as error:
+                raise error._at(file=display_name(child(str(located.folder), CONFIG))) from None
+
+    def _refuse_link_to_input(self, folder: str) -> None:
+        """Refuse a folder that is a link to a model which is being read."""
+        place, real = os.path.abspath(folder), os.path.realpath(folder)
+        if not os.path.islink(place):
+            return
+        for name in self._inputs:
+            around, file_name = os.path.split(os.path.abspath(name))
+            if stem_of(file_name) and around != place and os.path.realpath(around) == real:
+                problem = f"it leads through a link to {quoted(around)}, which is being read"
+                raise UsageError(problem, advice="choose another target", file=folder)
+
+    def _replace_loader_files(self, part: str) -> tuple[dict[str, Record], list[str]]:
+        """Let the source's config, tokenizer and processor each replace all of the target's.
+
+        Return the source's files of the part, and the names of the target's.
+        """
         prefix = f"{part}/" if part else ""
         own = {n.removeprefix(prefix): r for n, r in self._records.items() if n.startswith(prefix)}
         theirs = self._copies.list_loader_files(part)
-        # The source's config, tokenizer and processor each replace all the files of the target's.
-        brought = {"config"} if CONFIG in own else set()
+        brought = {"config"} if CONFIG in own or PIPELINE in own else set()
         brought.update({"tokenizer", "processor"}.intersection(map(find_group, own)))
         if "tokenizer" in brought:
             brought.add("template")
-        if self._config_names[part] == CONFIG:
+        if self._config_names.get(part) == CONFIG:
             brought.add("adapter")
-        self._stale.update(within(part, name) for name in theirs if find_group(name) in brought)
-        is_brought = "tokenizer" in brought
+        stale = [name for name in theirs if find_group(name) in brought]
+        if part in self._config_names and PIPELINE in theirs and CONFIG not in theirs:
+            stale.append(PIPELINE)  # loaders would read its parts, and not the new weights
+        self._stale.update(within(part, name) for name in stale)
+        return own, theirs
+
+    def _read_tokenizer(
+        self, part: str, own: Mapping[str, Record], theirs: Iterable[str]
+    ) -> ModelFiles:
+        """Open the files of the source's tokenizer, or else those of the target's."""
+        is_brought = "tokenizer" in map(find_group, own)
         tokenizer = {
             name: record
             for name in (own if is_brought else theirs)
             if find_group(name) == "tokenizer"
             if (record := own.get(name) or self._copies.read(within(part, name)))
         }
-        self._configure(
-            part, weights, asked, ModelFiles({}, tokenizer, is_brought or not tokenizer)
-        )
+        return ModelFiles({}, tokenizer, is_brought or not tokenizer)
 
     def _clear_old_weights(self, part: str, located: WriteOptions, files: Sequence[File]) -> None:
         """Refuse a folder that holds another model, or with `force` plan to remove its weights."""
         folder, file_name = str(located.folder), located.capabilities.file_name
         present = old_weights.files_in(folder, located.storage_options)
         rivals = old_weights.find_rivals(folder, present, file_name, located.storage_options)
+        additions = old_weights.find_additions(
+            present, file_name, has_model_type=part in self._transformers_parts
+        )
+        self._additions += [within(part, name) for name in additions if name not in rivals]
+        rivals = sorted({*rivals, *additions})
         others = [n for n in old_weights.find_other_models(present, file_name) if n not in rivals]
         if not (located.force or located.replaces_weights):
             for file in files:
@@ -203,6 +264,13 @@ class ModelFolderWriter:
     def write(self) -> None:
         """Plan the side files, now that every part is added, and unless this is a dry run write all."""
         options, copies = self._options, self._copies
+        for part in {"", *map(posixpath.dirname, self._records)} - self._config_names.keys():
+            if not part.endswith(TEMPLATES):  # a part without weights, such as a tokenizer
+                self._replace_loader_files(part)
+        if self._is_force_implied and (extra := sorted({*self._additions, *self._stale})):
+            problem = f"loaders would read {listing(extra, 5)} too, which would have to be deleted"
+            loss = Loss("overwrite", problem, "choose another folder")
+            options.accepted.require(loss, file=display_name(self._folder))
         copies.plan(self._records, self._edited, self._stale)
         for name, why in self._left_out.items():
             copies.report(name, f"left out: {why}", "left out")
@@ -217,28 +285,3 @@ class ModelFolderWriter:
 
 def _describe(tensors: Mapping[str, Tensor]) -> dict[str, object]:
     return {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
-
-
-def check_config_beside(
-    options: WriteOptions, describe: Callable[[], WrittenWeights], limits: Limits
-) -> None:
-    """Refuse to write a file as the weights of a model folder whose config would not fit them."""
-    target = options.target
-    name = os.path.basename(display_name(target))
-    if not isinstance(target, str | os.PathLike) or name not in MODEL_FILES or "adapter" in name:
-        return
-    opener = Opener(None, limits, options.storage_options)
-    with closing(opener.open_files):
-        config = {}
-        with suppress(Error, OSError):  # then it is no config of a model
-            around = opener.open_files.folder_around(os.fsdecode(target))
-            record = around[0].record(CONFIG) if around else None
-            config = configs.parsed(record, opener) if record else {}
-    if not config:
-        return
-    edited = plan_config(describe(), ModelFiles(config, {}, False), {}, options.accepted)
-    keys = [c.name for c in edited.changes if not c.name.endswith(configs.DTYPE_KEYS)]
-    if keys:
-        problem = f"the {CONFIG} beside it would not fit it, in {listing(keys)}"
-        advice = "write the folder, with a final slash, so that its config follows"
-        options.accepted.require(Loss("mismatch", problem, advice), file=display_name(target))

@@ -59,21 +59,32 @@ def find_rivals(
     """Find the files that a loader would take in place of new weights, or together with them.
 
     `file_name` is the name of the new weights as one file. transformers prefers one file to an
-    index, and diffusers an index to one file. Both go through `MODEL_FILES` in order, and apply an
-    adapter that they find. mlx-lm loads every model*.safetensors.
+    index, and diffusers an index to one file. Each goes through its own of `MODEL_FILES` in order.
     """
     wholes = {file_name}
     if file_name in MODEL_FILES:
         earlier = MODEL_FILES[: MODEL_FILES.index(file_name)]
-        wholes.update(
-            set(earlier) & set(_ADAPTERS) if file_name in _ADAPTERS else earlier + _ADAPTERS
-        )
+        has_own_loader = file_name.startswith(("adapter_", "diffusion_"))
+        wholes.update(n for n in earlier if stem_of(n) == stem_of(file_name) or not has_own_loader)
     rivals = {name for name in present if _name_whole(name) in wholes}
-    if "model.safetensors" in wholes:
-        rivals.update(n for n in present if re.fullmatch(r"model.*\.safetensors(\.index.*)?", n))
     for index in [name for name in rivals if name.endswith(_INDEX)]:
         rivals.update(set(present).intersection(_read_index(child(folder, index), options)))
     return sorted(rivals)
+
+
+def find_additions(present: Iterable[str], file_name: str, *, has_model_type: bool) -> list[str]:
+    """Find the files that are no model themselves, and that a loader would add to new weights.
+
+    transformers applies an adapter that it finds, and mlx-lm loads every model*.safetensors.
+    """
+    if file_name not in MODEL_FILES or file_name in _ADAPTERS:
+        return []
+    return [
+        name
+        for name in present
+        if _name_whole(name) in _ADAPTERS
+        or (has_model_type and re.fullmatch(r"model.*\.safetensors(\.index.*)?", name))
+    ]
 
 
 def _read_index(index: str, options: StorageOptions) -> list[str]:

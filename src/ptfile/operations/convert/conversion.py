@@ -30,7 +30,8 @@ from ptfile.text import counted, listing, quoted
 from ptfile.wording import option
 from ptfile.writing import commit
 from ptfile.writing.container import check_folder_source, plan_in_container
-from ptfile.writing.model_folder import ModelFolderWriter, check_config_beside
+from ptfile.writing.kept_config import check_config_beside
+from ptfile.writing.model_folder import ModelFolderWriter
 from ptfile.writing.plan import plan
 from ptfile.writing.provenance import describe_source
 from ptfile.writing.target import WriteOptions, parse_write_options
@@ -108,8 +109,10 @@ def _start_folder(
         found, name = side_files.find_beside(original, target.copy)
         names = {"": name}
     folder = ModelFolderWriter(target, found, model.list_files(), model.opener.limits, held)
-    for _, context in opened:
-        context.target = folder.locate_weights(context.part, names[context.part], context.config)
+    for source, context in opened:
+        context.target_config = folder.read_kept_config(context.part)
+        config = context.target_config or context.config
+        context.target = folder.locate_weights(context.part, names[context.part], config, source)
     return folder, passed_over
 
 
@@ -176,8 +179,8 @@ def _check_destination(
             asked = _select_config_keys(context.part, target.config, model.parts)
             folder.add_part(context.part, target, planned.files, describe(), asked)
         else:
-            commit.check_file_target(planned.files, target, model.list_files())
-            check_config_beside(target, describe, context.limits)
+            commit.check_file_target(planned.files, target, inputs := model.list_files())
+            check_config_beside(target, describe, context.limits, inputs)
 
 
 def _refuse_emptiness(draft: Draft, target: WriteOptions) -> None:

@@ -1,0 +1,110 @@
+"""Checks that a config which is in the target already describes the weights that come to lie by it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import closing, suppress
+from typing import Any
+
+from ptfile.errors import Error
+from ptfile.formats.opener import Opener
+from ptfile.formats.table import MODEL_FILES
+from ptfile.limits import Limits
+from ptfile.losses import Loss
+from ptfile.models import config as configs
+from ptfile.models.consistency import find_misfits, is_model_config
+from ptfile.models.folders import CONFIG, stem_of
+from ptfile.models.layer_counts import list_sections
+from ptfile.opening.inputs import opened
+from ptfile.sources.locations import child, display_name
+from ptfile.tensors.base import Tensor
+from ptfile.text import listing, quoted
+from ptfile.writing import old_weights
+from ptfile.writing.folder_config import ModelFiles, WrittenWeights, list_needed, plan_config
+from ptfile.writing.target import WriteOptions
+
+_ELSEWHERE = "choose a folder that holds no other model's files"
+
+
+def compare_with_old_weights(
+    weights: WrittenWeights, config: Mapping[str, Any], folder: WriteOptions, limits: Limits
+) -> None:
+    """Refuse weights that differ in kind from those which a folder's own config described."""
+    if not is_model_config(config):
+        return
+    losses = []
+    quantizer = configs.quantization_method(config)
+    if quantizer and all(t.dtype.kind == "f" and t.itemsize > 1 for t in weights.after.values()):
+        problem = f"it names the quantizer {quoted(quantizer)}, and the new weights are dense"
+        losses.append(Loss("mismatch", problem, _ELSEWHERE))
+    with (
+        suppress(Error, OSError),  # then it has no weights to learn from
+        opened(str(folder.folder), limits=limits, storage_options=folder.storage_options) as old,
+    ):
+        if not find_misfits(config, old, {}):  # else it was edited for the new weights
+            losses += _find_differences(old._tensors, weights, config)
+    for loss in losses:
+        folder.accepted.require(loss)
+
+
+def _find_differences(
+    old: Mapping[str, Tensor], weights: WrittenWeights, config: Mapping[str, Any]
+) -> Iterator[Loss]:
+    new = weights.after
+    sections = list_sections(config).values()
+    sizes = {value for section in sections for value in section.values() if type(value) is int}
+    for name in filter(old.__contains__, new):
+        was, now = old[name].shape, new[name].shape
+        if any(a in sizes and b not in sizes for a, b in zip(was, now, strict=False) if a != b):
+            problem = f"it describes {quoted(name)} as {list(was)}, and the new one is {list(now)}"
+            yield Loss("mismatch", problem, _ELSEWHERE)
+            return
+    # A bare model and one with a head differ in the first step of their names.
+    old_names = {*old, *(name.partition(".")[2] for name in old)}
+    if not any(name in old_names or name.partition(".")[2] in old_names for name in new):
+        problem = f"it describes a model that has none of the new names ({listing(list(new), 3)})"
+        yield Loss("mismatch", problem, _ELSEWHERE)
+    elif all(name in old for name in new):
+        missing = [name for name in old if name not in new and name not in weights.ties]
+        if lost := list_needed(missing, old, new, config):
+            problem = f"the model would lack {listing(lost, 3)}, which loaders would fill at random"
+            yield Loss("incomplete", problem, _ELSEWHERE)
+
+
+def check_config_beside(
+    options: WriteOptions,
+    describe: Callable[[], WrittenWeights],
+    limits: Limits,
+    inputs: Collection[str],
+) -> None:
+    """Refuse to write a file as the weights of a model folder that would then not load it rightly."""
+    target = options.target
+    name = os.path.basename(display_name(target))
+    if not isinstance(target, str | os.PathLike) or name not in MODEL_FILES or "adapter" in name:
+        return
+    opener = Opener(None, limits, options.storage_options)
+    with closing(opener.open_files):
+        config = {}
+        with suppress(Error, OSError):  # then it is no config of a model
+            around = opener.open_files.folder_around(os.fsdecode(target))
+            record = around[0].record(CONFIG) if around else None
+            config = configs.parsed(record, opener) if record else {}
+    if not config:
+        return
+    folder = os.path.dirname(os.fsdecode(target)) or "."
+    present = old_weights.files_in(folder, options.storage_options)
+    read = set(map(os.path.abspath, inputs))
+    is_source = any(stem_of(n) and os.path.abspath(child(folder, n)) in read for n in present)
+    edited = plan_config(describe(), ModelFiles(config, {}, is_source), {}, options.accepted)
+    rivals = set(old_weights.find_rivals(folder, present, name, options.storage_options)) - {name}
+    problem = ""
+    if keys := [c.name for c in edited.changes if not c.name.endswith(configs.DTYPE_KEYS)]:
+        problem = f"the {CONFIG} beside it would not fit it, in {listing(keys)}"
+    elif rivals and inputs and not is_source and is_model_config(config):
+        problem = (
+            f"loaders would also read the other weights beside it ({listing(sorted(rivals), 3)})"
+        )
+    if problem:
+        advice = "write the folder, with a final slash, so that it becomes one model"
+        options.accepted.require(Loss("mismatch", problem, advice), file=display_name(target))
