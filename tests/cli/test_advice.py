@@ -160,3 +160,21 @@ def test_the_hinted_key_gives_the_model_alone():
     flags = advised(r"alone, add (.*)", "convert", "a.pt", "all.pt", status=0)
     run("convert", "a.pt", "model.pt", *flags)
     assert signature(ptfile.load("model.pt")) == signature(STATE)
+
+
+@pytest.mark.parametrize(
+    ("other", "kinds"),
+    [
+        ({"x": np.ones(3), "y": np.arange(9.0) + 7}, ["incomplete", "guess"]),
+        ({"x": np.ones(3)}, ["guess"]),
+        ({"x": np.arange(5.0), "y": np.arange(9.0) + 7}, ["incomplete"]),
+    ],
+)
+def test_matchs_command_has_the_losses_that_its_map_needs(other, kinds):
+    ptfile.save({"a": np.ones(3), "b": np.ones(3), "c": np.arange(5.0)}, "a.pt")
+    ptfile.save(other, "b.pt")
+    words, status = ("match", "a.pt", "b.pt", "--write", "map.json"), int("incomplete" in kinds)
+    command = advised(r"ptfile (convert .*)", *words, status=status)
+    assert command[5:] == [word for kind in kinds for word in ("--accept", kind)]
+    run(*command)
+    assert np.array_equal(ptfile.load(command[2])["x"], other["x"])

@@ -389,6 +389,15 @@ def test_elements_that_are_no_numbers_are_compared_as_bytes(kind, options):
         assert np.array_equal(ptfile.load(old)["w"].stored["bytes"], raw)
 
 
+def test_no_digest_leaves_out_records_however_few():
+    with new() as file:
+        file["w"], file["pairs"] = np.ones(99), np.zeros(1, "i4,f4")
+    with pytest.raises(ptfile.UnsupportedError, match="unnamed data in 'pairs"):
+        ptfile.hash("a.h5")
+    assert ptfile.hash("a.h5", exclude="pairs").digest == ptfile.hash({"w": np.ones(99)}).digest
+    assert len(ptfile.hash("a.h5", all_tensors=True, per_tensor=True).tensors) == 2
+
+
 @pytest.mark.parametrize("options", [{}, {"dtype": "half"}, {"framework": "torch"}], ids=str)
 def test_ragged_data_fails_each_check_and_stops_no_load(options):
     with new() as file:

@@ -494,6 +494,39 @@ def test_numbers_in_attributes_are_tensors_without_names(operator, domain, name,
     assert len({ptfile.hash(data, all_tensors=True).digest for data in (old, new)}) == 2
 
 
+@pytest.mark.parametrize(
+    ("operator", "attributes"),
+    [
+        ("LinearRegressor", {"domain": "ai.onnx.ml", "coefficients": [1.0, 2.0]}),
+        ("Affine", {"domain": "my.ops", "gains": [0.5, 2.0]}),
+        ("Constant", {"value_floats": [1.0, 2.0, 3.0]}),
+    ],
+)
+def test_no_digest_leaves_out_weights_in_attributes(operator, attributes):
+    large = from_array(np.ones(99, "f4"), "w")
+    data = model(large, nodes=[helper.make_node(operator, [], ["y"], **attributes)])
+    with pytest.raises(ptfile.UnsupportedError, match=r"unnamed data in 'ATTRIBUTES\.y\."):
+        ptfile.hash(data)
+    with ptfile.open(data) as checkpoint, pytest.raises(ptfile.UnsupportedError):
+        ptfile.hash(checkpoint)
+    assert ptfile.hash(data, exclude="ATTRIBUTES").digest == ptfile.hash(model(large)).digest
+
+
+@pytest.mark.parametrize(
+    ("operator", "attributes"),
+    [
+        ("Constant", {"value_float": 0.5}),
+        ("Constant", {"value_floats": [1.0, 1.0, 2.0, 2.0]}),
+        ("Upsample", {"scales": [1.0, 1.0, 2.0, 2.0]}),
+        ("Split", {"split": [1] * 40}),
+    ],
+)
+def test_the_settings_that_exporters_write_stop_no_digest(operator, attributes):
+    large = from_array(np.ones(99, "f4"), "w")
+    data = model(large, nodes=[helper.make_node(operator, [], ["y"], **attributes)])
+    assert ptfile.hash(data).digest == ptfile.hash(model(large)).digest
+
+
 def test_packed_numbers_and_blobs_in_attributes_are_read():
     packed = {b"f": field(7, W.tobytes()), b"i": field(8, b"".join(map(varint, range(-3, 200))))}
     attributes = packed | {b"s": field(4, bytes(5000))}

@@ -1,6 +1,7 @@
 """`verify` says whether the files of a model folder fit together."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 import ptfile
+from tests.support import run
 
 CONFIG = {
     "model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_hidden_layers": 4,
@@ -79,3 +81,26 @@ def test_a_training_state_beside_the_weights_hides_no_misfit():
     torch.save({"state": {0: {"exp_avg": torch.ones(2)}}, "param_groups": []}, "m/optimizer.pt")
     assert "gives 5 layers" in ptfile.verify("m").problems[0].message
     assert ptfile.verify("m/optimizer.pt").ok
+
+
+@pytest.mark.parametrize("layers", [4, 5], ids=["sound", "misfit"])
+@pytest.mark.parametrize("shards", [None, 200])
+@pytest.mark.parametrize("listing", ["model_index.json", "modules.json", "notes.json"])
+def test_each_model_under_a_folder_is_checked(listing, shards, layers):
+    write_folder()
+    for part in ("first", "second"):
+        ptfile.convert("m", f"whole/{part}/", max_shard_size=shards)
+    parts = {part: ["transformers", "LlamaForCausalLM"] for part in ("first", "second")}
+    modules = [{"path": part} for part in parts]
+    Path("whole", listing).write_text(json.dumps(modules if listing == "modules.json" else parts))
+    Path("whole/second/config.json").write_text(json.dumps(CONFIG | {"num_hidden_layers": layers}))
+    shutil.make_archive("whole", "tar", ".", "whole")
+    for words in (["whole"], ["-r", "whole"], ["whole.tar"], ["whole/second"]):
+        printed = "".join(run("verify", *words, status=int(layers == 5)))
+        assert printed.count("gives 5 layers") == (layers == 5), printed
+
+
+def test_training_state_beside_a_model_hides_no_misfit():
+    write_folder(config={"vocab_size": 12})
+    torch.save({"state": {0: {"exp_avg": torch.ones(10, 4)}}}, "m/optimizer.pt")
+    assert ["'vocab_size' is 12" in p.message for p in ptfile.verify("m").problems] == [True] * 2

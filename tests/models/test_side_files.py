@@ -272,3 +272,12 @@ def test_out_dir_without_a_receipt_also_looks_at_the_side_files():
     assert "skipped" in without_receipt("--config", "layers=1")
     lay("m", {"LICENSE": b"new"}), run(*OUT_DIR)
     assert config_of("out/m") == CONFIG and held("out/m")["LICENSE"] == b"new"
+
+
+@POSIX
+def test_a_tokenizer_that_a_tar_holds_as_a_dead_link_is_refused():
+    model()
+    os.symlink("../blobs/1234", "m/tokenizer.model")
+    shutil.make_archive("a", "tar", ".", "m")
+    with quiet(), pytest.raises(ptfile.UnsupportedError, match=r"'tokenizer\.model' cannot be"):
+        ptfile.convert("a.tar", "out/")

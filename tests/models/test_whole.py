@@ -115,13 +115,19 @@ def test_no_differences_in_no_tensors_is_no_success():
     assert "chosen values" in run("diff", "values.pt", "values.pt", "--key", "lr")[1]
 
 
-@pytest.mark.parametrize("choice", [{"key": "lr"}, {"include": "lr"}, {"exclude": "w"}])
+@pytest.mark.parametrize("choice", [{"key": "lr"}, {"include": "lr"}])
+def test_values_that_are_chosen_alone_are_written(choice):
+    ptfile.convert({"w": torch.ones(1), "lr": 1}, "out.pt", **choice)
+    assert torch.load("out.pt") == (1 if "key" in choice else {"lr": 1})
+
+
+@pytest.mark.parametrize("choice", [{"exclude": "w"}, {"include": "*", "exclude": "w"}])
 def test_an_output_without_any_of_the_tensors_must_be_accepted(choice):
     source = {"w": torch.ones(1), "lr": 1}
     with pytest.raises(ptfile.UnsupportedError, match="would hold no tensor"):
         ptfile.convert(source, "out.pt", **choice)
     ptfile.convert(source, "out.pt", accept="incomplete", **choice)
-    assert torch.load("out.pt") in (1, {"lr": 1})
+    assert torch.load("out.pt") == {"lr": 1}
 
 
 def test_zero_placeholders_are_neither_equal_nor_hashed():

@@ -15,6 +15,7 @@ from click.testing import CliRunner
 
 import ptfile
 from ptfile.cli.group import cli
+from ptfile.losses import KINDS
 from tests.support import ROOT
 
 PAGES = [
@@ -71,3 +72,17 @@ def test_the_reference_covers_every_public_name_and_limit():
     limits = (ROOT / "docs" / "limits.md").read_text(encoding="utf-8")
     for name, default in ptfile.Limits()._asdict().items():
         assert f"| `{name}` | {default:,} " in limits
+
+
+def test_the_table_of_losses_is_that_of_the_code():
+    page = (ROOT / "docs" / "refusals.md").read_text(encoding="utf-8")
+    assert dict(re.findall(r"^\| `(\w+)` \| (.*) \|$", page, re.M)) == KINDS
+
+
+def test_the_architecture_names_only_modules_that_exist():
+    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    paths = [path.with_suffix("").as_posix() for path in (ROOT / "src").rglob("*")]
+    paths += [path.with_suffix("").as_posix() for path in (ROOT / "tests").rglob("*.py")]
+    named = re.findall(r"`(\w+/[\w/]*)[.\w]*`", page)
+    assert len(named) > 40
+    assert [n for n in named if not any(p.endswith(f"/{n.rstrip('/')}") for p in paths)] == []

@@ -1,6 +1,7 @@
 """The output is the one that was asked for, and every tensor is in it or in the report."""
 
 import gzip
+import json
 import os
 import pickle
 import shutil
@@ -196,3 +197,13 @@ def test_one_bad_rank_does_not_hide_what_another_names():
     put("r1.pt", zipped(good | {"archive/data.pkl": b"\x80\x02\xff"}))
     report = ptfile.scan(["r0.pt", "r1.pt"])
     assert (report.dangerous, len(report.problems)) == (("os.getcwd",), 1)
+
+
+def test_a_file_target_reports_each_key_that_the_sources_config_would_need():
+    for folder, dtype in (("a", "float16"), ("b", "float32")):
+        ptfile.save({f"layers.{n}.weight": np.ones(2, dtype) for n in range(3)}, f"{folder}/")
+        config = {"model_type": "toy", "dtype": dtype, "num_hidden_layers": 3}
+        put(f"{folder}/config.json", json.dumps(config).encode())
+    _, said = run("merge", "a", "b", "-o", "sum.safetensors", "--drop-layers", "layers:1")
+    assert 'dtype: no config is written; the model\'s own needs "float16"' in said
+    assert "num_hidden_layers: no config is written; the model's own needs 2" in said

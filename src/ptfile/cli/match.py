@@ -139,6 +139,13 @@ def _advise(report: MatchReport, source: list[str], given: dict[str, Any]) -> No
     key = given["key"] if given["key_a"] is None else given["key_a"]
     words += flags(key=key, member=given["member"])
     words += ["--all"] * given["all_tensors"]
+    if report.unexplained:
+        lacking = counted(len(report.unexplained), "tensor")
+        terminal.say(f"the map lacks {lacking}: add their entries, or accept an incomplete output")
+        words += ["--accept", "incomplete"]
+    if guessed := [origin for origin in report.tensors if origin.status == "ambiguous"]:
+        terminal.say(f"the map guesses at {counted(len(guessed), 'tensor')}: check, then accept it")
+        words += ["--accept", "guess"]
     before = "to" if given["write"] else "add --write map.json; then, to"
     terminal.say(f"{before} convert A, or any other checkpoint of that model:")
     terminal.say(f"ptfile convert {shlex.join(words)}", "bold")

@@ -128,12 +128,13 @@ def _show_side_files(changes: tuple[Change, ...]) -> None:
 
 def _show_changes(changes: tuple[Change, ...]) -> None:
     for kind, summary in _SUMMARIES.items():
-        if found := [change for change in changes if change.kind == kind]:
-            if len(found) == 1:
-                terminal.note(f"{kind}: {found[0].name or '(root)'}: {found[0].detail}")
-            else:
-                names = listing([change.name or "(root)" for change in found], 3)
-                terminal.note(f"{len(found):,} {summary}: {names}")
+        found = [change for change in changes if change.kind == kind]
+        if len(found) > 1 and found[0].reason != "needed":  # the user has to set each of those
+            names = listing([change.name or "(root)" for change in found], 3)
+            terminal.note(f"{len(found):,} {summary}: {names}")
+        else:
+            for change in found:
+                terminal.note(f"{kind}: {change.name or '(root)'}: {change.detail}")
     spared: dict[str, list[str]] = {}
     for change in changes:
         if change.kind == "spared":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from bisect import bisect_left
 from collections import OrderedDict
@@ -230,10 +229,8 @@ def _follow_layers(draft: Draft, old: Mapping[str, Entry], drops: Collection[str
             context.accepted.require(Loss("mismatch", problem, advice))
         _set_values(draft, followed.keys)
     if context.target is None or context.target.folder is None:
-        keys = follow_layers(list_sections(context.config), lists, traced, tensors).keys
-        for key, value in keys.items():
-            detail = f"no config is written; the model's own needs {shorten(json.dumps(value))}"
-            draft.report("config", key, detail, "needed")
+        followed = follow_layers(list_sections(context.config), lists, traced, tensors)
+        draft.config_changes |= followed.keys
 
 
 def _drop_slices(draft: Draft, stack: LayerList, kept: Sequence[int]) -> None:

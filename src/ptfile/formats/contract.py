@@ -26,6 +26,7 @@ from ptfile.pickling.stream import Stream
 from ptfile.sources.base import Source
 from ptfile.sources.folders import Archive, Folder
 from ptfile.sources.records import Record, lose_overlapping
+from ptfile.tensors.base import Tensor
 
 HEAD = 512  # the bytes that `magic` is given
 
@@ -93,6 +94,7 @@ class Contents(NamedTuple):
     writer: Sequence[str] = ()  # the program that wrote this very container
     traits: Sequence[str] = ()  # what else `info` tells of how it was written
     cautions: Sequence[str] = ()  # warnings, which a parent that knows better drops
+    unnamed_weights: Sequence[Tensor] = ()  # they have no name, yet the model computes with them
     passed_over: Sequence[str] = ()  # weights in the same folder or archive that were not read
     doubtful: Sequence[Record] = ()  # files beside it with a foreign suffix, but not the content
     is_foreign: bool = False  # some of it is another framework's, and so is the metadata
@@ -117,6 +119,7 @@ class Contents(NamedTuple):
             wrappers=[name for each in every for name in each.wrappers],
             traits=list(dict.fromkeys(trait for each in every for trait in each.traits)),
             cautions=[caution for each in every for caution in each.cautions],
+            unnamed_weights=[tensor for each in every for tensor in each.unnamed_weights],
             passed_over=[name for each in every for name in each.passed_over],
             doubtful=[record for each in every for record in each.doubtful],
             is_foreign=any(each.is_foreign for each in every),

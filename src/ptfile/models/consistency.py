@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from ptfile.checkpoint import Checkpoint
 from ptfile.errors import CorruptError
 from ptfile.models.config import parsed
-from ptfile.models.folders import CONFIG, folder_of, stem_of
+from ptfile.models.folders import ADAPTER_CONFIG, CONFIG
 from ptfile.models.layer_counts import (
     LAYER_NUMBER,
     Count,
@@ -27,6 +27,7 @@ from ptfile.models.layer_counts import (
     list_sections,
     match_counts,
 )
+from ptfile.sources.folders import Folder
 from ptfile.sources.reader import Reader
 from ptfile.sources.records import Record
 from ptfile.tensors.base import Tensor
@@ -73,24 +74,17 @@ class Misfit(NamedTuple):
     advice: str = ""
 
 
-def check_folder(checkpoint: Checkpoint) -> list[str]:
-    """Say how a model folder's files contradict each other. Any other source has no misfit."""
-    model = folder_of(checkpoint)
-    if model is None or (model.weights and not _is_whole_model(model.weights)):
-        return []
-    if not (record := model.folder.record(CONFIG)) or model.folder.has("adapter_config.json"):
+def check_folder(folder: Folder, checkpoint: Checkpoint) -> list[str]:
+    """Say how the config and the tokenizer in a folder contradict the weights that lie there."""
+    if not (record := folder.record(CONFIG)) or folder.has(ADAPTER_CONFIG):
         return []
     try:
         config = parsed(record, checkpoint._opener)
     except CorruptError as error:
         return [str(error)]
-    tokenizer = {name: found for name in VOCABULARY_FILES if (found := model.folder.record(name))}
+    tokenizer = {name: found for name in VOCABULARY_FILES if (found := folder.record(name))}
     misfits = find_misfits(config, checkpoint, tokenizer)
     return [f"{record.source.name}: {misfit.problem}" for misfit in misfits]
-
-
-def _is_whole_model(file_name: str) -> bool:
-    return stem_of(file_name) not in ("", "adapter_model") and "-of-" not in file_name
 
 
 def find_misfits(

@@ -50,7 +50,7 @@ def folder_of(checkpoint: Checkpoint) -> ModelFolder | None:
         return ModelFolder(checkpoint._within, "")
     opener, contents = checkpoint._opener, checkpoint._contents
     folder: Folder | None = None
-    if "archive" in contents.wrappers or contents.format == "huggingface":
+    if "archive" in contents.wrappers or contents.format in ("huggingface", "several"):
         # The second is what a compressed file was unpacked to.
         held = opener.open_files.sources[:2]
         unpacked = [each for each in held if each.name.startswith(f"{checkpoint._file} (after ")]

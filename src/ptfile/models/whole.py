@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from ptfile.checkpoint import Checkpoint
-from ptfile.errors import Error, UnsupportedError
+from ptfile.errors import CorruptError, Error, UnsupportedError
 from ptfile.formats import members, sniffing
-from ptfile.formats.contract import Contents
+from ptfile.formats.contract import Contents, parent_of
 from ptfile.formats.file_opener import several
 from ptfile.formats.loader_choice import choose_weights
 from ptfile.formats.members import Member
 from ptfile.formats.opener import Opener
 from ptfile.formats.sharded import hub
-from ptfile.models.folders import find_parts_folder, stem_of, within
+from ptfile.models.folders import (
+    CONFIG,
+    components,
+    find_parts_folder,
+    folder_of,
+    stem_of,
+    weights_of,
+    within,
+)
 from ptfile.models.parts import Parts, list_parts
 from ptfile.sources.folders import Folder
 from ptfile.tensors.base import Tensor
@@ -106,6 +115,35 @@ def _has_weights(names: Iterable[str]) -> bool:
         for name in names
         if not (members.is_litter(name) or sniffing.is_training_state(name))
     )
+
+
+def open_models(checkpoint: Checkpoint) -> Iterator[tuple[Folder, Checkpoint]]:
+    """Open each model in a source on its own, with its folder: its parts and subfolders too.
+
+    A model that does not open is passed over, since reading the source has shown why.
+    """
+    if (model := folder_of(checkpoint)) is None:
+        return
+    root, opener = model.folder, checkpoint._opener.apart()
+    if opener.member is None and root.is_archive:
+        root = root.outermost()[0]
+    elif opener.member is None and not checkpoint._is_one_file():
+        root = checkpoint._folder() or root
+    elif model.weights:
+        if stem_of(model.weights) not in ("", "adapter_model") and "-of-" not in model.weights:
+            yield root, checkpoint
+        return
+    homes = ["", *(parent_of(name).rstrip("/") for name in root.files() if name.endswith(CONFIG))]
+    with suppress(CorruptError):
+        homes += components(root, opener)  # which may be links, or on a server that lists nothing
+    for folder in map(root.subfolder, dict.fromkeys(homes)):
+        try:
+            if folder.has(CONFIG) and (name := weights_of(folder, picks_variant=False)):
+                contents = opener._read_member(folder, Member(name))
+                yield folder, Checkpoint(contents, opener, folder.name, None, False)
+        except Error as error:
+            if isinstance(error, OSError):  # a network's fault may not have shown before
+                raise
 
 
 def refuse_placeholders(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> None:

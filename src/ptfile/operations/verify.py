@@ -9,7 +9,7 @@ from ptfile.errors import Error, UsageError
 from ptfile.formats.diagnosis import diagnose
 from ptfile.limits import Limits
 from ptfile.models.consistency import check_folder
-from ptfile.models.whole import WholeModelOpener
+from ptfile.models.whole import WholeModelOpener, open_models
 from ptfile.opening.damage import Damage
 from ptfile.reports import Problem, Report, problem_of
 from ptfile.sources.jobs import Progress, thread_count
@@ -86,7 +86,8 @@ def _report(checkpoint: Checkpoint, damage: Damage) -> VerifyReport:
     notes += [f"not checked: {diagnose(record.as_source())}" for record in contents.doubtful]
     judged = [r for r in (*damage.records, *contents.inline) if r.nbytes and damage.is_sound(r)]
     problems = damage.problems(advise_salvage=len(damage.faults) < len(checkpoint))
-    problems += tuple(Problem("CorruptError", text) for text in check_folder(checkpoint))
+    for folder, model in open_models(checkpoint):
+        problems += tuple(Problem("CorruptError", text) for text in check_folder(folder, model))
     is_checked = bool(judged) and all(record.has_checksum for record in judged)
     if not is_checked and (judged or not problems):
         is_mixed = any(

@@ -25,6 +25,7 @@ from ptfile.tensors.base import Tensor
 from ptfile.text import listing
 from ptfile.wording import option
 from ptfile.writing import commit, old_weights
+from ptfile.writing.adapter_config import plan_adapter_config
 from ptfile.writing.commit import File
 from ptfile.writing.folder_config import ModelFiles, WrittenWeights, plan_config
 from ptfile.writing.side_copies import SideCopies
@@ -186,16 +187,15 @@ class ModelFolderWriter:
             ):
                 raise
             return
-        if self._config_names[part] == ADAPTER_CONFIG:  # it says nothing that an edit could change
-            configs.refuse_misspelt_keys(config, asked, self._options.accepted)
-            edited = configs.edited(config, asked)
-        else:
-            is_from_source = files.is_from_source and (record is None or name in self._records)
-            files = files._replace(config=config, is_from_source=is_from_source)
-            try:
+        is_from_source = files.is_from_source and (record is None or name in self._records)
+        files = files._replace(config=config, is_from_source=is_from_source)
+        try:
+            if self._config_names[part] == ADAPTER_CONFIG:
+                edited = plan_adapter_config(weights, config, asked, self._options.accepted)
+            else:
                 edited = plan_config(weights, files, asked, self._options.accepted)
-            except Error as error:
-                raise error._at(file=display_name(child(self._folder, name))) from None
+        except Error as error:
+            raise error._at(file=display_name(child(self._folder, name))) from None
         if edited.changes and record:
             self._edited[name] = edited.text()
             self.changes.extend(replace(c, name=within(part, c.name)) for c in edited.changes)

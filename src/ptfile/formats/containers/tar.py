@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import posixpath
 import tarfile
+from collections.abc import Collection
 from typing import cast
 
 from ptfile.errors import CorruptError, Error, TruncatedError, UnsupportedError, warn
@@ -22,6 +23,14 @@ MEMBER_COST = 1000  # in units of work; tarfile takes some 50 microseconds over 
 class TarArchive(Archive):
     is_damaged = False
     needed = 0  # where the data of its members ends
+    dangling: Collection[str] = ()  # links that lead nowhere; a directory lists those too
+
+    def files(self) -> Collection[str]:
+        return (
+            dict.fromkeys([*self.records, *self.dangling]).keys()
+            if self.dangling
+            else super().files()
+        )
 
 
 class _Hole(Source):
@@ -99,7 +108,7 @@ def _alias(record: Record, name: str) -> Record:
     return alias
 
 
-def _follow(links: dict[str, str], archive: Archive, folders: set[str]) -> None:
+def _follow(links: dict[str, str], archive: TarArchive, folders: set[str]) -> None:
     """A link leads to another member, and never to this machine's files."""
     dangling = []
     for name, target in links.items():
@@ -118,6 +127,7 @@ def _follow(links: dict[str, str], archive: Archive, folders: set[str]) -> None:
         else:
             dangling.append(name)
     if dangling:
+        archive.dangling = dangling
         warn(f"{archive.name}: these links lead to no file in the archive: {listing(dangling)}")
 
 

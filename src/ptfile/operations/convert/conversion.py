@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -16,17 +17,14 @@ from ptfile.editing.pipeline import Pipeline
 from ptfile.errors import Error, UnsupportedError, UsageError
 from ptfile.losses import Loss
 from ptfile.models import side_files
+from ptfile.models.config import edited
 from ptfile.models.folders import within
 from ptfile.models.parts import Parts
 from ptfile.models.source import ModelSource
 from ptfile.opening.inputs import Input
-from ptfile.operations.convert.report import (
-    ConvertReport,
-    PlannedPart,
-    list_outside_key,
-    make_report,
-)
-from ptfile.text import counted, listing, quoted
+from ptfile.operations.convert.report import ConvertReport, PlannedPart, make_report
+from ptfile.text import counted, listing, quoted, shorten
+from ptfile.trees.patterns import Filters
 from ptfile.wording import option
 from ptfile.writing import commit
 from ptfile.writing.container import check_folder_source, plan_in_container
@@ -178,10 +176,20 @@ def _check_destination(
         else:
             commit.check_file_target(planned.files, target, model.list_files())
             check_config_beside(target, describe, context.limits)
+            _report_needed_keys(draft)
+
+
+def _report_needed_keys(draft: Draft) -> None:
+    """Tell what the source's config needs in order to describe a target that is one file."""
+    changes = draft.config_changes
+    for change in edited(draft.context.config, changes).changes if changes else ():
+        value = shorten(json.dumps(changes[change.name]))
+        detail = f"no config is written; the model's own needs {value}"
+        draft.report("config", change.name, detail, "needed")
 
 
 def _refuse_emptiness(draft: Draft, target: WriteOptions) -> None:
-    """Refuse to write a file without tensors, unless it has all that the source holds."""
+    """Refuse to write a file without tensors, unless the source has none or values were chosen."""
     is_flat = not target.capabilities.nesting
     if not is_flat and draft.unnamed:  # they stay inside kept objects
         return
@@ -189,13 +197,13 @@ def _refuse_emptiness(draft: Draft, target: WriteOptions) -> None:
         [change.name or "(root)" for change in draft.changes if change.kind == kind]
         for kind in ("unnamed", "value")
     )
+    # The tensors that `include` does not take were not asked for.
+    excluded = list(filter(Filters(draft.filters.include, None).passes, draft.excluded))
     if unnamed:
         what = f"{counted(len(unnamed), 'unnamed tensor')} ({listing(unnamed)})"
         where = f"the data is in {what}, which {option('all_tensors', True)} takes"
-    elif draft.excluded:
+    elif excluded or (is_flat and draft.excluded):
         where = f"the filters leave out every one ({listing(draft.excluded)})"
-    elif not is_flat and (outside := list_outside_key(draft.context.source)):
-        where = f"they lie outside the {option('key')} ({listing(outside)})"
     elif values and is_flat:
         where = (
             f"the data is in values that are no tensors ({listing(values)}), which "

@@ -107,7 +107,7 @@ def make_report(
         problems=tuple(problem for part in parts for problem in _list_problems(part.draft)),
         model_key=None if is_chosen else _find_model_key(parts[-1].draft.context.source),
         dry_run=bool(options["dry_run"]),
-        excluded=gather(lambda draft: (*list_outside_key(draft.context.source), *draft.excluded)),
+        excluded=gather(lambda draft: (*_list_outside_key(draft.context.source), *draft.excluded)),
         transposed=gather(lambda draft: draft.transposed),
         passed_over=tuple(passed_over),
         shards=sum(len(plan.files) - 1 for plan in plans if plan.options.shard_bytes),
@@ -151,7 +151,7 @@ def _find_model_key(source: Checkpoint | None) -> str | None:
     return None if source is None else likely_model_key(source.tree, source._name_tensors().survey)
 
 
-def list_outside_key(source: Checkpoint | None) -> list[str]:
+def _list_outside_key(source: Checkpoint | None) -> list[str]:
     """List the tensors of the file that its `key` leaves aside, under their full names."""
     if source is None or source._contents.tree is source.tree:
         return []

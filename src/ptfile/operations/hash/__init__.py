@@ -94,7 +94,7 @@ def hash(  # type: ignore[misc]  # the second form takes the keywords of the fir
         NotACheckpointError: The source is something else.
         CorruptError: The source is damaged.
         UnsupportedError: A tensor's values are not all there, as those of a meta tensor, or the
-            digest would leave out most of the data.
+            digest would leave out weights or most of the data.
         LimitError: It asks for more than `limits` allows.
 
     Example:
@@ -167,6 +167,7 @@ def hash_source(
             raise UsageError(problem, file=checkpoint._file)
         refuse_placeholders(checkpoint, tensors)
         if unnamed or blobs:
+            _require_weights_covered(checkpoint, unnamed)
             _require_most_covered(tensors, unnamed, blobs, checkpoint._file)
         found = digests(tensors, checkpoint._limits, threads, progress)
     names = sorted(tensors)  # by code point, which is the order of their bytes too
@@ -206,6 +207,18 @@ def _find_blobs(checkpoint: Checkpoint, filters: Filters) -> dict[str, int]:
             if len(data) >= LEAST_DATA or is_checkpoint(bytes(data[:SHORT_LOOK])):
                 blobs[".".join(filter(None, (path, inner)))] = len(data)
     return dict(filters.apply(blobs))
+
+
+def _require_weights_covered(checkpoint: Checkpoint, unnamed: Mapping[str, Tensor]) -> None:
+    """Refuse a digest that leaves out weights to which another framework's file gives no name."""
+    weights = {tensor._identity() for tensor in checkpoint._contents.unnamed_weights}
+    if names := [name for name, tensor in unnamed.items() if tensor._identity() in weights]:
+        raise UnsupportedError(
+            f"a digest would leave out the unnamed data in {listing(names, 3)}",
+            advice=f"{option('all_tensors', True)} covers unnamed tensors, and "
+            f"{option('exclude')} with those names hashes the rest",
+            file=checkpoint._file,
+        )
 
 
 def _require_most_covered(

@@ -104,6 +104,7 @@ class _ObjectWalk:
             end=min(self._file.end, self._file.source.size),
             writer=[f"Keras {version}"] if isinstance(version, str) else [],
             cautions=cautions,
+            unnamed_weights=self._datasets.opaque,
         )
 
     @contextmanager

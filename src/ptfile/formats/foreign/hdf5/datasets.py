@@ -55,6 +55,9 @@ class Datasets:
     def __init__(self, h5py: Any, file: GuardedFile, opening: ReaderContext) -> None:
         self._h5py, self._file, self._opening = h5py, file, opening
         self.records: list[Record] = []
+        self.opaque: list[
+            Tensor
+        ] = []  # the bytes of the datasets that are neither numbers nor text
         self._unclaimed = file.source.size
 
     def read(self, dataset: Any, path: str, attributes: dict[str, Any], layout: bytes) -> Any:
@@ -83,7 +86,10 @@ class Datasets:
             return self._strings(dataset, stored, shape)
         kind = _KINDS.get(stored.get_class(), "other values")
         state: dict[str, Any] = {"holds": kind, "itemsize": stored.get_size(), "shape": list(shape)}
-        state["stored"] = Unnamed(bytes=self._stored_bytes(dataset, plan, shape, path, layout))
+        data = self._stored_bytes(dataset, plan, shape, path, layout)
+        state["stored"] = Unnamed(bytes=data)
+        if stored.get_class() != STRING and prod(shape):
+            self.opaque.append(data)
         return Opaque("h5py.Dataset", (), state_=state)
 
     def _array(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import islice
+from itertools import compress, islice
 from typing import Any
 
 from ptfile.errors import CorruptError, TruncatedError
@@ -66,8 +66,8 @@ def read(source: Source, opening: ReaderContext) -> Contents:
         opening.damaged(error._at(file=source.name))
     values = TensorDecoder(source, opening, walk.found)
     tree, repeated = _by_name(values.decode(walk.found))
-    if walk.unnamed:
-        tree[free_name(ATTRIBUTES, tree)] = Unnamed(_by_name(values.decode(walk.unnamed))[0])
+    if unnamed := Unnamed(_by_name(values.decode(walk.unnamed))[0]):
+        tree[free_name(ATTRIBUTES, tree)] = unnamed
     if walk.has_nodes:
         model.facts["nodes_sha256"] = walk.digest.hexdigest()
     metadata, _ = _by_name([*model.properties, *model.facts.items()])
@@ -80,6 +80,7 @@ def read(source: Source, opening: ReaderContext) -> Contents:
         values.records,
         writer=[producer.strip()] if producer.strip() else [],
         cautions=[caution] if repeated else [],
+        unnamed_weights=list(compress(unnamed.values(), walk.are_weights)),
         has_faults=values.has_faults,
     )
 

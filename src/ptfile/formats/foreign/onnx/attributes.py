@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -28,6 +29,9 @@ NUMBERS = {**UNPACKED, tag(7): FLOATS, tag(8): INT64S}
 DATA_TYPES, BYTES_TYPE = {FLOATS: 1, INT64S: 7}, 2
 ML_DOMAIN = b"ai.onnx.ml"  # all the weights of its operators are attributes
 MOST_SETTINGS = 32  # integers; `pads` has two for each axis
+MOST_SCALES = 5  # one for each axis of a batch of volumes
+_NETWORK_DOMAINS = (b"", b"ai.onnx", b"com.microsoft")  # their operators take weights as inputs
+_ONE = struct.pack("<f", 1)
 LONGEST_TEXT = 4 << 10  # beyond it, text is a blob, such as a compiled model
 TENSOR_COST = 2 * NODE + NAME
 _CONTINUED = bytes(range(128, 256))  # every byte of a varint but its last
@@ -52,6 +56,19 @@ class Attribute(NamedTuple):
         if values.data_type == DATA_TYPES[FLOATS]:
             return bool(values.dims) or operator == b"Constant"
         return sum(values.dims) > MOST_SETTINGS
+
+    def is_weights(self, wire: Wire, operator: bytes, domain: bytes) -> bool:
+        """Tell whether its data is more than the scalars, sizes and scales that exporters write."""
+        assert self.values is not None
+        if domain not in _NETWORK_DOMAINS or self.values.data_type == BYTES_TYPE:
+            return True
+        if operator != b"Constant":
+            return operator == b"TfIdfVectorizer"
+        run, count = self.values.runs[0], sum(self.values.dims)
+        if run.field != FLOATS or count < 2:
+            return False
+        # The scales of a Resize leave the batch and the channels alone.
+        return count > MOST_SCALES or wire.take(run.start, run.stop)[:10].count(_ONE) < 2
 
 
 def read_attribute(wire: Wire, at: int, end: int) -> Attribute:

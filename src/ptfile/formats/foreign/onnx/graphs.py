@@ -57,6 +57,7 @@ class GraphWalk:
         self._wire, self._opening, self._trainings = wire, opening, 0
         self.found: list[tuple[str, Dense | Sparse]] = []
         self.unnamed: list[tuple[str, Dense | Sparse]] = []
+        self.are_weights: list[bool] = []  # for each of `unnamed`
         self.digest, self.has_nodes = sha256(), False
         self._operations: dict[bytes, _Operation] = {}
         self._last_settings = b""
@@ -185,6 +186,7 @@ class GraphWalk:
             if attribute.values and attribute.is_data(operator, domain):
                 wire.work.spend(TENSOR_COST + text_cost(prefix) + text_cost(attribute.label))
                 self.unnamed.append((prefix + attribute.label, attribute.values))
+                self.are_weights.append(attribute.is_weights(wire, operator, domain))
             for label, value in attribute.held:
                 if isinstance(value, slice):
                     wire.work.spend(NODE + text_cost(prefix))
