@@ -25,6 +25,7 @@ from ptfile.tensors.arithmetic import CheckedSum, RescaledToNorm
 from ptfile.tensors.base import Chunk, Tensor, box_slices, whole
 from ptfile.tensors.blocks import EncodedTensor, Encoding
 from ptfile.tensors.chunked import ChunkedTensor, DeferredTensor, concatenated
+from ptfile.tensors.codes import reinterpret, transpose, unpack
 from ptfile.tensors.computed import (
     ByteSwapped,
     CastTensor,
@@ -32,6 +33,7 @@ from ptfile.tensors.computed import (
     PermutedTensor,
     ReshapedTensor,
 )
+from ptfile.tensors.dequantized import dequantize, with_encoding
 from ptfile.tensors.foreign import ForeignTensor
 from ptfile.tensors.structural import Flattened, RowCached, SlicedTensor
 from ptfile.tensors.tiled import Tiled
@@ -67,6 +69,10 @@ def kinds():
         for column, width in ((0, 3), (3, 2))
     ]
     pairs = Encoding("negated pairs", plain.dtype, 2, np.negative)
+    pairs_of_codes = stored(CUBE.to(torch.uint8))
+    codes = np.stack([cube % 16, cube // 16], 2).reshape(3, 8, 5).astype("u1")
+    scaled = dequantize(plain, stored(CUBE[:, :2, :2]), (3, 4), zero=1)
+    scaled_cube = (cube - 1) * cube[:, [0, 0, 0, 1]][:, :, [0, 0, 0, 0, 1]]
     return {
         "stored": (plain, cube),
         "another view": (plain._view((3, 4, 5), (1, 3, 12), 0), cube.reshape(5, 4, 3).T),
@@ -108,6 +114,11 @@ def kinds():
             np.tile(np.array([0, 0.5], "f4"), (4, 1)),
         ),
         "encoded": (EncodedTensor(pairs, (3, 4, 5), [stored(CUBE.reshape(30, 2))]), -cube),
+        "unpacked": (unpack(pairs_of_codes, 4, axis=1), codes),
+        "reinterpreted": (reinterpret(plain, DTYPES["int32"]), cube.view("i4")),
+        "transposed part": (transpose(plain), cube.transpose(0, 2, 1)),
+        "scaled codes": (scaled, scaled_cube),
+        "decoded": (with_encoding(scaled, "toy"), scaled_cube),
         "chunks of HDF5": (ptfile.open(in_chunks(cube))["cube"], cube),
         "densified": (stored(CUBE.to_sparse())._dense(), cube),
     }

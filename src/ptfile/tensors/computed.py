@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -36,7 +36,7 @@ class Computed(Tensor):
         super().__init__(dtype, shape, inner.device, inner.requires_grad)
         self.inner, self._name = inner, inner._name
 
-    def _parts(self) -> tuple[Tensor]:
+    def _parts(self) -> Sequence[Tensor]:
         return (self.inner,)
 
     def _identity(self) -> object:
