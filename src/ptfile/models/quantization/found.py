@@ -1,0 +1,46 @@
+"""What `find_quantization` says of a model."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ptfile.dtypes import DType
+from ptfile.errors import Error
+from ptfile.tensors.base import Tensor
+
+
+class Layer(NamedTuple):
+    """One quantized weight.
+
+    If it is not understood, it has an `error`, which reading `tensor` raises too. Its name and
+    shape are then those of its stored codes.
+    """
+
+    name: str  # in the dense model; it may be the name of its codes
+    tensor: Tensor  # lazy and float32
+    parts: tuple[str, ...]  # the stored names that it replaces, its codes first
+    dtype: DType | None  # before quantizing, if the layer's own tensors or settings tell
+    scheme: str
+    error: Error | None = None
+
+
+class Quantization(NamedTuple):
+    """The quantized weights of a checkpoint, and what else a dense copy leaves out.
+
+    Names are the checkpoint's own, so under a key they lack it. A stored name that is in no
+    layer's `parts` and not in `dropped` is a plain tensor.
+    """
+
+    scheme: str  # such as "gptq"; several are joined by ", "
+    layers: dict[str, Layer]  # by dense name, in the file's order
+    dropped: tuple[str, ...] = ()  # markers, and scales of activations and caches
+    dtype: DType | None = None  # the config's, which goes before a layer's own
+    config_keys: tuple[str, ...] = ()  # dotted, and all in the config
+    metadata_keys: tuple[str, ...] = ()  # all in `Checkpoint.metadata`
+    side_files: tuple[str, ...] = ()  # the names that a quantizer's files have, there or not
+
+    def require_understood(self) -> None:
+        """Raise the error of the first layer that has one."""
+        for layer in self.layers.values():
+            if layer.error:
+                raise layer.error._again()
