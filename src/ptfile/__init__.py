@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from ptfile import lazy as lazy
     from ptfile.checkpoint import Checkpoint as Checkpoint
-    from ptfile.checkpoint import open as open
     from ptfile.dtypes import DType as DType
     from ptfile.errors import ChecksumError as ChecksumError
     from ptfile.errors import CorruptError as CorruptError
@@ -50,6 +49,7 @@ if TYPE_CHECKING:
     from ptfile.operations.match import match as match
     from ptfile.operations.merge import MergeReport as MergeReport
     from ptfile.operations.merge import merge as merge
+    from ptfile.operations.open import open as open
     from ptfile.operations.save import save as save
     from ptfile.operations.scan import ScanReport as ScanReport
     from ptfile.operations.scan import scan as scan
@@ -73,7 +73,7 @@ __version__ = "0.2.0"
 
 # Each name is imported at its first use, so that a command pays only for what it needs.
 _MODULES = {
-    "checkpoint": "Checkpoint open",
+    "checkpoint": "Checkpoint",
     "dtypes": "DType",
     "errors": "ChecksumError CorruptError Error FileWarning LimitError NotACheckpointError TruncatedError UnsupportedError UsageError",
     "formats.layout": "Layout",
@@ -90,6 +90,7 @@ _MODULES = {
     "operations.match": "MatchReport Origin Rule match",
     "operations.merge": "MergeReport merge",
     "reports": "Change Problem Report",
+    "operations.open": "open",
     "operations.save": "save",
     "operations.scan": "ScanReport scan",
     "operations.scan.places": "Place",

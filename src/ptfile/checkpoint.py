@@ -1,4 +1,4 @@
-"""`Checkpoint`, the lazy mapping from names to tensors, and `open`."""
+"""`Checkpoint`, the lazy mapping from names to tensors."""
 
 from __future__ import annotations
 
@@ -13,12 +13,10 @@ from ptfile.errors import CorruptError, Error, UnknownNameError, UsageError, war
 from ptfile.formats.contract import Contents
 from ptfile.formats.opener import Opener
 from ptfile.formats.sniffing import SHORT_LOOK, by_name, is_checkpoint, is_training_state
-from ptfile.limits import Limits
 from ptfile.pickling import opcodes
 from ptfile.sources.folders import Folder, whole_file
 from ptfile.sources.locations import (
     AnySource,
-    StorageOptions,
     child,
     display_name,
     is_url,
@@ -36,46 +34,6 @@ from ptfile.wording import either, option
 
 _error_of = attrgetter("error")
 _BYTES_OPCODES = {opcodes.BINBYTES, opcodes.BINBYTES8, opcodes.BYTEARRAY8, opcodes.BINSTRING}
-
-
-def open(
-    source: AnySource,
-    *,
-    key: Key = None,
-    member: str | int | None = None,
-    verify: bool = True,
-    all_tensors: bool = False,
-    limits: Limits | None = None,
-    storage_options: StorageOptions = None,
-) -> Checkpoint:
-    """Open a checkpoint without reading its tensors.
-
-    Args:
-        source: A path, a URL, bytes, a binary file object, or a list of the parts or ranks of one
-            checkpoint.
-        key: A dotted path, or a tuple of steps, to the subtree to take.
-        member: One of several checkpoints in a file or folder, by name or position.
-        verify: Check a record's CRC in any read that covers all of it.
-        all_tensors: Also name the tensors that are not weights.
-        limits: How much a file may ask for.
-        storage_options: For fsspec, where there is a URL.
-
-    Returns:
-        A mapping from names to lazy tensors, which holds the file until it is closed.
-
-    Raises:
-        UsageError: An option is wrong, or names something that the source does not have.
-        NotACheckpointError: The source is something else.
-        CorruptError: The source is damaged.
-        LimitError: It asks for more than `limits` allows.
-
-    Example:
-        >>> with ptfile.open("last.ckpt", key="state_dict") as checkpoint:
-        ...     checkpoint["embed.weight"][2:4].shape
-        (2, 8)
-    """
-    opener = Opener(member, limits, storage_options, verify=verify is not False)
-    return read(source, opener, key, all_tensors)._checked()
 
 
 def read(
@@ -130,6 +88,10 @@ class Checkpoint(Mapping[str, Tensor]):
         self._key, self._all_tensors = key, all_tensors
         self._source: Any = None  # from which another process could open it
         self._within: Folder | None = None  # if it was opened as a part of a model
+        self._lender: Checkpoint | None = None  # the caller's, if this is an operation's copy of it
+        self._decoding: Any = None  # what `models.dense` has done to it
+        self._densify: Callable[[Checkpoint], None] | None = None  # to repeat in another process
+        self._file_count = len(opener.open_files.sources)
         self._names: Names | None = None
         self.format, self.metadata = contents.format, dict(contents.metadata)
         self.tree = select(contents.tree, key, file, self._open_bytes)
@@ -147,6 +109,12 @@ class Checkpoint(Mapping[str, Tensor]):
         if self._key is not None and isinstance(self.tree, bytes | bytearray):
             inner = self._open_bytes(self.tree)
             self.tree = self.tree if inner is None else inner
+
+    def _set_tree(self, tree: object) -> None:
+        """Take an edited tree, whose tensors are named anew."""
+        if self._contents.tree is self.tree:
+            self._contents = self._contents._replace(tree=tree)
+        self.tree, self._names = tree, None
 
     def _name_tensors(self) -> Names:
         if self._names is None:
@@ -232,6 +200,8 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def _folder(self) -> Folder | None:
         """The folder that it is, or that it lies in."""
+        if self._lender is not None:
+            return self._lender._folder()
         if (path := self._path()) is None:
             return self._within
         file = path if self._is_one_file() else child(path, "any")
@@ -305,14 +275,13 @@ class Checkpoint(Mapping[str, Tensor]):
                 "only a checkpoint from a path or a URL can be pickled", file=self._file
             )
         options = {
-            "key": self._key,
             "member": self._opener.member,
-            "all_tensors": self._all_tensors,
             "verify": self._opener.checks_crcs,
             "limits": self._opener.limits,
             "storage_options": self._opener.open_files.storage_options,
         }
-        return _reopen, (self._source, options, _fingerprints(self))
+        view = self._key, self._all_tensors
+        return _reopen, (self._source, options, view, self._densify, _fingerprints(self))
 
 
 def _absolute(source: object) -> object:
@@ -326,15 +295,23 @@ def _absolute(source: object) -> object:
 
 
 def _fingerprints(checkpoint: Checkpoint) -> list[object]:
-    return [
-        source.fingerprint for source in checkpoint._opener.open_files.sources if source.reopens
-    ]
+    """Identify the files of its tensors. A config that was read later is not among them."""
+    sources = checkpoint._opener.open_files.sources[: checkpoint._file_count]
+    return [source.fingerprint for source in sources if source.reopens]
 
 
-def _reopen(source: AnySource, options: dict[str, Any], fingerprints: list[object]) -> Checkpoint:
-    checkpoint = open(source, **options)
+def _reopen(
+    source: AnySource,
+    options: dict[str, Any],
+    view: tuple[Key, bool],
+    densify: Callable[[Checkpoint], None] | None,
+    fingerprints: list[object],
+) -> Checkpoint:
+    checkpoint = read(source, Opener(**options), *view)._checked()
     if _fingerprints(checkpoint) != fingerprints:
         checkpoint.close()
         problem = "the file has changed since it was opened; open it again"
         raise CorruptError(problem, file=checkpoint._file)
+    if densify:
+        densify(checkpoint)
     return checkpoint

@@ -16,7 +16,7 @@ Examples:
   ptfile info --recursive runs/ --json
 """
 MOST_ROWS = 20
-_STORED_COUNTS = "the counts are of stored elements, not of weights"
+_STORED_COUNTS = "; some layers cannot be decoded, and count by their stored elements"
 
 
 @click.command(epilog=EXAMPLES, short_help="Say what a checkpoint is and what takes up its room.")
@@ -43,7 +43,7 @@ def _show_report(report: InfoReport) -> None:
     ties = "; ".join(" = ".join(names[:4]) for names in report.ties[:3])
     if len(report.ties) > 3:
         ties += f" and {len(report.ties) - 3:,} more"
-    schemes = ", ".join(report.packed)
+    schemes = ", ".join(report.packed) + (_STORED_COUNTS if report._counts_codes else "")
     metadata = [
         f"{key}={shorten(value, 40) if isinstance(value, str) else brief(value, 40)}"
         for key, value in report.metadata.items()
@@ -56,7 +56,7 @@ def _show_report(report: InfoReport) -> None:
         "step": _describe_counter(report, "step", report.step),
         "epoch": _describe_counter(report, "epoch", report.epoch),
         "unnamed": unnamed if report.unnamed.tensors else "",
-        "packed": f"quantized by {schemes}; {_STORED_COUNTS}" if schemes else "",
+        "packed": f"quantized by {schemes}" if schemes else "",
         "devices": ", ".join(f"{device} ({count:,})" for device, count in report.devices.items()),
         "ties": ties,
         "unused": unused if report.unused_bytes else "",

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from ptfile import checkpoint as checkpoints
 from ptfile.cli import terminal
 from ptfile.cli.arguments import source_of
+from ptfile.operations.open import open as open_checkpoint
 from ptfile.sources.records import Record
 from ptfile.tensors.base import Tensor
 from ptfile.tensors.ties import aliases, distinct
@@ -44,7 +44,7 @@ def list_tensors(
     **options: Any,
 ) -> None:
     source = source_of(file, join, options.get("storage_options"))
-    with checkpoints.open(source, **options) as opened:
+    with open_checkpoint(source, **options) as opened:
         tensors = opened._filtered(Filters(include, exclude))
         unnamed = distinct(tensor for _, tensor in opened._unnamed())
     ties = aliases(tensors)

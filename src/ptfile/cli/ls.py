@@ -14,6 +14,7 @@ Examples:
   ptfile ls model.pt
   ptfile ls last.ckpt --key state_dict --include '*.weight'
   ptfile ls model.pt --layout
+  ptfile ls quantized/ --densify
   ptfile ls --join 'model.pt.part*' --json
 """
 
@@ -23,6 +24,7 @@ Examples:
 @options.key
 @options.filters
 @options.all_tensors
+@options.densify
 @click.option("--layout", is_flag=True, help="Also show strides, offsets and storages.")
 @options.common
 def command(file: str, **rest: Any) -> None:

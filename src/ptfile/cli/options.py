@@ -109,6 +109,9 @@ filters = together(
     click.option("--include", metavar="GLOB", multiple=True, help="Take only these paths."),
     click.option("--exclude", metavar="GLOB", multiple=True, help="Leave out these paths."),
 )
+densify = click.option(
+    "--densify", is_flag=True, help="Decode quantized weights, and make sparse tensors dense."
+)
 all_tensors = click.option(
     "--all", "all_tensors", is_flag=True, help="Also name the tensors that are not weights."
 )
@@ -139,7 +142,7 @@ edits = together(
         "--rename", metavar="REGEX=NEW", multiple=True, help="Repeatable and chained, with groups."
     ),
     click.option("--reindex", is_flag=True, help="Close the gaps in all layer numbers."),
-    click.option("--densify", is_flag=True, help="Make sparse and quantized tensors dense."),
+    densify,
     click.option(
         "--transpose",
         metavar="GLOB[:AXES]",

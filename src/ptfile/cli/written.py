@@ -22,6 +22,7 @@ _SUMMARIES = {
     "tie": "tied weights",
     "device": "device tags set to cpu",
     "decoded": "decoded",
+    "quantizer": "of the quantizer's markers and scales of activations left out",
     "cast": "cast",
     "set": "values set",
     "config": "config keys set",

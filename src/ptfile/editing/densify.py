@@ -1,4 +1,4 @@
-"""`densify`: makes sparse and quantized tensors dense."""
+"""`densify`: makes sparse tensors and torch's quantized ones dense. `decoding` does the rest."""
 
 from __future__ import annotations
 

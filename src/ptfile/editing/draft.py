@@ -21,7 +21,7 @@ from ptfile.editing.rounding import Rounding
 from ptfile.errors import UsageError
 from ptfile.limits import Limits
 from ptfile.losses import Accepted
-from ptfile.models.config import read_config
+from ptfile.models.config import quantization_method, read_config
 from ptfile.reports import Change
 from ptfile.tensors.adapters import as_tensor
 from ptfile.tensors.base import Tensor
@@ -57,6 +57,12 @@ class EditContext:
     is_callers_tree: bool = False  # which may hold arrays, and must not be edited
     matches: Matches = field(default_factory=Matches)
     target_config: Mapping[str, Any] = field(default_factory=dict)  # where the source brings none
+
+    @property
+    def quantizer(self) -> str | None:
+        """The config's `quant_method`, unless the source has been decoded."""
+        is_decoded = self.source is not None and self.source._decoding
+        return None if is_decoded else quantization_method(self.config)
 
     @property
     def has_parts(self) -> bool:
@@ -101,6 +107,7 @@ class Draft:
         self.filters = Filters(None, None)  # which also judge a tensor that an edit would add
         self.transposed: list[str] = []
         self.config_changes: dict[str, Any] = {}  # the keys that must change with the tensors
+        self.obsolete_files: tuple[str, ...] = ()  # side files that no longer describe the tensors
         self.cast_dtype: DType | None = None
         self.rounding = Rounding(context.accepted)
         self.damage: Damage | None = None
@@ -139,8 +146,8 @@ class Draft:
         label(leaves)
         entries = {name: Entry(name, leaf, leaf, leaf.dtype) for name, leaf in leaves.items()}
         if self.is_edited:
-            context = self.context
-            for name, role in find_source_roles(context.source, self.names, context.config).items():
+            roles = find_source_roles(self.context.source, self.names, self.context.quantizer)
+            for name, role in roles.items():
                 if name in entries:
                     entries[name].role = role
         return entries
@@ -151,7 +158,7 @@ class Draft:
         named = {id(entry.leaf) for entry in self.entries.values()}
         graph = Graph(self._tree, self.context.limits)
         leaves = [leaf for number, leaf in graph.tensors.items() if number not in named]
-        roles = find_roles(self.names, self.context.config) if leaves else {}
+        roles = find_roles(self.names, self.context.quantizer) if leaves else {}
         return [Entry("", leaf, leaf, leaf.dtype, roles.get(id(leaf), WEIGHT)) for leaf in leaves]
 
     def all_entries(self) -> list[tuple[str, Entry]]:

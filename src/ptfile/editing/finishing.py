@@ -55,6 +55,7 @@ def describe_weights(draft: Draft, finished: Finished, plan: Plan) -> WrittenWei
         ties={**ties, **plan.dropped},
         excluded=draft.excluded,
         config_changes=draft.config_changes,
+        obsolete_files=draft.obsolete_files,
         cast_dtype=draft.cast_dtype,
         file_name=os.path.basename(display_name(plan.files[-1].target)),
     )

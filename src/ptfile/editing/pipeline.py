@@ -27,11 +27,12 @@ class Stage(NamedTuple):
     is_for_root: bool = False  # in a model of several parts, it edits only the one at the top
 
 
+_LAST_OF_SELECTING = Stage("placeholders")
 PIPELINE = (
     Stage("set_values", ("set",)),
     Stage("objects"),
     Stage("select", ("include", "exclude", "salvage")),
-    Stage("placeholders"),
+    _LAST_OF_SELECTING,
     Stage("densify", ("densify",)),
     Stage("merges.prefixes", ("is_merged",)),
     Stage("merges.linear", ("merge",)),
@@ -58,20 +59,28 @@ class Pipeline:
             for stage in PIPELINE
             if not stage.keywords or any(map(options.is_given, stage.keywords))
         }
-        self._has_edits = has_edits(options)
+        self._options, self._has_edits = options, has_edits(options)
+        self._needs_weights = any(map(options.is_given, ("densify", "is_merged", "lora")))
         self.root_keywords = [stage.keywords[0] for stage in self._edits if stage.is_for_root]
 
     def apply(self, tree: object, context: EditContext) -> Draft:
         """Make a draft of a tree, and edit it. The caller checks `context.matches` afterwards."""
         from ptfile.editing.draft import Draft  # which a `load` without edits does without
 
-        draft = Draft(tree, context, is_edited=self._has_edits)
+        source, decoding = context.source, None
         try:
+            if source is not None and (self._needs_weights or source._decoding):
+                from ptfile.editing.decoding import decode_source, follow_decoding
+
+                decoding, tree = decode_source(context, self._options), source.tree
+            draft = Draft(tree, context, is_edited=self._has_edits)
             for stage, edit in self._edits.items():
                 if context.has_parts and draft.excluded and not draft.entries:
                     break  # the filters take nothing of this part
                 if not (stage.is_for_root and context.part):
                     edit(draft)
+                if decoding and stage is _LAST_OF_SELECTING:
+                    follow_decoding(draft, decoding, self._options)
         except Error as error:
             if not context.has_parts:
                 context.matches.check()  # a mistyped pattern explains whatever went wrong after it

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from ptfile.checkpoint import Checkpoint
 from ptfile.errors import LimitError
-from ptfile.models.config import quantization_method
 from ptfile.rebuild.values import WrapperSubclass
 from ptfile.tensors.base import Tensor
 from ptfile.trees.children import is_module
@@ -40,7 +39,7 @@ _MOMENTS = (
 
 
 def find_source_roles(
-    source: Checkpoint | None, names: Names, config: Mapping[str, Any]
+    source: Checkpoint | None, names: Names, quantizer: str | None
 ) -> dict[str, Role]:
     """Find the roles of the tensors that are no weights, by name. A tree without a source has `names`.
 
@@ -51,12 +50,12 @@ def find_source_roles(
         names = source._name_tensors()
         if source._contents.tree is not source.tree:
             with suppress(LimitError):  # a key is also the way around a part that is too large
-                roles = find_roles(Names(source._contents.tree, source._limits), config)
-    roles |= find_roles(names, config)
+                roles = find_roles(Names(source._contents.tree, source._limits), quantizer)
+    roles |= find_roles(names, quantizer)
     return {name: roles[id(leaf)] for name, leaf in names.tensors.items() if id(leaf) in roles}
 
 
-def find_roles(names: Names, config: Mapping[str, Any]) -> dict[int, Role]:
+def find_roles(names: Names, quantizer: str | None) -> dict[int, Role]:
     """Find the roles of the tensors that are no weights, named or not, by their ids."""
     tensors, roles = names.tensors, {}
     kinds = find_training_state(names)
@@ -70,7 +69,7 @@ def find_roles(names: Names, config: Mapping[str, Any]) -> dict[int, Role]:
         if ("step" in name or "param_groups" in name) and _is_counter(name, tensors):
             roles[id(tensor)] = Role("counter")
     roles.update(_find_wrapped_tensors(names))
-    for name, scheme in quantizer_tensors(tensors, quantization_method(config)).items():
+    for name, scheme in quantizer_tensors(tensors, quantizer).items():
         roles[id(tensors[name])] = Role("quantizer", scheme)
     return roles
 

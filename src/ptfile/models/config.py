@@ -130,6 +130,8 @@ def edited(config: Mapping[str, Any], keys: Mapping[str, Any]) -> Edited:
     """A dotted key leads into nested objects, unless the config has that very key."""
     result = Edited(dict(config), [])
     for key, value in keys.items():
+        if value is REMOVED and not _has_key(result.config, key):
+            continue
         holder, rest = result.config, key
         while rest not in holder and "." in rest:
             step, _, rest = rest.partition(".")
@@ -150,6 +152,11 @@ def edited(config: Mapping[str, Any], keys: Mapping[str, Any]) -> Edited:
             result.changes.append(Change("config", key, detail))
         holder[rest] = value
     return result
+
+
+def _has_key(config: object, key: str) -> bool:
+    step, _, rest = key.partition(".")
+    return isinstance(config, dict) and (key in config or _has_key(config.get(step), rest))
 
 
 def refuse_misspelt_keys(

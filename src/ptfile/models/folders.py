@@ -46,6 +46,8 @@ def has_config(folder: Folder) -> bool:
 
 def folder_of(checkpoint: Checkpoint) -> ModelFolder | None:
     """Where the files that belong with its weights would lie."""
+    if checkpoint._lender is not None:
+        return folder_of(checkpoint._lender)
     if checkpoint._within is not None:
         return ModelFolder(checkpoint._within, "")
     opener, contents = checkpoint._opener, checkpoint._contents

@@ -95,6 +95,8 @@ def opened(
         opener.work.left += _work_left(source)
         checkpoint = Checkpoint(contents, opener, file, key, all_tensors)
         checkpoint._enter_bytes()
+        if isinstance(source, Checkpoint):
+            checkpoint._lender, checkpoint._decoding = source, source._decoding
         if whole is not None:
             checkpoint._contents = checkpoint._contents._replace(tree=whole)
         return checkpoint

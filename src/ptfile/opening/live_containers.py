@@ -9,8 +9,9 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from ptfile.checkpoint import Checkpoint, open
+from ptfile.checkpoint import Checkpoint, read
 from ptfile.errors import UnsupportedError
+from ptfile.formats.opener import Opener
 from ptfile.pickling.opaque import Opaque
 from ptfile.rebuild.values import is_instance
 from ptfile.recursion import Recursion, unwind
@@ -61,7 +62,7 @@ class _Replacer:
         try:
             if not self._keep:
                 return omegaconf.OmegaConf.to_container(config, resolve=True)
-            return open(pickle.dumps(config, 2)).tree
+            return read(pickle.dumps(config, 2), Opener())._checked().tree
         except omegaconf.errors.OmegaConfBaseException as error:
             reason = quoted(shorten(str(error).partition("\n")[0]))
             advice += f", and {option('objects', 'keep')} saves it so"

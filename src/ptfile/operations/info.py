@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
-from ptfile import checkpoint as checkpoints
 from ptfile.checkpoint import Checkpoint
 from ptfile.limits import Limits
-from ptfile.models.config import quantization_method, read_config
+from ptfile.models.dense import Decoding, find_decoding
+from ptfile.operations.open import open as open_checkpoint
 from ptfile.pickling import opcodes
 from ptfile.reports import Report
 from ptfile.sources.locations import AnySource, StorageOptions
@@ -23,6 +23,8 @@ from ptfile.trees.children import is_module, label_of
 from ptfile.trees.quantizers import quantizer_tensors
 from ptfile.trees.roles import ROLES, RoleAndPlace, is_optimizer_label, likely_model_key, roles
 from ptfile.trees.selection import Key
+
+Parameters: TypeAlias = Callable[[Tensor], int]  # how many a stored tensor counts for
 
 # A top-level key, and the library whose checkpoints have it.
 _LIBRARY_KEYS = {
@@ -46,7 +48,8 @@ class Totals:
 class InfoReport(Report):
     """What a checkpoint is: its container, its writer, its step, and totals of its tensors.
 
-    `packed` names the quantizers whose stored elements `parameters` counts, if there are any.
+    `packed` names the schemes of a quantized model. `parameters` counts the weights that its layers
+    stand for, or the stored elements of those that cannot be decoded.
     In `by_encoding`, `nbytes` are those that are stored. `by_role` has those of "model", "ema",
     "optimizer" and "other" that there are, and counts a tensor tied across them in the first.
     `step` and `epoch` are as the file counts them, or None.
@@ -75,6 +78,7 @@ class InfoReport(Report):
     epoch: int | float | None = None
     # Where each role and counter was found, for the text: they are guesses.
     _places: dict[str, list[str]] = field(default_factory=dict, repr=False, kw_only=True)
+    _counts_codes: bool = field(default=False, repr=False, kw_only=True)
 
 
 def info(
@@ -111,7 +115,7 @@ def info(
         >>> report.format, report.model_key
         ('zip', 'state_dict')
     """
-    with checkpoints.open(
+    with open_checkpoint(
         source,
         key=key,
         member=member,
@@ -119,9 +123,11 @@ def info(
         limits=limits,
         storage_options=storage_options,
     ) as checkpoint:
-        total = _count(checkpoint.values())
         unnamed = [tensor for _, tensor in checkpoint._unnamed()]
         file_bytes = checkpoint._opener.open_files.stored_bytes  # before the config is opened
+        decoding = _find_decoding(checkpoint)
+        parameters, dense = _count_parameters(checkpoint, decoding), decoding.apply_to(checkpoint)
+        total = _count(checkpoint.values(), parameters)
         parts = _group_by_role(checkpoint)
         step, epoch = _find_step_and_epoch(checkpoint, parts)
         places = {kind: [role.place for role in parts if role.kind == kind] for kind in ROLES}
@@ -134,22 +140,25 @@ def info(
             tensors=total.tensors,
             parameters=total.parameters,
             nbytes=total.nbytes,
-            by_dtype=_count_by((t.dtype.name, t) for t in checkpoint.values()),
-            by_key=_count_by((_get_top_key(checkpoint, n), t) for n, t in checkpoint.items()),
-            unnamed=_count(unnamed),
+            by_dtype=_count_by(((t.dtype.name, t) for t in checkpoint.values()), parameters),
+            by_key=_count_by(
+                ((_get_top_key(checkpoint, n), t) for n, t in checkpoint.items()), parameters
+            ),
+            unnamed=_count(unnamed, parameters),
             ties=tuple(tuple(names) for names in tie_groups(checkpoint) if len(names) > 1),
             devices=dict(Counter(tensor.device for tensor in checkpoint.values())),
             unused_bytes=_count_unused_bytes([*checkpoint.values(), *unnamed]),
             model_key=likely_model_key(checkpoint.tree, checkpoint._name_tensors().survey),
             metadata=checkpoint.metadata,
-            packed=_list_quantizers(checkpoint),
+            packed=decoding.schemes or tuple(dict.fromkeys(quantizer_tensors(checkpoint).values())),
             passed_over=tuple(checkpoint._contents.passed_over),
             by_encoding=_count_by(
-                ((t.encoding, t) for t in checkpoint.values() if t.encoding), are_stored=True
+                ((t.encoding, t) for t in dense.values() if t.encoding), parameters, are_stored=True
             ),
-            by_role=_count_by_role(checkpoint, parts),
+            by_role=_count_by_role(checkpoint, parts, parameters),
             step=int(step.value) if step else None,
             epoch=epoch.value if epoch else None,
+            _counts_codes=bool(decoding.unknown),
             _places=places | {n: [c.place] for n, c in (("step", step), ("epoch", epoch)) if c},
         )
 
@@ -164,7 +173,7 @@ def _group_by_role(checkpoint: Checkpoint) -> dict[RoleAndPlace, list[str]]:
 
 
 def _count_by_role(
-    checkpoint: Checkpoint, parts: dict[RoleAndPlace, list[str]]
+    checkpoint: Checkpoint, parts: dict[RoleAndPlace, list[str]], parameters: Parameters
 ) -> dict[str, Totals]:
     """Total each role. A pickled optimizer holds the model's parameters, which count only once."""
     found, counted = {}, set[object]()
@@ -174,7 +183,7 @@ def _count_by_role(
         own = [tensor for identity, tensor in tensors.items() if identity not in counted]
         counted.update(tensors)
         if names:
-            found[kind] = Totals(len(names), sum(t.size for t in own), sum(t.nbytes for t in own))
+            found[kind] = Totals(len(names), sum(map(parameters, own)), sum(t.nbytes for t in own))
     return found
 
 
@@ -189,29 +198,36 @@ def _find_step_and_epoch(
     return step, counters.epoch(entries)
 
 
-def _list_quantizers(checkpoint: Checkpoint) -> tuple[str, ...]:
-    """Name the quantization schemes that the tensors are packed in, by the config if it says."""
+def _find_decoding(checkpoint: Checkpoint) -> Decoding:
+    """Find the quantized layers. A model of wide floats alone has none, whatever its config says."""
     has_codes = any(t.dtype.kind != "f" or t.dtype.itemsize == 1 for t in checkpoint.values())
-    method = quantization_method(read_config(checkpoint)) if has_codes else None
-    schemes = tuple(dict.fromkeys(quantizer_tensors(checkpoint, method).values()))
-    return (method,) if method and schemes else schemes
+    return find_decoding(checkpoint) if has_codes else Decoding()
 
 
-def _count(tensors: Iterable[Tensor], *, are_stored: bool = False) -> Totals:
+def _count_parameters(checkpoint: Checkpoint, decoding: Decoding) -> Parameters:
+    """Let a quantized layer's codes count as its weights, and its other parts as nothing."""
+    counts = {id(t): 0 for t in (*decoding.parts.values(), *decoding.dropped.values())}
+    counts |= {id(checkpoint[name]): weight.size for name, (_, weight) in decoding.weights.items()}
+    return lambda tensor: counts.get(id(tensor), tensor.size)
+
+
+def _count(
+    tensors: Iterable[Tensor], parameters: Parameters, *, are_stored: bool = False
+) -> Totals:
     listed = list(tensors)
     once = distinct(listed)
     nbytes = sum(t._stored_bytes() if are_stored else t.nbytes for t in once)
-    return Totals(len(listed), sum(t.size for t in once), nbytes)
+    return Totals(len(listed), sum(map(parameters, once)), nbytes)
 
 
 def _count_by(
-    pairs: Iterable[tuple[str, Tensor]], *, are_stored: bool = False
+    pairs: Iterable[tuple[str, Tensor]], parameters: Parameters, *, are_stored: bool = False
 ) -> dict[str, Totals]:
     """Total the tensors under each label."""
     groups: dict[str, list[Tensor]] = {}
     for label, tensor in pairs:
         groups.setdefault(label, []).append(tensor)
-    return {label: _count(tensors, are_stored=are_stored) for label, tensors in groups.items()}
+    return {label: _count(ts, parameters, are_stored=are_stored) for label, ts in groups.items()}
 
 
 def _get_top_key(checkpoint: Checkpoint, name: str) -> str:

@@ -95,7 +95,8 @@ def merge(
         map: A JSON file, or its content as a dict, that says how each output tensor is made.
         rename: Rules for the result's names, each "REGEX=REPLACEMENT" or a pair.
         reindex: Close the gaps in layer numbers.
-        densify: Make sparse and quantized tensors dense before they are summed.
+        densify: Make sparse tensors and torch's quantized ones dense before they are summed.
+            Other quantized weights are always decoded.
         transpose: Rules, each "GLOB" to reverse the axes, or "GLOB:2,3,1,0" to permute them.
         dtype: The floating type to round to. By default, each tensor's in the first source.
         keep_dtype: Globs for tensors that keep the first source's type.
@@ -121,7 +122,8 @@ def merge(
 
     Raises:
         UsageError: The sources' names or shapes differ, an option is wrong, or the target exists.
-        UnsupportedError: A source is quantized or sparse, or the format cannot hold something.
+        UnsupportedError: A source is sparse or cannot be decoded, or the format cannot hold
+            something.
         NotACheckpointError: A source is something else.
         CorruptError: A source is damaged.
         LimitError: It asks for more than `limits` allows.

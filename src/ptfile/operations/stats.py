@@ -15,6 +15,7 @@ from ptfile.errors import Error, check_choice
 from ptfile.kernels.moments import Moments, measure
 from ptfile.limits import Limits
 from ptfile.markup import badge, cell, name_cell, number_cell, section
+from ptfile.models.dense import decode
 from ptfile.models.whole import WholeModelOpener
 from ptfile.opening.inputs import Input, opened
 from ptfile.reports import Report, sorted_by
@@ -141,7 +142,9 @@ def stats(
         storage_options=storage_options,
         opener_class=WholeModelOpener,
     )._checked() as checkpoint:
+        decoding = decode(checkpoint)
         chosen = checkpoint._filtered(Filters(include, exclude))
+        decoding.require_understood(chosen)
         tensors = {n: t for n, t in chosen.items() if t.dtype.kind != "p" and not t._is_meta}
         groups = tie_groups(tensors)
         accumulators = [_StatsAccumulator(tensors[names[0]]) for names in groups]
@@ -167,6 +170,7 @@ def measure_run_file(source: Input, *, include: Globs, exclude: Globs, **rest: A
     opening = {key: rest.pop(key) for key in ("key", "member", "storage_options")}
     opening |= {key: rest[key] for key in ("all_tensors", "limits")}
     with opened(source, **opening, opener_class=WholeModelOpener) as held:
+        decode(held)
         wanted, unwanted = (
             [glob for glob in as_list(globs) if any(map(Filters(glob, None).passes, held))]
             for globs in (include, exclude)

@@ -1,7 +1,8 @@
 """Tells which tensors belong to a quantizer: packed data, scales and code books.
 
 Their dtypes are part of the encoding, so a cast would break the model. They are told from the
-files alone: by their siblings, by what holds them, and by a model's `quantization_config`.
+files alone: by their siblings, by what holds them, and by a model's `quantization_config`. This also
+covers the layouts that `models.quantization` cannot decode, and trees that come without a config.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ _SCALES = (
 # Whole words, and not those of a layer's integer settings, such as `kernel_size` or `data_ids`.
 _CODES = (
     r"(?!.*_(size|shape|ids?|idx|index|indices|mask|count):)"
-    r"((.*[._/])?q?((weight|kernel)s?([._\d].*)?|data|codes|blocks)|W_q)"
+    r"((.*[._/])?q?((weight|kernel)s?([._\d].*)?|data|codes|blocks|quantized)|W_q)"
 )
 _FP8_OR_SCALES = rf"(.*:float8\w*|{_SCALES}:\w+)"
 _SMALL_INTEGERS = r"(u?int(8|16|32)|float4\w*|bits\w*)"
@@ -34,15 +35,17 @@ class Scheme(NamedTuple):
 
 
 TORCH_SCHEME = "torch's quantization"
+OPTIMIZER_SCHEME = "bitsandbytes' optimizer"
 SCHEMES = (
     Scheme(TORCH_SCHEME, (r".*:qu?int\w+",), r".*"),
     Scheme(TORCH_SCHEME, (r"scale:float\w+", r"zero_point:int\w+"), r"scale:.*"),
     Scheme("bitsandbytes", (r"[^.]+\.(.*\.)?(absmax|quant_map):.*",), r"(?!bias:).*"),
     Scheme("bitsandbytes", (r"SCB:.*",), r"(SCB|weight):.*"),
-    Scheme("bitsandbytes", (r"qmap\d:.*",), r"(qmap|absmax|max|new_max|state)\d:.*"),
+    Scheme(OPTIMIZER_SCHEME, (r"qmap\d:.*",), r"(qmap|absmax|max|new_max|state)\d:.*"),
     Scheme("GPTQ or AWQ", (rf"q_?weight:{_SMALL_INTEGERS}",), r"(?!bias:).*"),
     Scheme("Marlin", (r"B(_24)?:int32", r"s(_channel|_group)?:b?float\w+"), r"(?!bias:).*"),
     Scheme("compressed-tensors", (r"weight_packed:.*",), r"(?!bias:).*"),
+    Scheme("Keras", (r"vars\.0:(int8|float8\w*)", r"vars\.[1-9]:b?float\w+"), r"vars\..*"),
     Scheme("scaled FP8", (r".*:float8\w*", rf"{_SCALES}:.*"), _FP8_OR_SCALES),
     Scheme(
         "scaled integers",
@@ -55,9 +58,11 @@ _STRAY_SCALES = re.compile(
     r"(.*\.)?(([qkv]|kv|input|output|weight)_scale\w*|scaled_fp8|\w*_quantizer\._\w+)"
 )
 # The steps below which a layer keeps the pieces of one packed parameter.
-_PACKED_STEP = re.compile(r"\.(weight|_packed_params|_all_weight_values|\w*_quantizer(?=\._))\.")
+_PACKED_STEP = re.compile(
+    r"\.(weight|vars|_packed_params|_all_weight_values|\w*_quantizer(?=\._))\."
+)
 _ANY_SIGN = re.compile(
-    r"scale|zero|absmax|amax|quant_map|SCB|qmap|q_?weight|_packed|codebook|biases|B(_24)?(\n|$)"
+    r"scale|zero|absmax|amax|quant_map|SCB|qmap|q_?weight|_packed|vars\.|codebook|biases|B(_24)?(\n|$)"
 )
 
 

@@ -139,6 +139,9 @@ class ModelFolderWriter:
     ) -> None:
         """Take the planned weights of a part, clear the way for them, and work out their config."""
         self._weights += files
+        for name in (within(part, name) for name in weights.obsolete_files):
+            if self._records.pop(name, None):
+                self._left_out[name] = "the model is no longer quantized"
         self._refuse_link_to_input(str(located.folder))
         own, theirs = self._replace_loader_files(part)
         self._clear_old_weights(part, located, files)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from ptfile import lazy
@@ -15,7 +17,6 @@ from ptfile.editing.adapters.untying import untying
 from ptfile.editing.draft import Draft
 from ptfile.editing.options import Options
 from ptfile.editing.pipeline import Edit
-from ptfile.editing.quantized import refuse_quantized
 from ptfile.errors import Error, UnsupportedError, UsageError, warn
 from ptfile.opening.inputs import opened
 from ptfile.reports import Change
@@ -31,8 +32,9 @@ def prepare(options: Options) -> Edit:
     return partial(_fold, options)
 
 
-def _fold(options: Options, draft: Draft) -> None:
-    refuse_quantized(draft, "given an adapter")
+@contextmanager
+def _open_adapter(options: Options, draft: Draft) -> Iterator[tuple[Adapter, str]]:
+    """Give the adapter and its file's name, which errors then carry. It stays open afterwards."""
     files = opened(
         options["lora"],
         limits=options["limits"],
@@ -40,9 +42,23 @@ def _fold(options: Options, draft: Draft) -> None:
     )
     draft.context.held.enter_context(files)
     try:
-        _Fold(read_adapter(files._checked()), files._file, draft).fold()
+        yield read_adapter(files._checked()), files._file
     except Error as error:
         raise error._at(file=files._file) from None
+
+
+def _fold(options: Options, draft: Draft) -> None:
+    with _open_adapter(options, draft) as (adapter, file):
+        _Fold(adapter, file, draft).fold()
+
+
+def list_adapted(options: Options, draft: Draft) -> list[str]:
+    """List the base's names that an adapter changes, with those that are tied to them."""
+    with _open_adapter(options, draft) as (adapter, _):
+        base = Base(draft, adapter.updates)
+        names = [*map(base.weight_of, adapter.updates)]
+        names += map(base.own_name, [*adapter.originals, *adapter.copies])
+        return [each for name in names for each in base.tied(name) or [name]]
 
 
 class _Fold:
@@ -107,6 +123,9 @@ class _Fold:
         name = self._base.weight_of(module)
         names = self._places(name)
         weight, rank = self._now(names[0]), len(update.down)
+        if weight.dtype.kind in "qp":
+            problem = f"{quoted(name)} is quantized in the base, as {weight.dtype}"
+            raise UnsupportedError(problem, advice=f"pass {option('densify', True)}")
         is_transposed = self._orientations.is_transposed(name, weight.shape, update)
         shape = (len(update.up), *update.down.shape[1:])
         if weight.dtype.kind != "f" or weight.shape != (shape[::-1] if is_transposed else shape):

@@ -11,17 +11,21 @@ from ptfile import lazy
 from ptfile.editing.draft import Draft, EditContext, Entry
 from ptfile.editing.options import Options
 from ptfile.editing.pipeline import Edit
-from ptfile.editing.quantized import refuse_quantized
 from ptfile.errors import UnsupportedError, UsageError, warn
 from ptfile.models.config import DTYPE_KEYS, MODEL_DTYPES, dtype_keys
 from ptfile.tensors.arithmetic import CheckedSum
 from ptfile.tensors.base import Tensor
+from ptfile.tensors.comparing import same_bytes
 from ptfile.text import counted, listing, quoted
 from ptfile.trees.names import plain_values
+from ptfile.trees.quantizers import TORCH_SCHEME
 from ptfile.wording import option
 
 MOST_LISTED = 10
-_INCIDENTAL_KEYS = (*DTYPE_KEYS, "_name_or_path", "transformers_version", "_diffusers_version")
+_INCIDENTAL_KEYS = (
+    *DTYPE_KEYS, "_name_or_path", "transformers_version", "_diffusers_version",
+    "quantization_config", "quantization",
+)  # fmt: skip
 
 
 class Merge(NamedTuple):
@@ -41,6 +45,7 @@ def _sum(merge: Merge, draft: Draft) -> None:
     for other in others:
         _require_summable(other)
         _require_alike(other.tensors(), own, other.context.file, context.file)
+        _require_same_codes(other, draft)
         if context.target and context.target.folder is not None:
             _warn_of_config(other.context, context)
     _require_summable(draft)
@@ -59,7 +64,7 @@ def _sum(merge: Merge, draft: Draft) -> None:
             terms = [*(other.entries[name].tensor for other in others), tensor]
             total = CheckedSum(terms, merge.weights, lazy.weighted_sum(terms, merge.weights).dtype)
             total._name = name
-            draft.replace(name, total, terms[0].dtype)
+            draft.replace(name, total, [*others, draft][0].entries[name].dtype)
     if (dtype := _main_dtype(draft.entries.values())) != old_dtype and dtype in MODEL_DTYPES:
         draft.config_changes |= dtype_keys(context.config, dtype)
     taken += [path for path, _ in plain_values(draft.tree, draft.names.survey)]
@@ -105,12 +110,33 @@ def list_unshared(names: Collection[str], last: Collection[str]) -> list[str]:
 
 
 def _require_summable(draft: Draft) -> None:
-    refuse_quantized(draft, "summed")
-    for name, tensor in draft.tensors().items():
+    for name, entry in draft.entries.items():
+        tensor = entry.tensor
+        if entry.role.kind == "quantizer" or tensor.dtype.kind == "p":
+            scheme = entry.role.owner or tensor.dtype.name
+            keyword = option("densify", True) if scheme == TORCH_SCHEME else option("exclude")
+            problem = f"it is quantized ({scheme}), and cannot be summed as it is stored"
+            file = draft.context.file
+            raise UnsupportedError(problem, advice=f"use {keyword}", file=file, tensor=name)
         if tensor.dtype.kind in "fc" and (tensor.layout != "strided" or tensor._is_meta):
             kind = "meta" if tensor._is_meta else tensor.layout
             raise UnsupportedError(
                 f"a {kind} tensor cannot be summed; leave it out with {option('exclude')}",
+                file=draft.context.file,
+                tensor=name,
+            )
+
+
+def _require_same_codes(draft: Draft, last: Draft) -> None:
+    """Refuse matrices of small integers that differ: whatever their names, they are weights."""
+    for name, entry in draft.entries.items():
+        ours, theirs = entry.tensor, last.entries[name].tensor
+        is_codes = ours.dtype.kind in "iu" and ours.dtype.itemsize <= 4 and ours.ndim > 1
+        if is_codes and not entry.role.is_training_state and not same_bytes(ours, theirs):
+            raise UnsupportedError(
+                f"its {ours.dtype} values differ from the last source's, as those of a quantized "
+                "weight would, and integers cannot be summed",
+                advice=f"leave it out with {option('exclude')}",
                 file=draft.context.file,
                 tensor=name,
             )

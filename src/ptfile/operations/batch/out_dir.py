@@ -13,7 +13,6 @@ from functools import partial
 from itertools import chain, count, takewhile
 from typing import Any
 
-from ptfile import checkpoint as checkpoints
 from ptfile.checkpoint import Checkpoint
 from ptfile.editing.options import Options
 from ptfile.errors import CorruptError, Error, UsageError, warn
@@ -25,6 +24,7 @@ from ptfile.operations.batch.receipts import Receipt
 from ptfile.operations.convert import convert
 from ptfile.operations.convert.conversion import run_conversion
 from ptfile.operations.convert.report import ConvertReport
+from ptfile.operations.open import open as open_checkpoint
 from ptfile.sources.downloads import sharing_downloads
 from ptfile.sources.locations import StorageOptions, child, display_name, is_url, local_path
 from ptfile.sources.places import is_stream
@@ -212,9 +212,7 @@ def _models_in(output: str, options: dict[str, Any], held: ExitStack) -> dict[st
     if options["max_shard_size"] is not None and (parts := parts_of(output, opener)):
         name = display_name(output)
         return {part: parts.open(part, opener, name, None, False) for part in parts.weights}
-    return {
-        "": held.enter_context(checkpoints.open(output, limits=limits, storage_options=storage))
-    }
+    return {"": held.enter_context(open_checkpoint(output, limits=limits, storage_options=storage))}
 
 
 def _compared(

@@ -91,7 +91,8 @@ def convert(
         dry_run: Report what would be written, and write nothing.
         force: Replace a target that exists.
         salvage: Write the whole tensors of a damaged source, and list the lost ones.
-        densify: Make sparse and quantized tensors dense.
+        densify: Decode a quantized model, and make sparse tensors dense. The other options, even
+            the filters, then take the dense model's names.
         concat: Rules, each "GLOB:AXIS", on which the parts of a tensor in a list of ranks join.
         all_tensors: Also name the tensors that are not weights.
         member: One of several checkpoints in a file or folder, by name or position.

@@ -17,7 +17,7 @@ from ptfile.editing.pipeline import Pipeline
 from ptfile.errors import Error, UnsupportedError, UsageError
 from ptfile.losses import Loss
 from ptfile.models import side_files
-from ptfile.models.config import edited
+from ptfile.models.config import REMOVED, edited
 from ptfile.models.folders import within
 from ptfile.models.parts import Parts
 from ptfile.models.source import ModelSource
@@ -186,7 +186,8 @@ def _report_needed_keys(draft: Draft) -> None:
     """Tell what the source's config needs in order to describe a target that is one file."""
     changes = draft.config_changes
     for change in edited(draft.context.config, changes).changes if changes else ():
-        value = shorten(json.dumps(changes[change.name]))
+        new = changes[change.name]
+        value = "it removed" if new is REMOVED else shorten(json.dumps(new))
         detail = f"no config is written; the model's own needs {value}"
         draft.report("config", change.name, detail, "needed")
 

@@ -156,6 +156,8 @@ def _list_outside_key(source: Checkpoint | None) -> list[str]:
     if source is None or source._contents.tree is source.tree:
         return []
     taken = {id(tensor) for tensor in source.values()}
+    if decoding := source._decoding:
+        taken.update(map(id, [*decoding.parts.values(), *decoding.dropped.values()]))
     try:
         every = Names(source._contents.tree, source._limits).tensors
     except LimitError:  # a key is also the way around a part that is too large

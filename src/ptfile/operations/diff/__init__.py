@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ptfile.checkpoint import Checkpoint, label
 from ptfile.errors import Error, UsageError, check_choice
 from ptfile.limits import Limits
+from ptfile.models.dense import Decoding, decode
 from ptfile.models.whole import WholeModelOpener, refuse_placeholders
 from ptfile.opening.inputs import Input, both_opened
 from ptfile.operations.diff.pairs import DiffCriteria, TensorPair, find_prefixes, strip_and_filter
@@ -56,7 +57,7 @@ def diff(
 ) -> DiffReport:
     """Compare A with B, in any two formats and in constant memory.
 
-    Elements differ where `abs(a - b) > atol + rtol * abs(b)`.
+    Elements differ where `abs(a - b) > atol + rtol * abs(b)`. Quantized weights are decoded.
 
     Args:
         a, b: Each a path, a URL, bytes, a binary file object, an open `Checkpoint`, or a list of
@@ -105,14 +106,21 @@ def diff(
         filters = Filters(include, exclude)
         limits = max(first._limits, second._limits, key=lambda budget: budget.left)
         try:
+            decodings = decode(first._checked()), decode(second._checked())
             trees: Trees = ({}, {}) if shapes else (first.tree, second.tree)
             mismatches = Pairing(*trees, limits, filters).mismatches
-            prefixes = find_prefixes(first._checked(), second._checked())
+            prefixes = find_prefixes(first, second)
 
             def select(index: int, entries: Mapping[str, Any]) -> dict[str, Any]:
                 return strip_and_filter(entries, prefixes[index], filters)
 
             old, new = select(0, first), select(1, second)
+            if not shapes:
+                _refuse_codes(decodings, select, has_tolerance=bool(atol or rtol))
+            # Scales of activations count if both sides have them, as a dense copy has none.
+            dropped = [select(index, each.dropped) for index, each in enumerate(decodings)]
+            for name in filter(dropped[1].__contains__, dropped[0]):
+                old[name], new[name] = dropped[0][name], dropped[1][name]
             values = list(compare_values(trees, mismatches, limits, filters, select))
             besides = (
                 ({}, {}) if shapes else collect_attributes(old, new, is_exact=not (atol or rtol))
@@ -158,6 +166,20 @@ def diff(
         if not (compared or (has_values and is_meant)):
             raise _nothing_to_compare(first, second._file, has_values)
     return report
+
+
+def _refuse_codes(
+    decodings: tuple[Decoding, Decoding],
+    select: Callable[[int, Mapping[str, Any]], dict[str, Any]],
+    *,
+    has_tolerance: bool,
+) -> None:
+    """Refuse a layer that cannot be decoded, unless its parts are compared exactly with their like."""
+    sides = [select(index, decoding.unknown) for index, decoding in enumerate(decodings)]
+    for ours, theirs in (sides, sides[::-1]):
+        for name, error in ours.items():
+            if has_tolerance or name not in theirs:
+                raise error._again()
 
 
 def _nothing_to_compare(first: Checkpoint, other: str, has_values: bool) -> UsageError:

@@ -12,6 +12,7 @@ from ptfile.operations.diff.report import TensorDifference
 from ptfile.sources.jobs import Job
 from ptfile.tensors.base import Box, Tensor
 from ptfile.tensors.quantized import QuantizedTensor
+from ptfile.tensors.rounded import unrounded
 from ptfile.tensors.streaming import Pass
 from ptfile.trees.patterns import Filters
 
@@ -79,7 +80,10 @@ class TensorPair:
         are_alike = old.shape == new.shape and (old.dtype is new.dtype or not is_packed)
         self._is_dtype_free = criteria.ignore_dtype and (criteria.shapes_only or not is_packed)
         if are_alike and not (self._metas or criteria.shapes_only):
-            self.data = [tensor._dense()._raw() for tensor in self._sides]
+            # A decoded weight is rounded only to meet a dense one of its dtype, such as its copy.
+            is_rounded = old.dtype is new.dtype and not (old.encoding and new.encoding)
+            sides = self._sides if is_rounded else map(unrounded, self._sides)
+            self.data = [tensor._dense()._raw() for tensor in sides]
         # A tolerance is on the values, however they are stored.
         self._quantized = [side for side in self._sides if isinstance(side, QuantizedTensor)]
         if atol or rtol or not self.data or old.dtype is not new.dtype or len(self._quantized) < 2:

@@ -76,7 +76,8 @@ def load(
         strip_prefix: Text to take off the front of each dict's keys, such as "module.".
         rename: Rules, each "REGEX=REPLACEMENT" or a pair, applied to those one after another.
         reindex: Close the gaps in layer numbers.
-        densify: Make sparse and quantized tensors dense.
+        densify: Decode a quantized model, and make sparse tensors dense. The other options, even
+            the filters, then take the dense model's names.
         transpose: Rules, each "GLOB" to reverse the axes, or "GLOB:2,3,1,0" to permute them.
         dtype: A floating type, or its name, to which floating tensors are cast. An overflow is
             refused, and what the cast would break, such as a quantizer's scales, is spared.

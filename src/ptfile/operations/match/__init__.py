@@ -16,6 +16,7 @@ from ptfile.editing.maps.document import Document, as_text
 from ptfile.editing.maps.templates import literal
 from ptfile.errors import UsageError, check_choice
 from ptfile.limits import Limits
+from ptfile.models.dense import decode
 from ptfile.opening.inputs import Input, both_opened
 from ptfile.operations.match import map_entries
 from ptfile.operations.match.by_names import NameMatcher
@@ -100,7 +101,11 @@ def match(
         if write is not None and any(is_own_source(side, write) for side in (first, second)):
             raise UsageError(f"{option('write')} names a source, which the map would replace")
         filters = Filters(include, exclude)
+        decodings = decode(first._checked()), decode(second._checked())
         old, new = (_select_tensors(side, filters, by) for side in (first, second))
+        if not all(decoding.unknown for decoding in decodings):  # else codes may match codes
+            for decoding, tensors in zip(decodings, (old, new), strict=True):
+                decoding.require_understood(tensors)
         filters.check_all_matched([*first, *second], first._file)
         if by == "names":
             found = NameMatcher(old, new).explain()

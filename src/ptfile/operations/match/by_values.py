@@ -24,6 +24,7 @@ from ptfile.operations.match.name_similarity import NameSimilarity
 from ptfile.operations.match.sampling import CornerIndex, estimate_quantization_error
 from ptfile.operations.match.verifier import Verifier
 from ptfile.sources.jobs import Progress
+from ptfile.tensors.rounded import RoundedWeight
 from ptfile.tensors.ties import aliases
 
 FEWEST_BYTES = 12  # of a slice: fewer can be found in a large tensor by chance
@@ -186,11 +187,17 @@ class ValueMatcher:
                     break
 
     def _propose_quantized(self) -> None:
-        """Add candidates for quantized targets: the sources within the quantizer's error."""
+        """Add candidates where either side is quantized: the sources within the quantizer's error."""
+        decoded = {n: t for n, t in self._sources.items() if isinstance(t, RoundedWeight)}
+        by_size: dict[int, float] = {}
+        for source in decoded.values():
+            error = estimate_quantization_error(source)
+            by_size[source.size] = max(by_size.get(source.size, 0.0), error)
         for name in self._list_without_candidates():
-            if tolerance := estimate_quantization_error(self._targets[name]):
-                self._tolerances[name] = tolerance
-                self._pools[name] = CandidatePool(self._find_near(name, tolerance))
+            own = estimate_quantization_error(target := self._targets[name])
+            if tolerance := max(own, by_size.get(target.size, 0.0)):
+                near = [c for c in self._find_near(name, tolerance) if own or c.source in decoded]
+                self._tolerances[name], self._pools[name] = tolerance, CandidatePool(near)
 
     def _choose_by_names(self) -> None:
         """Settle the targets that have several candidates, by how well the names go together."""

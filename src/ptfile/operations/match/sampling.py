@@ -9,11 +9,12 @@ from ptfile.operations.match.derivations import Tensors, is_plain, to_dense
 from ptfile.sources.reader import Reader
 from ptfile.tensors.base import Array, Box, Tensor, whole
 from ptfile.tensors.quantized import QuantizedTensor
+from ptfile.tensors.rounded import RoundedWeight
 
 SMALL, HELD_IF_SLOW = 1 << 16, 1 << 22  # elements, of a tensor that is sampled in memory
 MOST_DRAWS = 256
 _FRACTIONS = np.random.default_rng(0).random(MOST_DRAWS)
-GREATEST_LOSS = 0.9
+LEAST_LOSS, GREATEST_LOSS = 0.08, 0.9
 LINE = 16  # elements that are read from a corner
 MOST_LINES = 2048  # that one tensor is held against: those around its own place in the file
 MOST_NEIGHBOURS = 8
@@ -67,6 +68,8 @@ def estimate_quantization_error(tensor: Tensor) -> float:
         typical = TensorSampler(to_dense(tensor)).sample(MOST_DRAWS)[1]
         size = np.sqrt(np.mean(np.square(typical))) if len(typical) else np.inf
         return min(float(2 * rounding / size), GREATEST_LOSS)
+    if isinstance(tensor, RoundedWeight):  # its groups may be whole rows, and FP8 keeps only 4 bits
+        return min(max(6 * 2**-tensor.code_bits, LEAST_LOSS), GREATEST_LOSS)
     if not (tensor.encoding and tensor.dtype.kind == "f" and tensor.size):
         return 0.0
     # On normal values, ggml's types lose 1.5 to 2.5 times 2 ** -bits; outliers add to that.

@@ -1,0 +1,49 @@
+"""Decodes a quantized source before it is drafted, so that every edit sees the dense model."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ptfile.editing.draft import Draft, EditContext
+from ptfile.editing.options import Options
+from ptfile.models.config import REMOVED, dtype_in, dtype_keys
+from ptfile.models.dense import Decoding, decode, find_decoding
+from ptfile.tensors.rounded import unrounded
+
+
+def decode_source(context: EditContext, options: Options) -> Decoding | None:
+    """Decode the source if the call needs its weights. An adapter may leave them all alone."""
+    source = context.source
+    assert source is not None
+    if options["densify"] or options["is_merged"] or source._decoding:
+        return decode(source)
+    decoding = Decoding() if context.part else find_decoding(source)
+    if not (decoding.weights or decoding.unknown):
+        return None
+    from ptfile.editing.adapters.folding import list_adapted
+
+    dense = Draft(decoding.apply_to(source), replace(context, source=None), is_edited=False)
+    quantized = {*(name for name, _ in decoding.weights.values()), *decoding.unknown}
+    adapted = list_adapted(options, dense)
+    # A layer that is not understood may have no tensor of the name that the adapter looks for.
+    layers = {name.rpartition(".")[0] for name in decoding.unknown}
+    if any(n in quantized or (n not in source and n.rpartition(".")[0] in layers) for n in adapted):
+        return decode(source, decoding)
+    return None
+
+
+def follow_decoding(draft: Draft, decoding: Decoding, options: Options) -> None:
+    """Start from unrounded values, and take out all that says that the model is quantized."""
+    decoding.require_understood(entry.source_name for entry in draft.entries.values())
+    if draft.is_edited:
+        for entry in draft.entries.values():
+            entry.tensor = unrounded(entry.tensor)
+    for name in filter(draft.filters.passes, decoding.dropped):
+        draft.report("quantizer", name, "left out: a dense model has no use for it")
+    for key in decoding.metadata_keys:
+        draft.metadata.pop(key, None)
+    draft.config_changes |= dict.fromkeys(decoding.config_keys, REMOVED)
+    draft.obsolete_files = decoding.side_files
+    if decoding.weights and not (options["dtype"] or dtype_in(draft.context.config)):
+        _, weight = next(iter(decoding.weights.values()))
+        draft.config_changes |= dtype_keys(draft.context.config, weight.dtype.name)

@@ -1,0 +1,187 @@
+"""Turns a quantized checkpoint into the dense model that it stands for, without reading weights.
+
+Every command that decodes does so here, before it looks at any name. A layer that is not understood
+stays as it is stored, and the command refuses it if it comes to use it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from ptfile.checkpoint import Checkpoint
+from ptfile.dtypes import FLOAT32
+from ptfile.errors import Error, UnsupportedError
+from ptfile.formats.contract import Contents
+from ptfile.models.folders import CONFIG, within
+from ptfile.models.quantization import Quantization, find_quantization
+from ptfile.tensors.base import Tensor
+from ptfile.tensors.rounded import RoundedWeight
+from ptfile.text import listing
+from ptfile.trees.copying import copied
+from ptfile.trees.quantizers import OPTIMIZER_SCHEME, TORCH_SCHEME, quantizer_tensors
+from ptfile.trees.walking import Move, rewrite
+from ptfile.wording import option
+
+
+class Decoding(NamedTuple):
+    """What decoding does to a checkpoint. The keys of the mappings are stored names."""
+
+    schemes: tuple[str, ...] = ()
+    weights: Mapping[str, tuple[str, RoundedWeight]] = {}  # by its codes, with its dense name
+    parts: Mapping[str, Tensor] = {}  # that the weights replace
+    dropped: Mapping[str, Tensor] = {}  # markers, and scales of activations and caches
+    unknown: Mapping[str, Error] = {}  # the parts of the layers that are not understood
+    config_keys: tuple[str, ...] = ()
+    metadata_keys: tuple[str, ...] = ()
+    side_files: tuple[str, ...] = ()
+
+    def require_understood(self, names: Iterable[str]) -> None:
+        """Refuse if any of these tensors belongs to a layer that cannot be decoded."""
+        for name in filter(self.unknown.__contains__, names):
+            raise self.unknown[name]._again()
+
+    def apply_to(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return the dense model's tensors, given the stored ones."""
+        return dict(
+            self.weights.get(name, (name, tensor))
+            for name, tensor in tensors.items()
+            if name in self.weights or not (name in self.parts or name in self.dropped)
+        )
+
+
+def find_decoding(checkpoint: Checkpoint) -> Decoding:
+    """Work out a checkpoint's dense model, and leave the checkpoint as it is."""
+    weights, parts, dropped, unknown = {}, {}, {}, {}
+    found = list(_find_in_parts(checkpoint))
+    for each in found:
+        dropped |= {name: checkpoint[name] for name in each.dropped}
+        for layer in each.layers.values():
+            if layer.error:
+                unknown |= dict.fromkeys(layer.parts, layer.error._at(file=checkpoint._file))
+                continue
+            values, codes = layer.tensor, checkpoint[layer.parts[0]]
+            values._name, bits = layer.name, 8 * codes._stored_bytes() / max(values.size, 1)
+            dtype = each.dtype or layer.dtype or FLOAT32
+            weight = RoundedWeight(values, dtype, values.encoding or layer.scheme, bits)
+            weights[layer.parts[0]] = layer.name, weight
+            parts |= {name: checkpoint[name] for name in layer.parts}
+    schemes = [each.scheme for each in found]
+    known = {*parts, *dropped, *unknown}
+    rest = {name: tensor for name, tensor in checkpoint.items() if name not in known}
+    for name, scheme in quantizer_tensors(rest).items():
+        if scheme not in (TORCH_SCHEME, OPTIMIZER_SCHEME):
+            schemes += [] if found else [scheme]
+            unknown[name] = _describe_unknown(name, scheme, checkpoint._file)
+    return Decoding(
+        tuple(dict.fromkeys(schemes)),
+        weights,
+        parts,
+        dropped,
+        unknown,
+        config_keys=tuple(key for each in found for key in each.config_keys),
+        metadata_keys=tuple(key for each in found for key in each.metadata_keys),
+        side_files=tuple(name for each in found for name in each.side_files),
+    )
+
+
+def _describe_unknown(name: str, scheme: str, file: str) -> Error:
+    return UnsupportedError(
+        f"it is quantized ({scheme}), in a layout that cannot be decoded",
+        advice=f"use the model as it was before quantizing, or leave it out with {option('exclude')}",
+        file=file,
+        tensor=name,
+    )
+
+
+def _find_in_parts(checkpoint: Checkpoint) -> Iterator[Quantization]:
+    """Find the quantization of a model, or that of each part if its parts were opened as one."""
+    if not (parts := dict(_split_parts(checkpoint))):
+        yield from filter(None, [find_quantization(checkpoint)])
+    own = {id(tensor): name for name, tensor in checkpoint.items()} if parts else {}
+    for folder, part in parts.items():
+        if not (found := find_quantization(part)):
+            continue
+        # The checkpoint's names have the folder in front, or under a key they lack a beginning.
+        names = {name: own[id(tensor)] for name, tensor in part.items() if id(tensor) in own}
+        layers = {}
+        for layer in found.layers.values():
+            if codes := names.get(layer.parts[0]):
+                cut = within(folder, layer.parts[0]).removesuffix(codes)
+                name = within(folder, layer.name).removeprefix(cut) or codes
+                stored = tuple(filter(None, map(names.get, layer.parts)))
+                layers[name] = layer._replace(name=name, parts=stored)
+        yield found._replace(
+            layers=layers,
+            dropped=tuple(filter(None, map(names.get, found.dropped))),
+            metadata_keys=tuple(within(folder, key) for key in found.metadata_keys),
+        )
+
+
+def _split_parts(checkpoint: Checkpoint) -> Iterator[tuple[str, Checkpoint]]:
+    """Undo what `WholeModelOpener` has joined, since each part has a config of its own."""
+    whole = checkpoint._contents.tree
+    if checkpoint.format != "huggingface" or not isinstance(whole, dict):
+        return
+    trees: dict[str, dict[str, Any]] = {}
+    for key, value in whole.items():
+        part, _, name = str(key).rpartition("/")
+        trees.setdefault(part, {})[name] = value
+    root = checkpoint._folder() if any(trees) else None
+    if root is None or not any(root.has(within(part, CONFIG)) for part in trees if part):
+        return
+    for part, tree in trees.items():
+        entries = ((key.rpartition("/"), text) for key, text in checkpoint.metadata.items())
+        metadata = {name: text for (owner, _, name), text in entries if owner == part}
+        contents = Contents(checkpoint.format, tree, metadata)
+        own = Checkpoint(contents, checkpoint._opener, checkpoint._file, None, False)
+        own._within = root.subfolder(part)
+        yield part, own
+
+
+def decode(checkpoint: Checkpoint, decoding: Decoding | None = None) -> Decoding:
+    """Put each decoded weight in the place of its parts, in a checkpoint that the caller owns."""
+    if done := checkpoint._decoding:
+        assert isinstance(done, Decoding)
+        return done
+    checkpoint._decoding = decoding = decoding or find_decoding(checkpoint)
+    for key in decoding.metadata_keys:
+        checkpoint.metadata.pop(key, None)
+    if decoding.weights or decoding.dropped:
+        wanted = decoding.apply_to(checkpoint)
+        checkpoint._set_tree(_replace_parts(checkpoint, decoding))
+        if misplaced := [name for name in wanted if name not in checkpoint]:
+            raise UnsupportedError(
+                f"the objects that hold its layers have no place for {listing(misplaced, 3)}",
+                advice="convert it to safetensors first",
+                file=checkpoint._file,
+            )
+    return decoding
+
+
+def _replace_parts(checkpoint: Checkpoint, decoding: Decoding) -> object:
+    """Edit the tree twice: to exchange the tensors, and to give them their dense names."""
+    weights, tree = decoding.weights, checkpoint.tree
+    if isinstance(tree, Tensor):
+        return next(iter(decoding.apply_to(checkpoint).values()), tree)
+
+    def exchange(prefix: str, label: str, node: object) -> object:
+        if (name := prefix + label) in weights:
+            return weights[name][1]
+        return Move(None) if name in decoding.parts or name in decoding.dropped else node
+
+    def rename(prefix: str, label: str, node: object) -> object:
+        name = weights[prefix + label][0] if prefix + label in weights else prefix + label
+        return node if name == prefix + label else Move(name.removeprefix(prefix))
+
+    for edit in (exchange, rename):
+        tree = rewrite(tree, edit, checkpoint._limits, enter=lambda _path, _node: True)
+    return tree
+
+
+def densify(checkpoint: Checkpoint) -> None:
+    """Make every tensor of a checkpoint dense, sparse ones too, or refuse."""
+    decode(checkpoint).require_understood(checkpoint)
+    if any(tensor._dense() is not tensor for tensor in checkpoint.values()):
+        checkpoint._set_tree(copied(checkpoint.tree, lambda tensor: tensor._dense()))
+    checkpoint._densify = densify

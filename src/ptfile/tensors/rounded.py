@@ -1,0 +1,43 @@
+"""`RoundedWeight`: a quantized layer's weight, in the dtype that the dense model has."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ptfile.dtypes import DType
+from ptfile.losses import Accepted
+from ptfile.tensors.arithmetic import describe_overflow
+from ptfile.tensors.base import Array, Box, Tensor
+from ptfile.tensors.computed import CastTensor, Losses
+
+if TYPE_CHECKING:
+    from ptfile.sources.reader import Reader
+
+
+class RoundedWeight(CastTensor):
+    """`inner` has the float32 values, from which arithmetic starts so that it rounds only once."""
+
+    __slots__ = ("code_bits", "encoding")
+    encoding: str
+
+    def __init__(self, inner: Tensor, dtype: DType, encoding: str, code_bits: float) -> None:
+        def refuse_overflow(_: Box, losses: Losses) -> None:
+            if overflow := describe_overflow(losses, dtype, "convert it to {}"):
+                Accepted().require(overflow)
+
+        super().__init__(inner, dtype, refuse_overflow)
+        self.encoding, self.code_bits = encoding, code_bits
+
+    def dequantize(self) -> Array:
+        return self.inner.numpy()
+
+    def _stored_bytes(self) -> int:
+        return self.inner._stored_bytes()
+
+    def _validate(self, reader: Reader) -> None:
+        self.inner._validate(reader)
+
+
+def unrounded(tensor: Tensor) -> Tensor:
+    """Return the float32 values of a decoded weight, and any other tensor as it is."""
+    return tensor.inner if isinstance(tensor, RoundedWeight) else tensor
