@@ -106,9 +106,9 @@ def diff(
         filters = Filters(include, exclude)
         limits = max(first._limits, second._limits, key=lambda budget: budget.left)
         try:
-            decodings = decode(first._checked()), decode(second._checked())
             trees: Trees = ({}, {}) if shapes else (first.tree, second.tree)
             mismatches = Pairing(*trees, limits, filters).mismatches
+            decodings = decode(first._checked()), decode(second._checked())
             prefixes = find_prefixes(first, second)
 
             def select(index: int, entries: Mapping[str, Any]) -> dict[str, Any]:
