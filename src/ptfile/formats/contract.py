@@ -79,6 +79,16 @@ class Choices(NamedTuple):
     layout: Layout = USUAL
 
 
+class QuantizingNode(NamedTuple):
+    """A node of a graph whose operator makes or takes quantized values."""
+
+    operator: str
+    scope: str  # the prefix of the names of its graph's tensors
+    inputs: tuple[str, ...]
+    output: str
+    attributes: Mapping[str, int]
+
+
 class Contents(NamedTuple):
     """All that a reader says. A parent merges its children's with `including`, or drops them."""
 
@@ -95,6 +105,7 @@ class Contents(NamedTuple):
     traits: Sequence[str] = ()  # what else `info` tells of how it was written
     cautions: Sequence[str] = ()  # warnings, which a parent that knows better drops
     unnamed_weights: Sequence[Tensor] = ()  # they have no name, yet the model computes with them
+    quantizing_nodes: Sequence[QuantizingNode] = ()
     passed_over: Sequence[str] = ()  # weights in the same folder or archive that were not read
     doubtful: Sequence[Record] = ()  # files beside it with a foreign suffix, but not the content
     is_foreign: bool = False  # some of it is another framework's, and so is the metadata

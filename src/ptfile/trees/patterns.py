@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -77,6 +78,18 @@ class Patterns:
 def matches_nothing(keyword: str, pattern: str, names: Iterable[str], file: str) -> UsageError:
     nearest = suggestion(pattern.replace("*", ""), names)
     return UsageError(f"{option(keyword)} {quoted(pattern)} matches nothing{nearest}", file=file)
+
+
+def compile_bounded(text: str, most_ways: int) -> re.Pattern[str] | None:
+    """Compile a file's regular expression. Give None if it is none, or could backtrack for long."""
+    repeats, groups = sum(map(text.count, "*+{")), text.count("(") + 1
+    choices = math.log2(text.count("|") / groups + 1) * groups + text.count("?") + 5 * repeats
+    if choices > math.log2(most_ways) or re.search(r"\)[*+{]", text):
+        return None
+    try:
+        return re.compile(text)
+    except (re.error, RecursionError, OverflowError):
+        return None
 
 
 class Filters:

@@ -9,6 +9,7 @@ from typing import Any
 
 from ptfile.errors import CorruptError, UnsupportedError
 from ptfile.text import quoted, shorten
+from ptfile.trees.patterns import compile_bounded
 
 CONFIG = "adapter_config.json"
 _FOLLOWED = {
@@ -64,7 +65,7 @@ class AdapterConfig:
         if is_narrowed or config.get("exclude_modules") or self.saves(f"{module}."):
             return False
         if isinstance(wanted, str):
-            pattern = _compiled(wanted)
+            pattern = compile_bounded(wanted, MOST_WAYS)
             return wanted == "all-linear" or bool(pattern and pattern.fullmatch(module))
         return any(f".{module}".endswith(f".{end}") for end in _names(config, "target_modules"))
 
@@ -103,20 +104,8 @@ def _by_pattern(config: Mapping[str, Any], key: str) -> list[tuple[re.Pattern[st
     if not isinstance(entries, dict):
         raise CorruptError(f"{key} in {CONFIG} is no JSON object")
     for text, value in entries.items():
-        if (pattern := _compiled(rf"(.*\.)?({text})$")) is None:
+        if (pattern := compile_bounded(rf"(.*\.)?({text})$", MOST_WAYS)) is None:
             problem = "is no regular expression, or one that could take too long"
             raise UnsupportedError(f"{quoted(text)} in its {key} {problem}")
         found.append((pattern, value))
     return found
-
-
-def _compiled(text: str) -> re.Pattern[str] | None:
-    """None for what is no pattern, or could backtrack without end."""
-    repeats, groups = sum(map(text.count, "*+{")), text.count("(") + 1
-    choices = math.log2(text.count("|") / groups + 1) * groups + text.count("?") + 5 * repeats
-    if choices > math.log2(MOST_WAYS) or re.search(r"\)[*+{]", text):
-        return None
-    try:
-        return re.compile(text)
-    except (re.error, RecursionError, OverflowError):
-        return None

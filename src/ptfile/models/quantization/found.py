@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ptfile.dtypes import DType
+from ptfile.dtypes import FLOAT32, DType
 from ptfile.errors import Error
-from ptfile.tensors.base import Tensor
+from ptfile.tensors.base import Tensor, Unreadable
 
 
 class Layer(NamedTuple):
@@ -22,6 +23,15 @@ class Layer(NamedTuple):
     dtype: DType | None  # before quantizing, if the layer's own tensors or settings tell
     scheme: str
     error: Error | None = None
+
+
+def make_refused_layer(
+    parts: Sequence[str], tensors: Mapping[str, Tensor], scheme: str, error: Error
+) -> Layer:
+    """Make the layer of a weight that is not understood. `parts` has its codes first."""
+    error = error._again()
+    tensor = Unreadable(FLOAT32, tensors[parts[0]].shape, error)
+    return Layer(parts[0], tensor, tuple(parts), None, scheme, error)
 
 
 class Quantization(NamedTuple):

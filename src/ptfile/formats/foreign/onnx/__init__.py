@@ -81,6 +81,7 @@ def read(source: Source, opening: ReaderContext) -> Contents:
         writer=[producer.strip()] if producer.strip() else [],
         cautions=[caution] if repeated else [],
         unnamed_weights=list(compress(unnamed.values(), walk.are_weights)),
+        quantizing_nodes=walk.quantizing_nodes,
         has_faults=values.has_faults,
     )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import suppress
 from hashlib import sha256
 from operator import attrgetter
@@ -9,16 +10,17 @@ from typing import NamedTuple
 
 from ptfile.budget import NODE, text_cost
 from ptfile.errors import CorruptError, TruncatedError
-from ptfile.formats.contract import ReaderContext
+from ptfile.formats.contract import QuantizingNode, ReaderContext
 from ptfile.formats.foreign.onnx.attributes import (
     ML_DOMAIN,
+    ONE_INT,
     TENSOR_COST,
     Attribute,
     Parse,
     read_attribute,
 )
 from ptfile.formats.foreign.onnx.messages import Dense, Sparse, dense, sparse
-from ptfile.formats.foreign.onnx.wire import Wire, tag, varint
+from ptfile.formats.foreign.onnx.wire import Wire, signed, tag, varint
 from ptfile.limits import exceeded
 from ptfile.recursion import Recursion, unwind
 from ptfile.sources.base import MemorySource
@@ -35,6 +37,10 @@ TRAINING_GRAPHS = {tag(1): "initialization", tag(2): "algorithm"}
 DAMAGE_COST = 1000
 NO_TEXT = (0, 0)
 MOST_OPERATIONS, LONGEST_OPERATION = 4096, 256  # that are remembered
+# Operators that make or take quantized values, ONNX Runtime's among them.
+_QUANTIZING = re.compile(
+    rb"[Qq]uantize|Integer|NBits|Bnb4|FpQ4|Q(Linear|Gemm|Attention|MoE|Embed|Ordered)"
+)
 
 Subgraph = tuple[int, int, str]  # its start, its stop, and the prefix of its names
 
@@ -58,6 +64,7 @@ class GraphWalk:
         self.found: list[tuple[str, Dense | Sparse]] = []
         self.unnamed: list[tuple[str, Dense | Sparse]] = []
         self.are_weights: list[bool] = []  # for each of `unnamed`
+        self.quantizing_nodes: list[QuantizingNode] = []
         self.digest, self.has_nodes = sha256(), False
         self._operations: dict[bytes, _Operation] = {}
         self._last_settings = b""
@@ -117,7 +124,7 @@ class GraphWalk:
             return False
         operation = node[begin:end]
         if operation not in self._operations:
-            if len(self._operations) < MOST_OPERATIONS:
+            if len(self._operations) < MOST_OPERATIONS and not _QUANTIZING.search(operation):
                 self._remember(operation)
             return False
         settings, constant = self._operations[operation]
@@ -158,6 +165,8 @@ class GraphWalk:
             elif key == ATTRIBUTE:
                 attributes.append(read_attribute(wire, start, stop))
         operator = wire.take(*op_type)
+        if _QUANTIZING.search(operator):
+            self._add_quantizing_node(wire.text(*op_type), prefix, wiring, attributes)
         held = [value for attribute in attributes for _, value in attribute.held]
         if (
             operator == b"Constant"
@@ -172,6 +181,22 @@ class GraphWalk:
         settings, subgraphs = self._place(attributes, prefix, operator, wire.take(*domain))
         self._note(wiring, settings)
         return subgraphs
+
+    def _add_quantizing_node(
+        self, operator: str, scope: str, wiring: list[bytes], attributes: list[Attribute]
+    ) -> None:
+        names: dict[bytes, list[str]] = {key: [] for key in WIRING.values()}
+        for key, name in zip(wiring[::2], wiring[1::2], strict=True):
+            self._wire.work.spend(NODE + len(name) + len(scope))
+            names[key].append(name.decode(errors="surrogateescape"))
+        numbers = {
+            attribute.label: signed(value)
+            for attribute in attributes
+            for key, value, _ in self._wire.fields(*attribute.span)
+            if key == ONE_INT
+        }
+        inputs, output = tuple(names[WIRING[INPUT]]), "".join(names[WIRING[OUTPUT]][:1])
+        self.quantizing_nodes.append(QuantizingNode(operator, scope, inputs, output, numbers))
 
     def _place(
         self, attributes: list[Attribute], prefix: str, operator: bytes = b"", domain: bytes = b""
