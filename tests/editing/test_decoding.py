@@ -136,6 +136,20 @@ def test_an_open_checkpoint_is_the_dense_model_to_every_call(settings):
     assert {row["name"] for row in json.loads(run("ls", "q", "--densify", "--json")[0])} == {*exact}
 
 
+def test_a_saved_dense_model_keeps_all_metadata_but_the_quantizers():
+    parts, _ = fp8_layer("fc.weight", original()[UP].float())
+    stored = {"fc.weight": parts["fc.weight"], "fc.weight_scale": torch.tensor(0.5)}
+    layers = json.dumps({"layers": {"fc": {"format": "float8_e4m3fn"}}})
+    save_file(stored, "comfy.safetensors", {"_quantization_metadata": layers, "author": "me"})
+    ptfile.convert("comfy.safetensors", "a.safetensors", densify=True)
+    with ptfile.open("comfy.safetensors", densify=True) as dense:
+        ptfile.save(dense, "b.safetensors")
+        ptfile.save(dict(dense), "c.safetensors")
+    for file in ("a.safetensors", "b.safetensors", "c.safetensors"):
+        assert ptfile.info(file).metadata.keys() - {"format"} == {"author"}
+        assert_holds(file, {"fc.weight": stored["fc.weight"].float() / 2}, torch.float32)
+
+
 def test_open_makes_sparse_tensors_dense_too():
     torch.save({"w": torch.eye(3).to_sparse()}, "sparse.pt")
     with ptfile.open("sparse.pt", densify=True) as dense:
@@ -144,7 +158,10 @@ def test_open_makes_sparse_tensors_dense_too():
 
 def test_a_slice_from_a_url_fetches_only_what_it_touches():
     exact = quantized(rows=1 << 18)
-    with WebServer(".") as server, ptfile.open(f"{server.url}/q/model.safetensors", densify=True) as dense:
+    with (
+        WebServer(".") as server,
+        ptfile.open(f"{server.url}/q/model.safetensors", densify=True) as dense,
+    ):
         found = dense[UP][100_000:100_002].astype("f4")
         assert server.sent < 1 << 20
     assert (found == exact[UP][100_000:100_002].bfloat16().float().numpy()).all()
@@ -220,7 +237,9 @@ def test_each_part_of_a_pipeline_is_decoded_by_its_own_config():
         assert "quantization_config" not in config_of(f"out/{part}")
     report = ptfile.diff("p", "out")
     assert report.ok and report.compared == 8
-    assert [row.name for row in ptfile.stats("p", key="text/model.layers.0.up").tensors] == ["weight"]
+    assert [row.name for row in ptfile.stats("p", key="text/model.layers.0.up").tensors] == [
+        "weight"
+    ]
 
 
 def test_a_layer_that_is_not_understood_is_never_taken_for_weights():
@@ -237,6 +256,7 @@ def test_a_layer_that_is_not_understood_is_never_taken_for_weights():
         lambda: ptfile.match("wide", "q"),
         lambda: ptfile.diff("wide", "q"),
         lambda: ptfile.diff("q", "q", atol=1),
+        lambda: ptfile.diff("q", "q", include="*.weight"),
     ):
         with pytest.raises(ptfile.UnsupportedError, match="rotation"):
             call()
@@ -251,7 +271,9 @@ def test_a_layer_that_is_not_understood_is_never_taken_for_weights():
     [("n_7_quantized", "n_7_scale", True), ("fc.vars.0", "fc.vars.2", True), ("a", "b", False)],
 )
 def test_an_unknown_quantizers_tensors_are_not_summed(codes, scale, is_known):
-    models = [{codes: torch.full((4, 4), n, dtype=torch.int8), scale: torch.ones(4)} for n in (1, 2)]
+    models = [
+        {codes: torch.full((4, 4), n, dtype=torch.int8), scale: torch.ones(4)} for n in (1, 2)
+    ]
     with pytest.raises(ptfile.UnsupportedError, match="quantized"):
         ptfile.merge(models, "out.pt")
     if is_known:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ptfile.editing.draft import Draft, EditContext
 from ptfile.editing.options import Options
 from ptfile.models.config import REMOVED, dtype_in, dtype_keys
-from ptfile.models.dense import Decoding, decode, find_decoding
+from ptfile.models.dense import Decoding, decode, find_decoding, name_weight
 from ptfile.tensors.rounded import unrounded
 
 
@@ -23,18 +23,14 @@ def decode_source(context: EditContext, options: Options) -> Decoding | None:
     from ptfile.editing.adapters.folding import list_adapted
 
     dense = Draft(decoding.apply_to(source), replace(context, source=None), is_edited=False)
-    quantized = {*(name for name, _ in decoding.weights.values()), *decoding.unknown}
-    adapted = list_adapted(options, dense)
-    # A layer that is not understood may have no tensor of the name that the adapter looks for.
-    layers = {name.rpartition(".")[0] for name in decoding.unknown}
-    if any(n in quantized or (n not in source and n.rpartition(".")[0] in layers) for n in adapted):
-        return decode(source, decoding)
-    return None
+    quantized = {name for name, _ in decoding.weights.values()}
+    quantized.update(decoding.unknown, map(name_weight, decoding.unknown))
+    return None if quantized.isdisjoint(list_adapted(options, dense)) else decode(source, decoding)
 
 
 def follow_decoding(draft: Draft, decoding: Decoding, options: Options) -> None:
     """Start from unrounded values, and take out all that says that the model is quantized."""
-    decoding.require_understood(entry.source_name for entry in draft.entries.values())
+    decoding.require_understood(draft.filters.passes)
     if draft.is_edited:
         for entry in draft.entries.values():
             entry.tensor = unrounded(entry.tensor)

@@ -72,7 +72,8 @@ class Pipeline:
             if source is not None and (self._needs_weights or source._decoding):
                 from ptfile.editing.decoding import decode_source, follow_decoding
 
-                decoding, tree = decode_source(context, self._options), source.tree
+                stored, decoding = source.tree, decode_source(context, self._options)
+                tree = source.tree if tree is stored else tree
             draft = Draft(tree, context, is_edited=self._has_edits)
             for stage, edit in self._edits.items():
                 if context.has_parts and draft.excluded and not draft.entries:

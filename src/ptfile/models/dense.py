@@ -6,7 +6,8 @@ stays as it is stored, and the command refuses it if it comes to use it.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ptfile.checkpoint import Checkpoint
@@ -36,10 +37,11 @@ class Decoding(NamedTuple):
     metadata_keys: tuple[str, ...] = ()
     side_files: tuple[str, ...] = ()
 
-    def require_understood(self, names: Iterable[str]) -> None:
-        """Refuse if any of these tensors belongs to a layer that cannot be decoded."""
-        for name in filter(self.unknown.__contains__, names):
-            raise self.unknown[name]._again()
+    def require_understood(self, is_wanted: Callable[[str], bool] = lambda _: True) -> None:
+        """Refuse a layer that cannot be decoded, if its weight or any of its parts is wanted."""
+        for name, error in self.unknown.items():
+            if is_wanted(name) or is_wanted(name_weight(name)):
+                raise error._again()
 
     def apply_to(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Return the dense model's tensors, given the stored ones."""
@@ -48,6 +50,12 @@ class Decoding(NamedTuple):
             for name, tensor in tensors.items()
             if name in self.weights or not (name in self.parts or name in self.dropped)
         )
+
+
+def name_weight(part: str) -> str:
+    """Name the weight that a part of an unknown layer would stand for, as most schemes do."""
+    layer = re.split(r"(?<![^.])weight\.", part, maxsplit=1)[0]
+    return layer[: layer.rfind(".") + 1] + "weight"
 
 
 def find_decoding(checkpoint: Checkpoint) -> Decoding:
@@ -64,6 +72,7 @@ def find_decoding(checkpoint: Checkpoint) -> Decoding:
             values._name, bits = layer.name, 8 * codes._stored_bytes() / max(values.size, 1)
             dtype = each.dtype or layer.dtype or FLOAT32
             weight = RoundedWeight(values, dtype, values.encoding or layer.scheme, bits)
+            weight.metadata_keys = each.metadata_keys
             weights[layer.parts[0]] = layer.name, weight
             parts |= {name: checkpoint[name] for name in layer.parts}
     schemes = [each.scheme for each in found]
@@ -181,7 +190,7 @@ def _replace_parts(checkpoint: Checkpoint, decoding: Decoding) -> object:
 
 def densify(checkpoint: Checkpoint) -> None:
     """Make every tensor of a checkpoint dense, sparse ones too, or refuse."""
-    decode(checkpoint).require_understood(checkpoint)
+    decode(checkpoint).require_understood()
     if any(tensor._dense() is not tensor for tensor in checkpoint.values()):
         checkpoint._set_tree(copied(checkpoint.tree, lambda tensor: tensor._dense()))
     checkpoint._densify = densify

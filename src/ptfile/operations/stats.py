@@ -142,9 +142,9 @@ def stats(
         storage_options=storage_options,
         opener_class=WholeModelOpener,
     )._checked() as checkpoint:
-        decoding = decode(checkpoint)
-        chosen = checkpoint._filtered(Filters(include, exclude))
-        decoding.require_understood(chosen)
+        filters = Filters(include, exclude)
+        decode(checkpoint).require_understood(filters.passes)
+        chosen = checkpoint._filtered(filters)
         tensors = {n: t for n, t in chosen.items() if t.dtype.kind != "p" and not t._is_meta}
         groups = tie_groups(tensors)
         accumulators = [_StatsAccumulator(tensors[names[0]]) for names in groups]

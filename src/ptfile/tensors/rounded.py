@@ -17,8 +17,9 @@ if TYPE_CHECKING:
 class RoundedWeight(CastTensor):
     """`inner` has the float32 values, from which arithmetic starts so that it rounds only once."""
 
-    __slots__ = ("code_bits", "encoding")
+    __slots__ = ("code_bits", "encoding", "metadata_keys")
     encoding: str
+    metadata_keys: tuple[str, ...]  # in its file, of the entries that describe the quantizer
 
     def __init__(self, inner: Tensor, dtype: DType, encoding: str, code_bits: float) -> None:
         def refuse_overflow(_: Box, losses: Losses) -> None:
@@ -27,6 +28,7 @@ class RoundedWeight(CastTensor):
 
         super().__init__(inner, dtype, refuse_overflow)
         self.encoding, self.code_bits = encoding, code_bits
+        self.metadata_keys = ()
 
     def dequantize(self) -> Array:
         return self.inner.numpy()

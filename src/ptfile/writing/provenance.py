@@ -23,6 +23,7 @@ from ptfile.rebuild import reduce
 from ptfile.sources.base import Source
 from ptfile.sources.locations import Location, display_name, is_url, local_path
 from ptfile.tensors.base import Tensor
+from ptfile.tensors.rounded import RoundedWeight
 from ptfile.tensors.source_info import SourceInfo, source_of_array
 from ptfile.text import listing
 from ptfile.trees.children import LEAF, kind_of
@@ -93,7 +94,12 @@ def find_metadata_source(tree: object, limits: Limits) -> SourceInfo | None:
     ]
     if not origins or any(origin.metadata != origins[0].metadata for origin in origins):
         return None
-    return origins[0]._replace(aliases={alias for origin in origins for alias in origin.aliases})
+    keys = {t.metadata_keys for t in graph.tensors.values() if isinstance(t, RoundedWeight)}
+    stale = set[str]().union(*keys)
+    return origins[0]._replace(
+        metadata={key: text for key, text in origins[0].metadata.items() if key not in stale},
+        aliases={alias for origin in origins for alias in origin.aliases},
+    )
 
 
 def read_metadata_keys(targets: Iterable[Location], limits: Limits) -> set[str]:

@@ -8,7 +8,7 @@ from typing import Any
 from ptfile.checkpoint import Checkpoint, label
 from ptfile.errors import Error, UsageError, check_choice
 from ptfile.limits import Limits
-from ptfile.models.dense import Decoding, decode
+from ptfile.models.dense import Decoding, decode, name_weight
 from ptfile.models.whole import WholeModelOpener, refuse_placeholders
 from ptfile.opening.inputs import Input, both_opened
 from ptfile.operations.diff.pairs import DiffCriteria, TensorPair, find_prefixes, strip_and_filter
@@ -180,6 +180,10 @@ def _refuse_codes(
         for name, error in ours.items():
             if has_tolerance or name not in theirs:
                 raise error._again()
+    for index, decoding in enumerate(decodings):  # a filter may take a weight, and not its parts
+        lacking = {name_weight(n): e for n, e in decoding.unknown.items() if n not in sides[index]}
+        for error in select(index, lacking).values():
+            raise error._again()
 
 
 def _nothing_to_compare(first: Checkpoint, other: str, has_values: bool) -> UsageError:

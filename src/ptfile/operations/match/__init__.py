@@ -105,7 +105,7 @@ def match(
         old, new = (_select_tensors(side, filters, by) for side in (first, second))
         if not all(decoding.unknown for decoding in decodings):  # else codes may match codes
             for decoding, tensors in zip(decodings, (old, new), strict=True):
-                decoding.require_understood(tensors)
+                decoding.require_understood(tensors.__contains__)
         filters.check_all_matched([*first, *second], first._file)
         if by == "names":
             found = NameMatcher(old, new).explain()
