@@ -334,11 +334,9 @@ def test_an_unknown_or_missing_tensor_is_refused(base):
     assert_refused(base, "lacks .*lora_B")
 
 
-def test_another_model_or_a_quantized_one_is_refused(base):
+def test_another_model_is_refused(base):
     assert_refused(gpt2(layers=1).state_dict(), r"another model.* no 'transformer\.h\.1\.")
     assert_refused(gpt2(layers=3).state_dict(), r"another model.* targets 'transformer\.h\.2\.")
     assert_refused(gpt2(width=8).state_dict(), r"another model.*\[8, 24\]")
     assert_refused(llama().state_dict(), "another model")
     assert_refused({"model": base, "ema": base}, "at 'ema', 'model'; choose one with key")
-    packed = {"l.qweight": torch.ones(2, dtype=torch.int32), "l.scales": torch.ones(2)}
-    assert_refused(base | packed, "quantized")

@@ -60,7 +60,10 @@ def name_weight(part: str) -> str:
 
 def find_decoding(checkpoint: Checkpoint) -> Decoding:
     """Work out a checkpoint's dense model, and leave the checkpoint as it is."""
-    weights, parts, dropped, unknown = {}, {}, {}, {}
+    weights: dict[str, tuple[str, RoundedWeight]] = {}
+    parts: dict[str, Tensor] = {}
+    dropped: dict[str, Tensor] = {}
+    unknown: dict[str, Error] = {}
     found = list(_find_in_parts(checkpoint))
     for each in found:
         dropped |= {name: checkpoint[name] for name in each.dropped}

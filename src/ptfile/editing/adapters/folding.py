@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -16,7 +16,6 @@ from ptfile.editing.adapters.orientation import Orientations
 from ptfile.editing.adapters.untying import untying
 from ptfile.editing.draft import Draft
 from ptfile.editing.options import Options
-from ptfile.editing.pipeline import Edit
 from ptfile.errors import Error, UnsupportedError, UsageError, warn
 from ptfile.opening.inputs import opened
 from ptfile.reports import Change
@@ -26,7 +25,7 @@ from ptfile.text import listing, quoted
 from ptfile.wording import option
 
 
-def prepare(options: Options) -> Edit:
+def prepare(options: Options) -> Callable[[Draft], None]:
     if not isinstance(options["lora"], str | os.PathLike):
         raise UsageError(f"{option('lora')} takes the path or URL of an adapter's folder")
     return partial(_fold, options)
