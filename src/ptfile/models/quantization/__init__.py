@@ -26,7 +26,9 @@ __all__ = ["Layer", "Quantization", "find_quantization"]
 def find_quantization(checkpoint: Checkpoint) -> Quantization | None:
     """Find a checkpoint's quantized layers. It is None if there is nothing to decode or to drop.
 
-    It reads the config and the quantizer's side files itself, and no weights. It looks at the whole
+    It reads the config and the quantizer's side files itself, and tensors that hold settings. Of
+    the weights it reads only the edges of those that ComfyUI may have padded.
+    It looks at the whole
     file even under a key. It raises nothing for what it does not understand: such a layer carries
     its error. A fault of the whole model, such as an unknown `quant_method`, is every layer's.
     The checkpoint is not changed, and nothing is kept between calls.

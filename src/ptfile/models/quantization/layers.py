@@ -47,11 +47,7 @@ class LayerFinder:
         self.dropped: list[str] = []
         self.scheme: Scheme | None = None  # of the whole model
         self._fault: Error | None = None
-        self._markers = [
-            name
-            for name in tensors
-            if name.endswith((comfyui.MARKER, comfyui.NOTE)) and tensors[name].dtype in CODE_TYPES
-        ]
+        self._markers = [n for n in tensors if n.endswith((comfyui.MARKER, comfyui.NOTE))]
         method = described.method
         self.method = method and ALIASES.get(method, method)[:100]
         try:

@@ -30,8 +30,8 @@ def find_onnx_layers(
         if node.operator in (DEQUANTIZE, QUANTIZE) and not any(stored[:1]):
             dropped += filter(None, stored)
             continue
-        if node.operator == DEQUANTIZE:
-            codes = stored[0]
+        if node.operator in (DEQUANTIZE, QUANTIZE):
+            codes = stored[0] if node.operator == DEQUANTIZE else ""
         else:
             matrices = (name for name in stored if name and tensors[name].ndim > 1)
             codes = next((name for name in matrices if tensors[name].dtype in CODE_TYPES), "")

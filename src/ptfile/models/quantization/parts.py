@@ -38,6 +38,7 @@ _DOTTED_PART = re.compile(
     r"(?<![^.])([^.]+\.((nested_)?(absmax|quant_map)|quant_state\.[^.]+)"
     r"|weight\.[^.]+|\w+_quantizer\.[^.]+)$"
 )
+_WEIGHT_LIKE = re.compile(r"(proj|weight|^w\d+)$")
 _STACKED_CODES = re.compile(r"_(.+)_qdata|(.+)_(?:blocks|packed|quantized)|(.+)", re.DOTALL)
 
 
@@ -121,10 +122,17 @@ def group_parts(tensors: Mapping[str, Tensor], signs: Collection[str]) -> Iterat
     }
     last_steps = {prefix[:-1].rpartition(".")[2] for prefix in modules}
     for name in tensors if modules else ():
-        if "" in last_steps or not last_steps.isdisjoint(name.rsplit(".", 4)):  # a quick sieve
-            prefix, leaf = _split(name)
-            if prefix in modules:
-                modules[prefix][leaf] = name
+        steps = name.rsplit(".", 4)
+        if last_steps.isdisjoint(steps) and not ("" in last_steps and len(steps) < 4):
+            continue  # quickly, since a dense model may have a few tensors of such types
+        prefix, leaf = _split(name)
+        if prefix in modules:
+            modules[prefix][leaf] = name
+            continue
+        # A module below a layer, such as a rotation, is a part of it. An adapter is not.
+        above = prefix[: prefix.rfind(".", 0, -1) + 1]
+        if above and above in modules and not name.startswith("lora_", len(above)):
+            modules[above][name[len(above) :]] = name
     for prefix, leaves in modules.items():
         yield from _group_module(prefix, leaves, tensors, signs)
 
@@ -145,14 +153,15 @@ def _group_module(
     weights: dict[str, Parts] = {}
     if not any(name in leaves for name in (*PACKED_NAMES, "weight")):
         for leaf, name in leaves.items():
-            if weight := _name_weight(leaf, tensors[name], leaves, signs):
+            if "." not in leaf and (weight := _name_weight(leaf, tensors[name], leaves, signs)):
                 weights[weight] = Parts(prefix, weight, tensors)
     for leaf, name in leaves.items():
         weight, part = _find_owner(leaf, weights)
         weights.get(weight, rest).stored[part] = name
     for weight, parts in list(weights.items()):
-        if list(parts.stored) == ["weight"] and parts["weight"].dtype not in FP8:
-            rest.stored[weight] = weights.pop(weight).stored["weight"]  # a mask, or some indexes
+        is_lone = list(parts.stored) == ["weight"] and parts["weight"].dtype not in FP8
+        if is_lone and not _WEIGHT_LIKE.search(weight):  # a mask, or some indexes
+            rest.stored[weight] = weights.pop(weight).stored["weight"]
     yield from weights.values()
     if rest.stored:
         yield rest
@@ -172,7 +181,7 @@ def _name_weight(leaf: str, tensor: Tensor, leaves: Collection[str], signs: Coll
     return found[found.lastindex or 0] if found and not leaf.endswith("_zero_point") else ""
 
 
-def _find_owner(leaf: str, weights: Collection[str]) -> tuple[str | None, str]:
+def _find_owner(leaf: str, weights: Collection[str]) -> tuple[str, str]:
     """Find the weight that a tensor is named after, and what it would be called beside `weight`."""
     end = len(leaf)
     for _ in range(MOST_SUFFIX_WORDS + 1 if weights else 0):
@@ -183,4 +192,4 @@ def _find_owner(leaf: str, weights: Collection[str]) -> tuple[str | None, str]:
         if head.startswith("_") and head[1:] in weights:
             return head[1:], "_weight" + suffix
         end = max(head.rfind("_"), head.rfind("."), 0)
-    return None, leaf
+    return "", leaf

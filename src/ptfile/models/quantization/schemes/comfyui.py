@@ -75,7 +75,7 @@ class ComfyUi(Scheme):
         if NOTE in parts:
             return parts.read_json(NOTE)
         names = (parts.module, parts.module.removeprefix("model.diffusion_model."))
-        note = next((self._layers[name] for name in names if name in self._layers), {})
+        note: Any = next((self._layers[name] for name in names if name in self._layers), {})
         return {"format": note} if isinstance(note, str) else note
 
 

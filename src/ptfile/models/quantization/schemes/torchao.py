@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
+from ptfile.dtypes import DType
 from ptfile.errors import UnsupportedError
 from ptfile.models.quantization.parts import FP8, Parts, parse_object
 from ptfile.models.quantization.schemes.base import (
@@ -17,7 +18,11 @@ from ptfile.models.quantization.schemes.base import (
     scale_blocks,
 )
 
-CODE_TYPES = {"Int8Tensor": ["int8"], "IntxUnpackedToInt8Tensor": ["int8"], "Float8Tensor": [*FP8]}
+CODE_TYPES: dict[str, Collection[DType | str]] = {
+    "Int8Tensor": ["int8"],
+    "IntxUnpackedToInt8Tensor": ["int8"],
+    "Float8Tensor": FP8,
+}
 
 
 class Torchao(Scheme):
