@@ -113,3 +113,11 @@ def test_a_view_cannot_repeat_a_few_codes_into_a_huge_weight(tmp_path):
     torch.save({"a.weight": codes, "a.SCB": torch.ones(1).expand(2**20)}, tmp_path / "a.pt")
     with ptfile.open(tmp_path / "a.pt") as checkpoint, pytest.raises(ptfile.LimitError):
         find_quantization(checkpoint).require_understood()
+
+
+def test_two_files_that_give_different_formats_are_refused(tmp_path):
+    (write(tmp_path, *GPTQ[:2]) / "quantize_config.json").write_text(
+        '{"checkpoint_format": "gptq_v2"}'
+    )
+    with pytest.raises(ptfile.CorruptError, match="differ in checkpoint_format"):
+        decode(tmp_path)

@@ -18,6 +18,8 @@ SIDE_FILES = {
     "quant_config.json": "awq",
     "quantization_config.json": "",
 }
+# A wrong value of these gives wrong weights of the right shape.
+LAYOUT_KEYS = ("checkpoint_format", "packing_format", "version")
 
 
 class Described(NamedTuple):
@@ -48,15 +50,19 @@ def read_settings(checkpoint: Checkpoint) -> Described:
     config = files.pop(CONFIG, {})
     entries = _find_entries(config)
     settings = next(iter(entries.values()), {})
+    if _name_method(entries.get("quantization", {})) == "mlx":
+        settings = entries["quantization"]  # mlx-lm reads this, and writes the other for the Hub
     method = _name_method(settings) if entries else None
     for name, content in files.items():
         inner = content.get("quantization")
         own = inner if isinstance(inner, dict) else content
         own_method = str(own.get("quant_method") or SIDE_FILES[name]).lower()
         if own_method and own and (not method or method == own_method):
+            for key in LAYOUT_KEYS:
+                if len({str(each[key]).lower() for each in (own, settings) if each.get(key)}) > 1:
+                    problem = f"{name} and its config differ in {key}"
+                    return Described(error=CorruptError(problem, advice="correct one of them"))
             method, settings = own_method, {**own, **settings}
-    if method == "mlx":  # mlx-lm reads this entry, and writes the other for the Hub
-        settings = entries.get("quantization", settings)
     is_model = not model.weights or stem_of(model.weights) not in ("", "adapter_model")
     return Described(method, settings, config, tuple(entries), is_model)
 
