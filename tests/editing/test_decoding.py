@@ -150,6 +150,18 @@ def test_a_saved_dense_model_keeps_all_metadata_but_the_quantizers():
         assert_holds(file, {"fc.weight": stored["fc.weight"].float() / 2}, torch.float32)
 
 
+def test_an_open_onnx_model_is_decoded_as_its_file_is():
+    from onnx import helper, numpy_helper
+
+    parts = {"w": torch.tensor([[1, 4]], dtype=torch.int8), "s": torch.tensor(0.5)}
+    stored = [numpy_helper.from_array(tensor.numpy(), name) for name, tensor in parts.items()]
+    node = helper.make_node("DequantizeLinear", ["w", "s"], ["y"])
+    graph = helper.make_graph([node], "g", [], [], stored)
+    put("m.onnx", helper.make_model(graph).SerializeToString())
+    with ptfile.open("m.onnx") as opened:
+        assert [row.max for row in ptfile.stats(opened).tensors] == [2]
+
+
 def test_open_makes_sparse_tensors_dense_too():
     torch.save({"w": torch.eye(3).to_sparse()}, "sparse.pt")
     with ptfile.open("sparse.pt", densify=True) as dense:

@@ -167,9 +167,15 @@ def _borrowed(source: object) -> Contents:
 
 
 def _lent_by(source: Checkpoint, tree: object) -> Contents:
-    passed_over, is_foreign = source._contents.passed_over, source._contents.is_foreign
+    contents = source._contents
     return Contents(
-        source.format, tree, source.metadata, passed_over=passed_over, is_foreign=is_foreign
+        source.format,
+        tree,
+        source.metadata,
+        passed_over=contents.passed_over,
+        is_foreign=contents.is_foreign,
+        unnamed_weights=contents.unnamed_weights,
+        quantizing_nodes=contents.quantizing_nodes,
     )
 
 
