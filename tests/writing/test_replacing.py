@@ -236,7 +236,7 @@ def test_a_config_that_was_edited_for_the_new_weights_stays():
 
 def test_a_filter_loses_weights_also_beside_an_edit_of_shapes():
     lay("m", {"config.json": LLAMA, "model.safetensors": mlp()})
-    with pytest.raises(ptfile.Error, match="would lack 'norm.weight'"):
+    with pytest.raises(ptfile.Error, match=r"would lack 'norm\.weight'"):
         ptfile.convert("m", "out/", transpose="up.*", exclude="norm.*")
 
 

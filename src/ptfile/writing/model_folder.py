@@ -23,6 +23,7 @@ from ptfile.reports import Change
 from ptfile.sources.locations import child, display_name, is_url, local_path
 from ptfile.sources.locks import lock_folder
 from ptfile.sources.output import resolve_target
+from ptfile.sources.records import Record
 from ptfile.tensors.base import Tensor
 from ptfile.text import listing, quoted
 from ptfile.wording import option
