@@ -37,7 +37,9 @@ def cluster(monkeypatch):
         workers = [
             start("worker", "--no-nanny", "--nthreads", "1", *LOCAL, *place) for _ in range(2)
         ]
-        client = stack.enter_context(Client(scheduler_file=place[1], timeout=120))
+        client = stack.enter_context(
+            Client(scheduler_file=place[1], timeout=120, set_as_default=False)
+        )
         client.wait_for_workers(2, timeout=120)
         yield client, workers
 

@@ -383,8 +383,8 @@ def test_elements_that_are_no_numbers_are_compared_as_bytes(kind, options):
     changed = raw.copy()
     changed[8, 2, 0] += 1
     old, new = (one(data=each.view(kind)[..., 0], **options) for each in (raw, changed))
-    assert ptfile.diff(old, old, all_tensors=True).ok
-    assert not ptfile.diff(old, new, all_tensors=True).ok
+    assert ptfile.diff(old, old, include="w").ok
+    assert not ptfile.diff(old, new).ok
     if options or kind != "S5":
         assert np.array_equal(ptfile.load(old)["w"].stored["bytes"], raw)
 

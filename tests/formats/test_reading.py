@@ -136,9 +136,9 @@ def test_only_what_is_touched_is_read(container):
     assert not file.closed
 
 
-def test_a_small_view_of_a_large_storage_loads_alone():
+def test_a_small_view_of_a_large_storage_loads_alone_if_it_is_not_verified():
     file = CountingFile(saved(torch.arange(1_000_000)[500_001:500_004]))
-    assert ptfile.load(file).tolist() == [500_001, 500_002, 500_003]
+    assert ptfile.load(file, verify=False).tolist() == [500_001, 500_002, 500_003]
     assert file.count < 8000
 
 

@@ -102,7 +102,7 @@ def cases():
     convert("concat", ranks, concat="q:1")
     for dtype in ("float16", "float64", "bfloat16", "float8_e4m3fn"):
         formats = FORMATS if dtype in ("float16", "float64") else ("zip", "safetensors")
-        convert(dtype, KINDS, formats, key="views", dtype=dtype)
+        convert(dtype, KINDS, formats, key="views", dtype=dtype, accept="overflow")
     for tied in ("copy", "drop"):
         convert(f"shards {tied}", TINY, ("zip", "safetensors"), max_shard_size=700, tied=tied)
     convert("shards cast", TINY, ["safetensors"], max_shard_size="1kB", dtype="bf16")

@@ -46,6 +46,7 @@ def test_a_part_counts_under_any_name_and_other_weights_are_named():
 def test_a_model_with_one_part_has_that_parts_digest():
     index = {"_class_name": ["module", "P"], "unet": ["diffusers", "U"], "scheduler": ["d", "S"]}
     lay("p", {"model_index.json": index, "unet/config.json": {}, f"unet/{DIFFUSION}": WEIGHTS})
+    lay("p", {"scheduler/scheduler_config.json": {}})
     assert ptfile.hash("p").digest == ptfile.hash(WEIGHTS).digest
     run("verify", "p"), run("verify", "-r", "p")
 

@@ -145,4 +145,4 @@ def test_exports_and_data_that_are_sound_fail_no_folder_of_torch_weights(words):
 def test_an_hdf5_file_is_not_replaced_by_a_torch_zip_unasked():
     with h5py.File("x.h5", "w") as file:
         file["w"] = np.ones(2)
-    assert "would replace this hdf5" in run("convert", "x.h5", "x.h5", "--force", status=2)[1]
+    assert "written as a torch zip" in run("convert", "x.h5", "x.h5", "--force", status=2)[1]

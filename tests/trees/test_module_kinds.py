@@ -113,7 +113,8 @@ def test_filters_reach_the_tensors_of_a_kept_module(kind, tmp_path):
     module = MODULES[kind]()
     names = list(tensors_of(module))
     name = "1.bias" if kind == "static" else names[-1]
-    ptfile.convert(saved(module), tmp_path / "out.pt", objects="keep", exclude=name)
+    accept = "incomplete" if len(names) == 1 else None
+    ptfile.convert(saved(module), tmp_path / "out.pt", objects="keep", exclude=name, accept=accept)
     with ptfile.open(tmp_path / "out.pt") as checkpoint:
         assert set(checkpoint) == set(names) - {name}
 

@@ -31,8 +31,12 @@ def lay(folder, files):
         elif name.endswith(".json"):
             path.write_text(json.dumps(content))
         else:
-            (save_file if name.endswith(".safetensors") else torch.save)(content, path)
+            (save_tensors if name.endswith(".safetensors") else torch.save)(content, path)
     return folder
+
+
+def save_tensors(arrays, path):
+    save_file({name: torch.as_tensor(array) for name, array in arrays.items()}, path)
 
 
 def held(folder):
@@ -332,4 +336,53 @@ def test_slips_in_a_config_edit_or_a_missing_slash_are_pointed_out():
     said = run("convert", "m", "out/", "--config=num_hiden_layers=1", status=2)[1]
     assert "write 'num_hidden_layers'" in said and "--accept guess" in said
     Path("out").mkdir()
-    assert "end it with a slash" in run("convert", "m", "out", status=2)[1]
+    assert "with a slash" in run("convert", "m", "out", status=2)[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("scheduler/scheduler_config.json", None, "'scheduler' is listed, and has no files"),
+        ("scheduler/scheduler_config.json", b"", "empty or cut short"),
+        ("scheduler/scheduler_config.json", b'{"beta": 0.', "empty or cut short"),
+        ("unet/config.json", None, "'unet' has weights, and no config"),
+    ],
+)
+def test_a_pipeline_that_has_lost_a_config_is_refused_and_fails_verify(name, content, cause):
+    path = Path(pipeline(), name)
+    assert ptfile.verify("p").ok
+    path.unlink() if content is None else path.write_bytes(content)
+    assert cause in str(ptfile.verify("p").problems)
+    with pytest.raises(ptfile.Error, match=cause):
+        ptfile.convert("p", "out/")
+    assert not os.path.exists("out")
+
+
+def test_a_tokenizer_that_is_cut_short_is_not_copied():
+    lay(model(), {"tokenizer.json": b'{"model": {"vocab": {"a": 0, "b'})
+    with pytest.raises(ptfile.Error, match="empty or cut short"):
+        ptfile.convert("m", "out/")
+
+
+def test_a_diffusers_part_gets_the_name_that_its_loader_reads():
+    os.remove(Path(pipeline(), "unet/diffusion_pytorch_model.bin"))
+    ptfile.convert(lay("p", {"unet/model.safetensors": WEIGHTS}), "out/")
+    assert set(held("out/unet")) == {"config.json", DIFFUSION}
+
+
+def test_config_sets_a_key_of_a_part_without_weights():
+    ptfile.convert(pipeline(), "out/", config="scheduler/beta_end=0.02")
+    assert json.loads(held("out")["scheduler/scheduler_config.json"]) == {"beta_end": 0.02}
+    assert config_of("out/unet") == config_of("p/unet")
+
+
+def test_one_part_does_not_replace_a_whole_pipeline():
+    before = held(pipeline("out"))
+    with pytest.raises(ptfile.UsageError, match="give the subfolder"):
+        ptfile.convert(pipeline() + "/unet", "out/", force=True)
+    assert held("out") == before
+
+
+def test_a_decimal_comma_does_not_turn_a_number_into_text():
+    with pytest.raises(ptfile.UsageError, match="is no number"):
+        ptfile.convert(model(), "out/", config="layers=0,001")

@@ -1,5 +1,6 @@
 """A target folder ends up as one model: `force` replaces the old one, and nothing else."""
 
+import json
 import os
 import threading
 from pathlib import Path
@@ -197,7 +198,8 @@ def test_the_file_behind_a_linked_input_is_not_replaced():
 
 
 def test_a_tokenizer_part_is_replaced_whole():
-    lay(pipeline(), {"tokenizer/vocab.json": {"a": 0}})
+    index = json.loads(held(pipeline())["model_index.json"]) | {"tokenizer": ["library", "Class"]}
+    lay("p", {"model_index.json": index, "tokenizer/vocab.json": {"a": 0}})
     ptfile.convert("p", "fresh/")
     lay(pipeline("out", 2), {"tokenizer/tokenizer.json": {}})
     ptfile.convert("p", "out/", force=True)
@@ -207,7 +209,7 @@ def test_a_tokenizer_part_is_replaced_whole():
 def test_a_pipeline_and_a_single_model_do_not_share_a_folder_unasked():
     for source, target in ((pipeline(), model()), (WEIGHTS, pipeline("q"))):
         before = held(target)
-        with pytest.raises(ptfile.UsageError, match="force=True"):
+        with pytest.raises(ptfile.UsageError, match="another folder"):
             ptfile.convert(source, f"{target}/")
         assert held(target) == before
 

@@ -140,9 +140,7 @@ def _show_changes(changes: tuple[Change, ...]) -> None:
         if change.kind == "spared":
             spared.setdefault(change.detail, []).append(change.name or "(unnamed)")
     for detail, spared_names in spared.items():
-        terminal.note(
-            f"{len(spared_names):,} spared the cast ({detail}): {listing(spared_names, 3)}"
-        )
+        terminal.note(f"{len(spared_names):,} spared ({detail}): {listing(spared_names, 3)}")
     for kind in ("overflow", "underflow"):
         losses = [change for change in changes if change.kind == kind]
         for change in losses[:MOST_LOSSES]:

@@ -108,7 +108,7 @@ def _drop_layers(rules: list[_LayerRule], draft: Draft) -> None:
         _follow_layers(draft, old, drops)
     for drop in drops.values():
         for name in sorted(drop.shared & draft.entries.keys()):
-            draft.report("spared", name, "stays in the first layer, since every layer uses it")
+            draft.report("spared", name, "every layer uses it, so the first one keeps it", "shared")
 
 
 def _renumber(drops: Mapping[str, _Drop], label: str, prefix: str = "") -> str | None:

@@ -52,6 +52,7 @@ _CARD_OR_LICENCE = re.compile(
     r"([_.-](model|weights|code|apache|mit|[0-9]+))*(\.(txt|md|rst|pdf))?",
     re.IGNORECASE,
 )
+_END = 256  # bytes
 _CUSTOM_GENERATE = "custom_generate/generate.py"
 _IMPORT = re.compile(rb"^[ \t]*+(?:from[ \t]+(\.*+)([\w.]*+)[ \t]*)?import\b(\s*\([^()]*|.*)", re.M)
 _VOCABULARY_TABLE = re.compile(rb"vocab_files_names[^=\n]{0,50}=[ \t]*\{([^{}]*)", re.I)
@@ -82,6 +83,15 @@ def is_card_or_licence(name: str) -> bool:
 def is_loader_file(name: str) -> bool:
     """Whether a file is a config, a tokenizer's file, the model card or the licence."""
     return bool(find_group(name) or _CARD_OR_LICENCE.fullmatch(name))
+
+
+def is_cut_short(name: str, record: Record) -> bool:
+    """Whether a JSON file is empty or lacks its end. Parsing a large tokenizer would cost too much."""
+    if not name.endswith(".json"):
+        return False
+    source = record.as_source()
+    last = source.peek(max(record.nbytes - _END, 0), _END).rstrip(b" \t\r\n\0")[-1:]
+    return not record.nbytes or (source.peek(0, 1) == b"{" and last not in (b"}", b""))
 
 
 def find_code(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from ptfile.checkpoint import Checkpoint
@@ -24,6 +24,7 @@ from ptfile.models.folders import (
     weights_of,
     within,
 )
+from ptfile.models.loader_files import is_cut_short
 from ptfile.models.side_files import SideFiles
 from ptfile.sources.folders import Folder
 from ptfile.text import listing, quoted
@@ -34,6 +35,9 @@ _WITH_WEIGHTS = ("model_type", "in_features")
 # Of a part whose whole subfolder is missing, only the name tells whether it had weights.
 _PIPELINE_HELPER = r"tokenizer|scheduler|processor|extractor|guider|watermark"
 _MODULE_WITH_WEIGHTS = r"Transformer|Dense|Embedding|LayerNorm|LSTM|CNN"
+_PART_CONFIGS = (
+    CONFIG, "scheduler_config.json", "preprocessor_config.json", "tokenizer_config.json",
+)  # fmt: skip
 
 
 class Parts(NamedTuple):
@@ -67,10 +71,9 @@ class Parts(NamedTuple):
                     f"{listing(unread)}; convert each part by its path",
                     file=folder.name,
                 )
-        lost = [
-            Loss("incomplete", f"{folder.name}: {self._describe_weightless(part)}")
-            for part in self.find_weightless(opener)
-        ]
+        problems = [self._describe_weightless(part) for part in self.find_weightless(opener)]
+        problems += self._describe_missing_configs(opener)
+        lost = [Loss("incomplete", f"{folder.name}: {problem}") for problem in problems]
         return found._replace(losses=[*found.losses, *lost])
 
     def find_weightless(self, opener: Opener) -> list[str]:
@@ -78,13 +81,33 @@ class Parts(NamedTuple):
         return [p for p in self.listed if p not in self.weights and self._needs_weights(p, opener)]
 
     def find_lost(self, opener: Opener) -> list[CorruptError]:
-        """Make an error of each part without weights. One that is exported, as to ONNX, has some."""
-        advice = "copy or download them into it"
-        return [
-            CorruptError(self._describe_weightless(part), advice=advice, file=self.folder.name)
+        """Make an error of each part that lacks a file. One exported, as to ONNX, has its weights."""
+        problems = [
+            self._describe_weightless(part)
             for part in self.find_weightless(opener)
             if not any(map(_is_export, self.folder.subfolder(part).files()))
         ]
+        problems += self._describe_missing_configs(opener)
+        advice = "copy or download the model again"
+        return [CorruptError(text, advice=advice, file=self.folder.name) for text in problems]
+
+    def _describe_missing_configs(self, opener: Opener) -> Iterator[str]:
+        """Tell of the parts that their loader cannot build, as they have no config or a broken one."""
+        if not self.folder.files():  # a web server lists nothing
+            return
+        is_pipeline, weightless = self.folder.has(PIPELINE), self.find_weightless(opener)
+        for part in self.listed:
+            if part in weightless or not part or not (is_pipeline or "Pooling" in part):
+                continue
+            folder = self.folder.subfolder(part)
+            if not folder.files():
+                yield self._describe_weightless(part)
+            elif part in self.weights and not folder.has(CONFIG):
+                yield f"its part {quoted(part)} has weights, and no {CONFIG}"
+            elif name := find_part_config(folder.files()):
+                record = folder.record(name)
+                if record and is_cut_short(name, record):
+                    yield f"{quoted(within(part, name))} is empty or cut short"
 
     def find_unlisted(self) -> list[str]:
         """Find the parts that a listing of the folder does not enter, since they are links."""
@@ -105,6 +128,11 @@ class Parts(NamedTuple):
         has_config = self.folder.has(within(part, CONFIG))
         state = "has a config, and no weights" if has_config else "is listed, and has no files"
         return f"its part {quoted(part or '.')} {state}"
+
+
+def find_part_config(names: Collection[str]) -> str:
+    """Choose the config among the files of a part, such as a scheduler's or a tokenizer's."""
+    return next((name for name in _PART_CONFIGS if name in names), "")
 
 
 def _is_export(name: str) -> bool:

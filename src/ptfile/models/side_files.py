@@ -37,6 +37,7 @@ from ptfile.models.loader_files import (
     USUAL_FILES,
     find_code,
     is_card_or_licence,
+    is_cut_short,
     is_loader_file,
 )
 from ptfile.sources.folders import Directory, Folder, inside
@@ -50,7 +51,7 @@ LONGEST_PATH, LONGEST_NAME = 900, 255  # in bytes; macOS has room for paths of 1
 WEIGHTS, TRAINING, UNUSED = "other weights", "training state", "no loader reads it"
 _PICKLE, _UNSAFE_NAME = "a pickle", "a name that is no safe path"
 _POINTER, _OUTSIDE = "a Git LFS pointer", "a link that leads out of the folder"
-_UNLIKE = "a link to a file that no loader reads"
+_UNLIKE, _CUT_SHORT = "a link to a file that no loader reads", "empty or cut short"
 
 
 class SideFiles(NamedTuple):
@@ -149,6 +150,8 @@ def find_side_files(
 def _advise(obstacle: str, name: str) -> str:
     if obstacle == _POINTER:
         return "run `git lfs pull` in the clone"
+    if obstacle == _CUT_SHORT:
+        return "copy or download it again"
     if obstacle in (_PICKLE, WEIGHTS, _OUTSIDE, _UNLIKE):
         return f"if you trust it, name it with {option('copy', shlex.quote(name))}"
     return "put the file itself there"
@@ -242,7 +245,9 @@ def _check_link(folder: Folder, name: str, parts: Collection[str], is_asked: boo
 
 
 def _describe_content(name: str, record: Record) -> str:
-    """Tell a pickle or weights that hide under the name of a side file."""
+    """Tell a pickle or weights that hide under the name of a side file, or a file that is cut short."""
+    if is_cut_short(name, record):
+        return _CUT_SHORT
     kind = sniffing.classify(record)
     if kind.format is None:
         return _PICKLE if kind.is_pickle else ""

@@ -150,6 +150,9 @@ def interpret(value: Any, old: object, keyword: str) -> Any:
     for number in (int, float):
         with suppress(ValueError):
             return number(text)
+    if isinstance(old, int | float) and re.fullmatch(r"[-+]?[0-9][0-9.]*,[0-9.,e+-]*", text):
+        advice = "write a number with a point and no comma, and text in double quotes"
+        raise UsageError(f"{option(keyword)}: {quoted(text)} is no number", advice=advice)
     was_container = isinstance(old, list | tuple | dict)
     if text.startswith(("(", "[", "{")) or (was_container and "," in text):
         with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):

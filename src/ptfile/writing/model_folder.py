@@ -18,6 +18,7 @@ from ptfile.losses import Loss
 from ptfile.models import config as configs
 from ptfile.models.folders import ADAPTER_CONFIG, CONFIG, MODULES, PIPELINE, stem_of, within
 from ptfile.models.loader_files import TEMPLATES, find_group
+from ptfile.models.parts import find_part_config
 from ptfile.models.side_files import SideFiles
 from ptfile.reports import Change
 from ptfile.sources.locations import child, display_name, is_url, local_path
@@ -114,9 +115,9 @@ class ModelFolderWriter:
             del self._records[adapter_config]
             self._left_out[adapter_config] = "it would make loaders look for an adapter"
         is_own = source_name in OWN_WEIGHTS and not has_config
-        is_diffusion = (has_config and stem == _DIFFUSION) or (
-            "_diffusers_version" in config and not (has_config and stem)
-        )
+        # Outside a pipeline, the author's own code may look for the name that the weights have.
+        keeps_stem = has_config and stem and (not part or "model_type" in config)
+        is_diffusion = stem == _DIFFUSION if keeps_stem else "_diffusers_version" in config
         name = options.capabilities.file_name
         if is_own and name.endswith(".safetensors"):
             name = source_name if source_name.endswith(".safetensors") else _OPEN_CLIP
@@ -178,7 +179,11 @@ class ModelFolderWriter:
             brought.add("adapter")
         stale = [name for name in theirs if find_group(name) in brought]
         if part in self._config_names and PIPELINE in theirs and CONFIG not in theirs:
-            stale.append(PIPELINE)  # loaders would read its parts, and not the new weights
+            raise UsageError(
+                f"it holds a pipeline ({PIPELINE}), whose loader would not read the new weights",
+                advice="give the subfolder of the part to replace, or another folder",
+                file=display_name(child(self._folder, part) if part else self._folder),
+            )
         self._stale.update(within(part, name) for name in stale)
         return own, theirs
 
@@ -258,7 +263,21 @@ class ModelFolderWriter:
                 edited = plan_config(weights, files, asked, self._options.accepted)
         except Error as error:
             raise error._at(file=display_name(child(self._folder, name))) from None
-        if edited.changes and record:
+        if record:
+            self._keep_edits(part, name, edited)
+
+    def configure_weightless(self, part: str, asked: Mapping[str, Any]) -> None:
+        """Set keys in the config of a part that has no weights, such as a scheduler."""
+        own = [n.removeprefix(f"{part}/") for n in self._records if n.startswith(f"{part}/")]
+        if not (found := find_part_config(own)):
+            raise UsageError(f"{option('config')} has no config to edit in {quoted(part)}")
+        name = within(part, found)
+        config = configs.parsed(self._records[name], self._opener)
+        configs.refuse_misspelt_keys(config, asked, self._options.accepted)
+        self._keep_edits(part, name, configs.edited(config, asked))
+
+    def _keep_edits(self, part: str, name: str, edited: configs.Edited) -> None:
+        if edited.changes:
             self._edited[name] = edited.text()
             self.changes.extend(replace(c, name=within(part, c.name)) for c in edited.changes)
 

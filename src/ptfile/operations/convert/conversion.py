@@ -133,7 +133,7 @@ def _select_config_keys(part: str, keys: Mapping[str, Any], parts: Parts | None)
     """Take the keys that are meant for one part: the root's, unless one begins with another part."""
     own = {}
     for key, value in keys.items():
-        owners = [n for n in (parts.weights if parts else ()) if n and key.startswith(f"{n}/")]
+        owners = [n for n in (parts.listed if parts else ()) if n and key.startswith(f"{n}/")]
         if max(owners, key=len, default="") == part:
             own[key.removeprefix(f"{part}/") if part else key] = value
     return own
@@ -180,6 +180,10 @@ def _check_destination(
             commit.check_file_target(planned.files, target, inputs := model.list_files())
             check_config_beside(target, describe, context.limits, inputs)
             _report_needed_keys(draft)
+    if folder and model.parts:
+        for part in (name for name in model.parts.listed if name not in model.parts.weights):
+            if asked := _select_config_keys(part, target.config, model.parts):
+                folder.configure_weightless(part, asked)
 
 
 def _report_needed_keys(draft: Draft) -> None:
