@@ -187,7 +187,7 @@ def test_a_folder_converts_in_place():
         ("m", "out.pt", {"config": "a=1"}, "end the target with a slash"),
         (WEIGHTS, "out/", {"config": "a=1"}, "no config.json to edit"),
         ("m", "out/", {"config": "layers.a=1"}, "has no keys"),
-        ("broken", "out/", {"dtype": "bf16"}, r"config\.json.*not valid JSON"),
+        ("broken", "out/", {"dtype": "bf16"}, r"config\.json.*cut short"),
         ("m", "out/", {"config": "a." * 1500 + "a=1"}, "more than 100 steps"),
         ("p", "out/", {"config": "size=1"}, "unet/size"),
         ("p", "out/", {"drop_layers": "down:0"}, "is for one model"),

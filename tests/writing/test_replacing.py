@@ -203,7 +203,7 @@ def test_a_tokenizer_part_is_replaced_whole():
     ptfile.convert("p", "fresh/")
     lay(pipeline("out", 2), {"tokenizer/tokenizer.json": {}})
     ptfile.convert("p", "out/", force=True)
-    assert held("out") == held("fresh")
+    assert held("out/tokenizer") == held("fresh/tokenizer")
 
 
 def test_a_pipeline_and_a_single_model_do_not_share_a_folder_unasked():

@@ -165,9 +165,16 @@ def _borrowed(source: object) -> Contents:
 
 
 def _lent_by(source: Checkpoint, tree: object) -> Contents:
-    passed_over, is_foreign = source._contents.passed_over, source._contents.is_foreign
+    """Describe a copy of an open checkpoint's tree. The files stay the checkpoint's own."""
+    lender = source._contents
     return Contents(
-        source.format, tree, source.metadata, passed_over=passed_over, is_foreign=is_foreign
+        source.format,
+        tree,
+        source.metadata,
+        unnamed_weights=lender.unnamed_weights,
+        quantizing_nodes=lender.quantizing_nodes,
+        passed_over=lender.passed_over,
+        is_foreign=lender.is_foreign,
     )
 
 

@@ -40,7 +40,12 @@ def compare_with_old_weights(
         losses.append(Loss("mismatch", problem, _ELSEWHERE))
     with (
         suppress(Error, OSError),  # then it has no weights to learn from
-        opened(str(folder.folder), limits=limits, storage_options=folder.storage_options) as old,
+        opened(
+            str(folder.folder),
+            limits=limits,
+            storage_options=folder.storage_options,
+            is_expected=lambda _: True,
+        ) as old,
     ):
         if not find_misfits(config, old, {}):  # else it was edited for the new weights
             losses += _find_differences(old._tensors, weights, config)
