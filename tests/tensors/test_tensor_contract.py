@@ -19,6 +19,7 @@ import ptfile
 import ptfile.tensors
 from ptfile import lazy
 from ptfile.dtypes import DTYPES
+from ptfile.models.quantization.schemes.gptq import SymmetricZeros
 from ptfile.sources.reader import Reader
 from ptfile.tensors.adapters import DeviceTensor, as_tensor
 from ptfile.tensors.arithmetic import CheckedSum, RescaledToNorm
@@ -35,6 +36,7 @@ from ptfile.tensors.computed import (
 )
 from ptfile.tensors.dequantized import dequantize, with_encoding
 from ptfile.tensors.foreign import ForeignTensor
+from ptfile.tensors.rounded import RoundedWeight
 from ptfile.tensors.structural import Flattened, RowCached, SlicedTensor
 from ptfile.tensors.tiled import Tiled
 from tests.oracle import saved
@@ -73,6 +75,7 @@ def kinds():
     codes = np.stack([cube % 16, cube // 16], 2).reshape(3, 8, 5).astype("u1")
     scaled = dequantize(plain, stored(CUBE[:, :2, :2]), (3, 4), zero=1)
     scaled_cube = (cube - 1) * cube[:, [0, 0, 0, 1]][:, :, [0, 0, 0, 0, 1]]
+    eights = np.full((3, 4), 8, "u1")
     return {
         "stored": (plain, cube),
         "another view": (plain._view((3, 4, 5), (1, 3, 12), 0), cube.reshape(5, 4, 3).T),
@@ -119,6 +122,8 @@ def kinds():
         "transposed part": (transpose(plain), cube.transpose(0, 2, 1)),
         "scaled codes": (scaled, scaled_cube),
         "decoded": (with_encoding(scaled, "toy"), scaled_cube),
+        "rounded": (RoundedWeight(scaled, DTYPES["float16"], "toy", 4), scaled_cube.astype("f2")),
+        "symmetric zeros": (SymmetricZeros(as_tensor(eights), 8, "gptq"), eights),
         "chunks of HDF5": (ptfile.open(in_chunks(cube))["cube"], cube),
         "densified": (stored(CUBE.to_sparse())._dense(), cube),
     }

@@ -167,15 +167,16 @@ def _borrowed(source: object) -> Contents:
 
 
 def _lent_by(source: Checkpoint, tree: object) -> Contents:
-    contents = source._contents
+    """Describe a copy of an open checkpoint's tree. The files stay the checkpoint's own."""
+    lender = source._contents
     return Contents(
         source.format,
         tree,
         source.metadata,
-        passed_over=contents.passed_over,
-        is_foreign=contents.is_foreign,
-        unnamed_weights=contents.unnamed_weights,
-        quantizing_nodes=contents.quantizing_nodes,
+        unnamed_weights=lender.unnamed_weights,
+        quantizing_nodes=lender.quantizing_nodes,
+        passed_over=lender.passed_over,
+        is_foreign=lender.is_foreign,
     )
 
 
