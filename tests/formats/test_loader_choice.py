@@ -98,3 +98,9 @@ def test_the_notice_leaves_out_the_adapter_that_is_folded_in(target):
     with warnings.catch_warnings(action="error"):
         assert ptfile.convert("m", target, lora="m/lora").passed_over == ()
     assert ptfile.load(target)["fc.weight"].tolist() == [[1, 1], [1, 1]]
+
+
+def test_an_index_of_the_one_file_is_not_taken_for_other_weights():
+    index = {"weight_map": {"w": "model.safetensors"}}
+    lay("m", {"model.safetensors": NEW, "model.safetensors.index.json": index})
+    assert ptfile.info("m").passed_over == ()

@@ -120,6 +120,8 @@ class FolderSurvey:
         """The weights that are no part of `chosen`."""
         others = [member for member in self.claimed if member.path != chosen.path]
         names = self._distinct(chosen.without_own(self.names), [chosen, *others])
+        # mlx-lm writes an index also for one file.
+        others = [member for member in others if set(member.fellows) != {chosen.path}]
         folder = None if len(names) > MOST_LOOKS else self._folder
         names = [name for name in names if sniffing.find_weights(folder, name) != "none"]
         return [*(name for member in others for name in _weights_of(member)), *names]
