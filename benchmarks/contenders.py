@@ -302,8 +302,6 @@ def ztensor_convert(source, out):
 
 
 def ptfile_decode(source, out):
-    import gguf  # noqa: F401
-
     return ptfile_cast(source, out, "float16")
 
 
@@ -319,6 +317,89 @@ def gguf_convert(source, out):
         save_file(arrays, f"{out}/model")
 
     return convert
+
+
+def ptfile_densify(source, out):
+    convert = _ptfile("convert")
+    return lambda: convert(source, f"{out}/", densify=True)
+
+
+def _densify(source, out, marker, decode):
+    """Make the call that decodes each layer with a tensor named `marker`, and saves them all."""
+    from safetensors.torch import load_file, save_file
+
+    def densify():
+        tensors, dense = load_file(f"{source}/model.safetensors"), {}
+        for layer in [name.removesuffix(marker) for name in tensors if name.endswith(marker)]:
+            parts = {n.removeprefix(layer): t for n, t in tensors.items() if n.startswith(layer)}
+            dense[f"{layer}weight"] = decode(parts).bfloat16().contiguous()
+        save_file(dense, f"{out}/model")
+
+    return densify
+
+
+def torch_fp8(source, out):
+    def decode(parts):
+        weight, scale = parts["weight"], parts["weight_scale_inv"]
+        blocks = weight.float().view(len(scale), 128, -1, 128)
+        return (blocks * scale[:, None, :, None]).view(weight.shape)
+
+    return _densify(source, out, "weight_scale_inv", decode)
+
+
+def torch_gptq(source, out):
+    import torch
+
+    shifts = torch.arange(0, 32, 4, dtype=torch.int32)
+
+    def decode(parts):
+        codes = (parts["qweight"][:, None] >> shifts[:, None] & 15).flatten(0, 1)
+        zeros = (parts["qzeros"][..., None] >> shifts & 15).flatten(1) + 1
+        return ((codes - zeros[parts["g_idx"]]) * parts["scales"].float()[parts["g_idx"]]).T
+
+    return _densify(source, out, "qweight", decode)
+
+
+def gptqmodel_densify(source, out):
+    import torch
+    from gptqmodel.nn_modules.qlinear.torch import TorchLinear
+    from gptqmodel.utils.model import convert_gptq_v1_to_v2_format_module
+
+    def decode(parts):
+        sizes = {"in_features": len(parts["g_idx"]), "out_features": parts["scales"].shape[1]}
+        layer = TorchLinear(bits=4, group_size=128, sym=False, desc_act=True, bias=False, **sizes)
+        layer.load_state_dict(parts, assign=True)
+        convert_gptq_v1_to_v2_format_module(layer, 4, torch.int32)
+        return layer.dequantize_weight().T
+
+    return _densify(source, out, "qweight", decode)
+
+
+def awq_densify(source, out):
+    from awq.utils.packing_utils import dequantize_gemm
+
+    def decode(parts):
+        return dequantize_gemm(parts["qweight"], parts["qzeros"], parts["scales"], 4, 128).T
+
+    return _densify(source, out, "qweight", decode)
+
+
+def bnb_densify(source, out):
+    from bitsandbytes.functional import QuantState, dequantize_4bit
+
+    def decode(parts):
+        return dequantize_4bit(parts.pop("weight"), QuantState.from_dict(parts, "cpu"))
+
+    return _densify(source, out, "weight", decode)
+
+
+def mxfp4_densify(source, out):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    def decode(parts):
+        return convert_moe_packed_tensors(parts["blocks"], parts["scales"])
+
+    return _densify(source, out, "blocks", decode)
 
 
 def ptfile_web(source, out):
@@ -357,12 +438,14 @@ def peak_bytes():
 
 
 if __name__ == "__main__":
+    report = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # some libraries print
     call = globals()[sys.argv[1]](*sys.argv[2:])
-    print("ready", flush=True)
+    print("ready", file=report, flush=True)
     sys.stdin.read()
     start = time.perf_counter()
     kept = call()  # freeing the result is not timed
     seconds = time.perf_counter() - start
     is_command = call.__qualname__.startswith("_command")
-    print(json.dumps([seconds, None if is_command else peak_bytes()]), flush=True)
+    print(json.dumps([seconds, None if is_command else peak_bytes()]), file=report, flush=True)
     os._exit(0)

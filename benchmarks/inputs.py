@@ -4,6 +4,7 @@ import shutil
 from functools import partial
 
 import exports
+import quantized_models
 import torch
 import torch.distributed.checkpoint as dcp
 
@@ -83,15 +84,16 @@ EXPORTS = {
     "q8_0.gguf": partial(exports.quantized_gguf, type_name="Q8_0"),
     "layers.onnx": exports.onnx_of_layers,
     "float32.onnx": lambda path: exports.write_onnx(path, float32_arrays()),
+    **quantized_models.FOLDERS,
 }
 
 
-def make(folder):
+def make(folder, names):
     torch.manual_seed(0)
     folder.mkdir(parents=True, exist_ok=True)
-    if not (folder / "done").exists():
+    if names - EXPORTS.keys() and not (folder / "done").exists():
         torch_files(folder)
     for name, write in EXPORTS.items():
-        if not (folder / name).exists():
+        if name in names and not (folder / name).exists():
             write(unfinished := folder / f"unfinished-{name}")
             unfinished.rename(folder / name)

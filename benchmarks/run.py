@@ -2,7 +2,8 @@
 
     python benchmarks/run.py [--only TEXT] [--rounds 5] [--folder DIR] [--chart FILE.svg]
 
-The inputs take 13 GB, and are kept in the folder for the next run.
+The inputs of all rows take 16 GB, and are kept in the folder for the next run. A quantization
+library that is not installed is skipped.
 """
 
 import argparse
@@ -14,7 +15,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
+
+import inputs
 
 import ptfile
 
@@ -27,7 +31,9 @@ REFERENCE = "/numpy"  # after a contender's name: without the compiled kernels
 LOAD_PEERS = {"torch.load": "torch_load", "ztensor, with a copy": "ztensor_load"}
 CONVERT_PEER = {"torch mmap + save_file": "torch_convert"}
 EXPORT_PEERS = {"cp": "cp", "ztensor + save_file": "ztensor_convert"}
-BLOCK_PEER = {"gguf.dequantize + save_file": "gguf_convert"}
+PLAIN_PEER = {"ptfile, plain convert": "ptfile_convert@dense"}
+BLOCK_PEERS = {"gguf.dequantize + save_file": "gguf_convert"} | PLAIN_PEER
+LIBRARIES = {"bnb_densify": "bitsandbytes", "awq_densify": "awq", "gptqmodel_densify": "gptqmodel"}
 NUMPY = "ptfile with NumPy kernels"
 
 
@@ -76,8 +82,14 @@ ROWS = [
     ("open, ONNX of 200 MB", "layers.onnx", "ptfile_shapes", {"onnx.load": "onnx_shapes"}),
     ("convert, 1 GB GGUF", "float32.gguf", "ptfile_convert", EXPORT_PEERS),
     ("convert, 1 GB ONNX", "float32.onnx", "ptfile_convert", EXPORT_PEERS),
-    ("--dtype, GGUF Q4_K to 1 GB of float16", "q4_k.gguf", "ptfile_decode", BLOCK_PEER),
-    ("--dtype, GGUF Q8_0 to 1 GB of float16", "q8_0.gguf", "ptfile_decode", BLOCK_PEER),
+    ("--dtype, GGUF Q4_K to 1 GB of float16", "q4_k.gguf", "ptfile_decode", BLOCK_PEERS),
+    ("--dtype, GGUF Q8_0 to 1 GB of float16", "q8_0.gguf", "ptfile_decode", BLOCK_PEERS),
+    ("--densify, FP8 in blocks of 128, to 1 GB", "fp8", "ptfile_densify", {"a torch script": "torch_fp8"} | PLAIN_PEER | {NUMPY: "ptfile_densify" + REFERENCE}),
+    ("--densify, GPTQ in 4 bits, to 1 GB", "gptq", "ptfile_densify", {"a torch script": "torch_gptq"} | PLAIN_PEER | {NUMPY: "ptfile_densify" + REFERENCE}),
+    ("--densify, GPTQ with desc_act, to 1 GB", "desc_act", "ptfile_densify", {"GPTQModel + save_file": "gptqmodel_densify"} | PLAIN_PEER),
+    ("--densify, AWQ, to 1 GB", "awq", "ptfile_densify", {"AutoAWQ + save_file": "awq_densify"} | PLAIN_PEER),
+    ("--densify, NF4, to 1 GB", "nf4", "ptfile_densify", {"bitsandbytes + save_file": "bnb_densify"} | PLAIN_PEER),
+    ("--densify, MXFP4, to 1 GB", "mxfp4", "ptfile_densify", {"transformers + save_file": "mxfp4_densify"} | PLAIN_PEER),
     ("load over HTTP, 300 tensors", "web.pt", "ptfile_web", {"torch.load(fsspec.open)": "torch_web"}),
     ("verify --jobs 2 over HTTP, 200 files", "many", "two_jobs", {"one job": "one_job"}),
 ]  # fmt: skip
@@ -121,8 +133,22 @@ def measure(contender, source, out):
         shutil.rmtree(out)
 
 
+def is_installed(contender):
+    if (library := LIBRARIES.get(contender)) and not find_spec(library):
+        print(f"{library} is not installed, so it is skipped", file=sys.stderr)
+        return False
+    return True
+
+
+def list_inputs(row):
+    _, file, own, peers = row
+    others = {name.partition("@")[2] for name in peers.values() if "@" in name}
+    return {file, *others, *(["ported.pt"] if own.endswith(" ported") else [])}
+
+
 def run_row(row, folder, server, rounds):
     work, file, own, peers = row
+    peers = {label: name for label, name in peers.items() if is_installed(name)}
     runs = {name: [] for name in (own, *peers.values())}
     for _ in range(rounds):
         for name, results in runs.items():
@@ -171,13 +197,8 @@ def main():
     parser.add_argument("--chart", type=Path)
     args = parser.parse_args()
     rows = [row for row in ROWS if any(text in row[0] for text in args.only)]
-    if not all(
-        (args.folder / name).exists() for name in ("done", "ported.pt", *(row[1] for row in rows))
-    ):
-        import inputs
-
-        inputs.make(args.folder)
-        os.sync()
+    inputs.make(args.folder, {name for row in rows for name in list_inputs(row)})
+    os.sync()
     compileall.compile_dir(Path(ptfile.__file__).parent, quiet=1)  # as pip does when it installs
     print("| Work | ptfile | Beside | Its time | Ratio |\n|---|---|---|---|---|")
     results = []

@@ -89,6 +89,7 @@ def test_what_needs_a_missing_package_fails_a_check_and_a_conversion(sample, pac
 def test_blocks_are_verified_without_the_gguf_package_which_a_conversion_needs(monkeypatch):
     put("d/model.pt", written()), write_gguf("d/q.gguf")
     monkeypatch.setitem(sys.modules, "gguf", None)
+    monkeypatch.setattr("ptfile.formats.foreign.gguf.blocks.COMPILED", ())
     assert ptfile.verify("d").tensors == len(STATE) + 1
     assert "pip install gguf" in run("convert", "-r", "d", "--out-dir", "o", status=2)[1]
     assert [name for name in os.listdir("o") if name[0] != "."] == ["model.safetensors"]

@@ -29,13 +29,6 @@ def use(monkeypatch, name):
     backend.chosen.cache_clear()
 
 
-@pytest.fixture(params=backend.CHOICES, autouse=True)
-def kernels(request, monkeypatch):
-    use(monkeypatch, request.param)
-    yield request.param
-    backend.chosen.cache_clear()
-
-
 def held(tensor, misalignment=0):
     """A tensor's values as ptfile holds them, in a buffer that ends where they do."""
     data = tensor.reshape(-1).view(torch.uint8).numpy() if tensor.numel() else []

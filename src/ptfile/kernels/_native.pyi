@@ -17,5 +17,34 @@ def multiply(
     total: _Array, left: _Array, right: _Array, rows: int, inner: int, width: int, /
 ) -> None: ...
 def copy_across(source: _Array, target: _Array, /) -> None: ...
+def unpack(
+    words: _Array,
+    out: _Array,
+    periods: int,
+    inner: int,
+    word_size: int,
+    bits: int,
+    period: int,
+    places: bytes,
+    /,
+) -> None: ...
+def scale(
+    out: _Array,
+    new: str,
+    codes: _Array,
+    shape: tuple[int, ...],
+    dtype: str,
+    table: _Array | bytes,
+    scale: _Array,
+    zero: _Array,
+    bias: _Array,
+    term_shape: tuple[int, ...],
+    rows: _Array,
+    columns: _Array | bytes,
+    width: int,
+    skip: int,
+    /,
+) -> tuple[int, int]: ...
+def decode_blocks(blocks: _Array, type_name: str, out: _Array, new: str, /) -> tuple[int, int]: ...
 def instruction_sets() -> tuple[str, ...]: ...
 def use(instruction_set: str, /) -> None: ...

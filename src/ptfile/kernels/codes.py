@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ptfile.dtypes import FLOAT32, DType
-from ptfile.kernels.arrays import STEP, Array
+from ptfile.kernels import backend
+from ptfile.kernels.arrays import STEP, Array, new_array
 from ptfile.kernels.casts import cast, numbers
 
 
@@ -38,6 +39,10 @@ def unpack_codes(words: Array, axis: int, bits: int, period: int, places: tuple[
     before, after = words.shape[:axis], words.shape[axis + 1 :]
     source = words.reshape(-1, period, prod(after))
     out = np.empty((len(source), len(places), prod(after)), np.uint8)
+    if backend.compiles():
+        sizes = (len(source), prod(after), words.itemsize)
+        backend.native.unpack(source.ravel(), out, *sizes, bits, period, bytes(places))
+        return out.reshape(*before, -1, *after)
     word_bits = 8 * words.itemsize
     for index, place in enumerate(places):
         word, shift = divmod(place, word_bits)
@@ -49,12 +54,15 @@ def unpack_codes(words: Array, axis: int, bits: int, period: int, places: tuple[
 
 
 def scale_codes(
-    codes: Array, dtype: DType, table: Array | None, scaling: Scaling, groups: Groups
-) -> Array:
+    codes: Array, dtype: DType, table: Array | None, scaling: Scaling, groups: Groups, new: DType
+) -> tuple[Array, int, int]:
     """Compute `(code - zero) * scale + bias` for a matrix of codes, rounding each step to float32.
 
-    With a `table` of float32, each code is a byte that stands for an entry of it.
+    With a `table` of float32, each code is a byte that stands for an entry of it. The values are
+    then cast to `new`, and returned with their losses as `cast` does.
     """
+    if backend.compiles(new):
+        return _scale_natively(codes, dtype, table, scaling, groups, new)
     out = np.empty(codes.shape, np.float32)
     height, width = max(STEP // codes.shape[1], 1), STEP
     for left in range(0, codes.shape[1], width):
@@ -68,7 +76,38 @@ def scale_codes(
             part = np.ascontiguousarray(codes[down, across])
             values = to_float32(part, dtype) if table is None else table.take(part)
             out[down, across] = _apply(values, scaling, groups.rows[down], columns)
-    return out
+    return cast(out, FLOAT32, new)
+
+
+def _scale_natively(
+    codes: Array, dtype: DType, table: Array | None, scaling: Scaling, groups: Groups, new: DType
+) -> tuple[Array, int, int]:
+    if not (backend.compiles(dtype) or dtype.itemsize == 1):
+        codes, dtype = to_float32(codes, dtype), FLOAT32
+    out, shape = new_array(codes.shape, new), scaling.scale.shape
+    # These two leave every value as it is, even -0.
+    zero = np.zeros(shape, np.float32) if scaling.zero is None else scaling.zero
+    bias = np.full(shape, -0.0, np.float32) if scaling.bias is None else scaling.bias
+    return out, *backend.native.scale(
+        out,
+        new.name,
+        codes.ravel(),
+        codes.shape,
+        dtype.name,
+        b"" if table is None else _aligned(table),
+        _aligned(scaling.scale),
+        _aligned(zero),
+        _aligned(bias),
+        shape,
+        groups.rows,
+        b"" if groups.columns is None else groups.columns,
+        groups.width,
+        groups.skip,
+    )
+
+
+def _aligned(array: Array) -> Array:
+    return array if array.flags.aligned and array.flags.c_contiguous else array.copy()
 
 
 def to_float32(array: Array, dtype: DType) -> Array:

@@ -43,6 +43,23 @@ INLINE int64_t bits_of_double(double value) { int64_t bits; memcpy(&bits, &value
 INLINE double double_of(int64_t bits) { double value; memcpy(&value, &bits, 8); return value; }
 INLINE int32_t magnitude_of(float value) { return (int32_t)(bits_of(value) & MAGNITUDE); }
 
+INLINE float float_at(const char *values, Py_ssize_t index) { /* which may be unaligned */
+    float value;
+    memcpy(&value, values + 4 * index, 4);
+    return value;
+}
+
+INLINE uint16_t half_at(const char *values, Py_ssize_t index) {
+    uint16_t half;
+    memcpy(&half, values + 2 * index, 2);
+    return half;
+}
+
+INLINE void put_half(char *values, Py_ssize_t index, uint32_t code) {
+    uint16_t half = (uint16_t)code;
+    memcpy(values + 2 * index, &half, 2);
+}
+
 /* A compiler would move float arithmetic behind a `?:`, and then refuse to vectorise it. */
 INLINE uint32_t pick(int condition, uint32_t yes, uint32_t no) {
     uint32_t mask = 0u - (uint32_t)condition;
@@ -110,10 +127,10 @@ INLINE uint32_t decode_half(uint32_t code) {
 }
 
 /* The NaNs are torch's. */
-static uint32_t decode_byte(uint32_t code, int from) {
+INLINE uint32_t decode_byte(uint32_t code, int from) {
     if (from == E5M2) return decode_half(code << 8);
     if (from == E8M0FNU) return code == 255 ? INFINITE + 1 : code ? code << 23 : 0x400000;
-    if (from == E4M3FN && (code & 0x7F) == 0x7F) return code >> 7 << 31 | 0x7FF00000;
-    if (from != E4M3FN && code == 0x80) return INFINITE + 1;
-    return decode_finite(code, FORMATS[from]);
+    uint32_t finite = decode_finite(code, FORMATS[from]);
+    if (from == E4M3FN) return pick((code & 0x7F) == 0x7F, code >> 7 << 31 | 0x7FF00000, finite);
+    return code == 0x80 ? INFINITE + 1 : finite;
 }

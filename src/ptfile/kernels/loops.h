@@ -17,6 +17,11 @@ LOOP(widen)(const char *restrict source, int from, float *restrict out, int coun
 #endif
         for (; i < count; i++) out[i] = float_of(decode_half(half_at(source, i)));
         break;
+#ifdef HAS_F16C
+    case E4M3FN: /* in wide vectors, this beats the table */
+        for (; i < count; i++) out[i] = float_of(decode_byte((uint8_t)source[i], E4M3FN));
+        break;
+#endif
     default:
         for (; i < count; i++) out[i] = float_of(BYTE_VALUES[from][(uint8_t)source[i]]);
     }
@@ -213,9 +218,12 @@ LOOP(multiply)(char *restrict total, const char *restrict left, const char *rest
         }
 }
 
+#include "code_loops.h"
+
 static const Loops NAMED(loops) = {
     NAMED(widen),    NAMED(cast),    NAMED(survey), NAMED(sum),        NAMED(compare),
-    NAMED(estimate), NAMED(squares), NAMED(hash),   NAMED(accumulate), NAMED(multiply)};
+    NAMED(estimate), NAMED(squares), NAMED(hash),   NAMED(accumulate), NAMED(multiply),
+    NAMED(unpack),   NAMED(widen_codes), NAMED(scale_run), NAMED(decode_blocks)};
 
 #undef LOOP
 #undef NAMED

@@ -1,11 +1,9 @@
 /* The compiled kernels: arithmetic on buffers whose sizes are checked here. No parsing, no I/O. */
 
 #define Py_LIMITED_API 0x030B0000
+#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <math.h>
-
-#include "formats.h"
-#include "transpose.h"
 
 #define RUN 2048
 #define LANES 16
@@ -15,6 +13,10 @@
 #else
 #define NOT_UNROLLED
 #endif
+
+#include "formats.h"
+#include "codes.h"
+#include "transpose.h"
 
 typedef struct { long long overflows, underflows; } Losses;
 typedef struct { int32_t least, most, zeros; } Extent; /* the ends are ranks */
@@ -32,29 +34,16 @@ typedef struct {
     void (*hash)(const float *, uint32_t *, int, uint32_t *);
     void (*accumulate)(float *, const float *, int, float);
     void (*multiply)(char *, const char *, const char *, Py_ssize_t, Py_ssize_t, Py_ssize_t);
+    void (*unpack)(const char *, uint8_t *, Py_ssize_t, const Packing *);
+    void (*widen_codes)(const Codes *, Py_ssize_t, float *, int);
+    void (*scale_run)(const float *, float *, int, const Scaling *, Py_ssize_t, Py_ssize_t);
+    void (*decode_blocks)(const uint8_t *, int, float *, Py_ssize_t);
 } Loops;
 
 static uint32_t BYTE_VALUES[FORMAT_COUNT][256];
 
 /* An integer in the order of the floats, with NaNs at both ends. It is its own inverse. */
 INLINE int32_t rank_of(uint32_t bits) { return (int32_t)(bits ^ (0u - (bits >> 31)) >> 1); }
-
-INLINE float float_at(const char *values, Py_ssize_t index) { /* which may be unaligned */
-    float value;
-    memcpy(&value, values + 4 * index, 4);
-    return value;
-}
-
-INLINE uint16_t half_at(const char *values, Py_ssize_t index) {
-    uint16_t half;
-    memcpy(&half, values + 2 * index, 2);
-    return half;
-}
-
-INLINE void put_half(char *values, Py_ssize_t index, uint32_t code) {
-    uint16_t half = (uint16_t)code;
-    memcpy(values + 2 * index, &half, 2);
-}
 
 #define NAMED(name) baseline_##name
 #define LOOP(name) static void NAMED(name)
@@ -288,15 +277,16 @@ static PyObject *accumulate(PyObject *module, PyObject *args) {
     return length < 0 ? NULL : Py_NewRef(Py_None);
 }
 
-static int is_matrix(const Py_buffer *view, Py_ssize_t rows, Py_ssize_t columns) {
-    return rows > 0 && view->len % 4 == 0 && view->len / 4 % rows == 0 && view->len / 4 / rows == columns;
+/* Whether a buffer is exactly so many rows of so many items. */
+static int has_shape(const Py_buffer *view, Py_ssize_t rows, Py_ssize_t columns, Py_ssize_t size) {
+    return rows > 0 && view->len % size == 0 && view->len / size % rows == 0 && view->len / size / rows == columns;
 }
 
 static PyObject *multiply(PyObject *module, PyObject *args) {
     Py_buffer total, left, right;
     Py_ssize_t rows, inner, width;
     if (!PyArg_ParseTuple(args, "w*y*y*nnn", &total, &left, &right, &rows, &inner, &width)) return NULL;
-    int fits = is_matrix(&total, rows, width) && is_matrix(&left, rows, inner) && is_matrix(&right, inner, width);
+    int fits = has_shape(&total, rows, width, 4) && has_shape(&left, rows, inner, 4) && has_shape(&right, inner, width, 4);
     if (fits) {
         Py_BEGIN_ALLOW_THREADS
         loops->multiply(total.buf, left.buf, right.buf, rows, inner, width);
@@ -332,6 +322,123 @@ static PyObject *copy_across(PyObject *module, PyObject *args) {
     return fits ? Py_NewRef(Py_None) : PyErr_Format(PyExc_ValueError, "the arrays do not match");
 }
 
+static int is_aligned(const Py_buffer *view, size_t size) { return (uintptr_t)view->buf % size == 0; }
+
+/* Checks that each code lies within its period, and finds whether bytes can be split one by one. */
+static int check_packing(Packing *p) {
+    int is_word = p->word_size == 1 || p->word_size == 2 || p->word_size == 4;
+    if (!is_word || p->bits < 1 || p->bits > 8 || p->period < 1 || p->period > 8 || p->inner < 1) return 0;
+    int span = 8 * p->word_size * p->period, flip = p->bits == 4 && p->places[0] == 4 ? 4 : 0;
+    p->splits_bytes = PY_LITTLE_ENDIAN && p->inner == 1 && p->bits > 1 && 8 % p->bits == 0 && p->count * p->bits == span;
+    for (int k = 0; k < p->count; k++) {
+        if (p->places[k] + p->bits > span) return 0;
+        p->splits_bytes &= p->places[k] == (k * p->bits ^ flip);
+    }
+    return 1;
+}
+
+static PyObject *unpack(PyObject *module, PyObject *args) {
+    Py_buffer words, out;
+    Packing p;
+    Py_ssize_t count, periods;
+    if (!PyArg_ParseTuple(args, "y*w*nniiiy#", &words, &out, &periods, &p.inner, &p.word_size, &p.bits,
+                          &p.period, &p.places, &count))
+        return NULL;
+    p.count = (int)count;
+    int fits = count > 0 && count <= MOST_PLACES && check_packing(&p) &&
+               has_shape(&words, periods, p.inner, p.period * p.word_size) && has_shape(&out, periods, p.inner, count);
+    if (fits) {
+        Py_BEGIN_ALLOW_THREADS
+        loops->unpack(words.buf, out.buf, periods, &p);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&words);
+    PyBuffer_Release(&out);
+    return fits ? Py_NewRef(Py_None) : PyErr_Format(PyExc_ValueError, "the buffers do not match the packing");
+}
+
+static int to_code_format(PyObject *name, Codes *codes) {
+    codes->size = 1;
+    if (PyUnicode_Check(name) && !PyUnicode_CompareWithASCIIString(name, "uint8")) codes->format = UINT8;
+    else if (PyUnicode_Check(name) && !PyUnicode_CompareWithASCIIString(name, "int8")) codes->format = INT8;
+    else if (to_format(name, &codes->format)) codes->size = FORMATS[codes->format].size;
+    else return 0;
+    return 1;
+}
+
+/* Whether a buffer is `count` indexes, each below `limit`. */
+static int are_indexes(const Py_buffer *view, Py_ssize_t count, Py_ssize_t limit) {
+    int fits = has_shape(view, 1, count, sizeof(Py_ssize_t)) && is_aligned(view, sizeof(Py_ssize_t));
+    for (Py_ssize_t i = 0; fits && i < count; i++) fits = ((const size_t *)view->buf)[i] < (size_t)limit;
+    return fits;
+}
+
+/* `scale_codes` of codes.py: each run is cast while it is in the cache.
+   An empty `table` or `columns` stands for none. */
+static PyObject *scale(PyObject *module, PyObject *args) {
+    enum { OUT, CODES, SCALE, ZERO, BIAS, TABLE, ROWS, COLUMNS, COUNT };
+    Py_buffer v[COUNT];
+    Codes codes;
+    int to;
+    Losses losses = {0};
+    Py_ssize_t height, length, term_rows, term_columns, width, skip;
+    if (!PyArg_ParseTuple(args, "w*O&y*(nn)O&y*y*y*y*(nn)y*y*nn", v + OUT, to_format, &to, v + CODES, &height, &length,
+                          to_code_format, &codes, v + TABLE, v + SCALE, v + ZERO, v + BIAS, &term_rows,
+                          &term_columns, v + ROWS, v + COLUMNS, &width, &skip))
+        return NULL;
+    Py_ssize_t entries = v[TABLE].len / 4;
+    int fits = length > 0 && has_shape(v + OUT, height, length, FORMATS[to].size) &&
+               has_shape(v + CODES, height, length, codes.size) && are_indexes(v + ROWS, height, term_rows) &&
+               (!entries || (codes.format == UINT8 && entries <= 256 && !(entries & (entries - 1))));
+    for (int i = SCALE; i <= TABLE; i++) fits = fits && (!v[i].len || is_aligned(v + i, 4));
+    for (int i = SCALE; i <= BIAS; i++) fits = fits && has_shape(v + i, term_rows, term_columns, 4);
+    if (v[COLUMNS].len) fits = fits && are_indexes(v + COLUMNS, length, term_columns);
+    else fits = fits && 0 <= skip && skip < width && width <= PY_SSIZE_T_MAX / 4 && (skip + length - 1) / width < term_columns;
+    if (fits) {
+        codes.data = v[CODES].buf, codes.table = v[TABLE].buf, codes.table_size = (int)entries;
+        Scaling scaling = {v[SCALE].buf, v[ZERO].buf, v[BIAS].buf, v[COLUMNS].len ? v[COLUMNS].buf : NULL, width, skip};
+        ALIGNED float values[RUN], results[RUN];
+        Py_BEGIN_ALLOW_THREADS
+        for (Py_ssize_t row = 0; row < height; row++) EACH_RUN(length) {
+            Py_ssize_t first = ((const Py_ssize_t *)v[ROWS].buf)[row] * term_columns, start = row * length + at;
+            loops->widen_codes(&codes, start, values, (int)count);
+            loops->scale_run(values, results, (int)count, &scaling, first, at);
+            loops->cast((char *)results, FLOAT32, (char *)v[OUT].buf + start * FORMATS[to].size, to, (int)count, &losses);
+        }
+        Py_END_ALLOW_THREADS
+    }
+    for (int i = 0; i < COUNT; i++) PyBuffer_Release(v + i);
+    if (!fits) return PyErr_Format(PyExc_ValueError, "the buffers do not match the groups");
+    return Py_BuildValue("LL", losses.overflows, losses.underflows);
+}
+
+static PyObject *decode_blocks(PyObject *module, PyObject *args) {
+    Py_buffer blocks;
+    Values out;
+    const char *name;
+    if (!PyArg_ParseTuple(args, "y*sw*O&", &blocks, &name, &out.view, to_format, &out.format)) return NULL;
+    int type = 0;
+    while (type < BLOCK_TYPE_COUNT && strcmp(name, BLOCK_TYPES[type].name)) type++;
+    Py_ssize_t total = type < BLOCK_TYPE_COUNT ? blocks.len / BLOCK_TYPES[type].size : 0;
+    int fits = total && has_shape(&blocks, total, BLOCK_TYPES[type].size, 1) &&
+               has_shape(&out.view, total, BLOCK_TYPES[type].values, FORMATS[out.format].size);
+    Losses losses = {0};
+    if (fits) {
+        Py_ssize_t size = BLOCK_TYPES[type].size, each = BLOCK_TYPES[type].values; /* which divides RUN */
+        ALIGNED float values[RUN];
+        Py_BEGIN_ALLOW_THREADS
+        EACH_RUN(total * each) {
+            loops->decode_blocks((const uint8_t *)blocks.buf + at / each * size, type, values, count / each);
+            loops->cast((char *)values, FLOAT32, place(&out, at), out.format, (int)count, &losses);
+        }
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&blocks);
+    PyBuffer_Release(&out.view);
+    if (!fits) return PyErr_Format(PyExc_ValueError, "the buffers do not match %s blocks", name);
+    return Py_BuildValue("LL", losses.overflows, losses.underflows);
+}
+
 static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
     const char *form = set_count == 1 ? "(s)" : set_count == 2 ? "(ss)" : "(sss)";
     return Py_BuildValue(form, sets[0].name, sets[1].name, sets[2].name);
@@ -354,6 +461,9 @@ static PyMethodDef methods[] = {
     {"accumulate", accumulate, METH_VARARGS, NULL},
     {"multiply", multiply, METH_VARARGS, NULL},
     {"copy_across", copy_across, METH_VARARGS, NULL},
+    {"unpack", unpack, METH_VARARGS, NULL},
+    {"scale", scale, METH_VARARGS, NULL},
+    {"decode_blocks", decode_blocks, METH_VARARGS, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {"use", use, METH_O, NULL},
     {0},

@@ -23,19 +23,21 @@ INLINE void copy_square(const char *source, char *target, Axis along, Axis acros
                 _MM_TRANSPOSE4_PS(rows[0], rows[1], rows[2], rows[3]);
                 for (int k = 0; k < 4; k++) memcpy(target + (i + k) * along.to + 4 * j, rows + k, 16);
             }
-    if (size == 2 && along.from == 2 && across.to == 2 && across.length % 8 == 0)
-        for (; i + 8 <= along.length; i += 8)
-            for (Py_ssize_t j = 0; j < across.length; j += 8) {
-                __m128i rows[8], mixed[8];
-                for (int k = 0; k < 8; k++) memcpy(rows + k, source + 2 * i + (j + k) * across.from, 16);
-                for (int round = 0; round < 3; round++) { /* three perfect shuffles transpose 8 by 8 */
-                    for (int k = 0; k < 4; k++) {
-                        mixed[2 * k] = _mm_unpacklo_epi16(rows[k], rows[k + 4]);
-                        mixed[2 * k + 1] = _mm_unpackhi_epi16(rows[k], rows[k + 4]);
+    const int side = 16 / (int)size;
+    if (size <= 2 && along.from == (int)size && across.to == (int)size && across.length % side == 0)
+        for (; i + side <= along.length; i += side)
+            for (Py_ssize_t j = 0; j < across.length; j += side) {
+                __m128i rows[16], mixed[16];
+                for (int k = 0; k < side; k++) memcpy(rows + k, source + size * i + (j + k) * across.from, 16);
+                for (int round = 1; round < side; round *= 2) { /* log2(side) perfect shuffles transpose it */
+                    for (int k = 0; k < side / 2; k++) {
+                        __m128i a = rows[k], b = rows[k + side / 2];
+                        mixed[2 * k] = size == 1 ? _mm_unpacklo_epi8(a, b) : _mm_unpacklo_epi16(a, b);
+                        mixed[2 * k + 1] = size == 1 ? _mm_unpackhi_epi8(a, b) : _mm_unpackhi_epi16(a, b);
                     }
-                    memcpy(rows, mixed, sizeof rows);
+                    for (int k = 0; k < side; k++) rows[k] = mixed[k];
                 }
-                for (int k = 0; k < 8; k++) memcpy(target + (i + k) * along.to + 2 * j, rows + k, 16);
+                for (int k = 0; k < side; k++) memcpy(target + (i + k) * along.to + size * j, rows + k, 16);
             }
 #endif
     for (; i < along.length; i++)

@@ -42,10 +42,14 @@ class Form(NamedTuple):
 PLAIN = Form()
 
 
+Cast: TypeAlias = "tuple[Array, int, int]"  # the values, how many overflowed, and how many became 0
+
+
 class Cost(NamedTuple):
     """What reading a tensor takes, from which the size of its blocks is chosen."""
 
     item_bytes: int  # working memory for each element
+    casts_in_runs: bool = False  # whether `_read_cast` spares the memory of the uncast values
 
 
 class StorageOrder(NamedTuple):
@@ -291,6 +295,10 @@ class Tensor:
     def _borrow(self, box: Box, reader: Reader) -> Array:
         """The values in `box`, for a caller that will not change them, which may spare a copy."""
         return self._read(box, reader)
+
+    def _read_cast(self, box: Box, reader: Reader, dtype: DType) -> Cast | None:
+        """What `cast` would make of the values in `box`, if it can round them as it decodes them."""
+        return None
 
     def _stored_at(self, box: Box) -> tuple[Record, int] | None:
         """The record and byte at which the box lies as it is: little-endian and in C order."""

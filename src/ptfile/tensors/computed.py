@@ -11,6 +11,8 @@ from ptfile.sources.records import Record
 from ptfile.tensors.base import (
     Array,
     Box,
+    Cast,
+    Cost,
     Shape,
     StorageOrder,
     Tensor,
@@ -92,13 +94,25 @@ class CastTensor(Computed):
         from ptfile.kernels.casts import cast, largest_finite, lost_infinities
 
         inner = self.inner
-        values = (inner._read if inner.dtype is self.dtype else inner._borrow)(box, reader)
-        result, overflows, underflows = cast(values, inner.dtype, self.dtype)
+        if fused := inner._read_cast(box, reader, self.dtype):
+            result, overflows, underflows = fused
+            values = inner._borrow(box, reader) if overflows and self._tally else result
+        else:
+            values = (inner._read if inner.dtype is self.dtype else inner._borrow)(box, reader)
+            result, overflows, underflows = cast(values, inner.dtype, self.dtype)
         if self._tally and (overflows or underflows):
             infinite = lost_infinities(values, inner.dtype, self.dtype) if overflows else 0
             largest = largest_finite(values, inner.dtype) if overflows else 0
             self._tally(box, Losses(overflows - infinite, underflows, infinite, largest))
         return result
+
+    def _cost(self) -> Cost:
+        # Never less than 2 bytes, since the codes and their words are held too.
+        return (
+            Cost(max(self.dtype.itemsize, 2))
+            if self.inner._cost().casts_in_runs
+            else super()._cost()
+        )
 
     def _parameters(self) -> None:
         return None
@@ -148,13 +162,25 @@ class ReshapedTensor(Computed):
     def _parameters(self) -> None:
         return None
 
-    def _stored_at(self, box: Box) -> tuple[Record, int] | None:
+    def _flat_box(self, box: Box) -> Box | None:
+        """Find the box of the flat tensor that has the same elements, if they are one run of it."""
         strides = c_strides(self.shape)
         steps = tuple(wanted.step * stride for wanted, stride in zip(box, strides, strict=True))
         if not is_contiguous(box_shape(box), steps):
             return None
         start = sum(wanted.start * stride for wanted, stride in zip(box, strides, strict=True))
-        return self.inner._stored_at((range(start, start + prod(box_shape(box))),))
+        return (range(start, start + prod(box_shape(box))),)
+
+    def _stored_at(self, box: Box) -> tuple[Record, int] | None:
+        return self.inner._stored_at(run) if (run := self._flat_box(box)) else None
+
+    def _read_cast(self, box: Box, reader: Reader, dtype: DType) -> Cast | None:
+        if (run := self._flat_box(box)) and (fused := self.inner._read_cast(run, reader, dtype)):
+            return fused[0].reshape(box_shape(box)), *fused[1:]
+        return None
+
+    def _cost(self) -> Cost:
+        return self.inner._cost()
 
     def _read(self, box: Box, reader: Reader) -> Array:
         from ptfile.kernels.arrays import new_array

@@ -25,9 +25,9 @@ from functools import partial
 from math import prod
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from ptfile.dtypes import FLOAT32, UINT8
+from ptfile.dtypes import FLOAT32, UINT8, DType
 from ptfile.errors import CorruptError
-from ptfile.tensors.base import Array, Box, Shape, Tensor, box_shape, box_slices, whole
+from ptfile.tensors.base import Array, Box, Cast, Cost, Shape, Tensor, box_shape, box_slices, whole
 from ptfile.tensors.codes import UnpackedCodes
 from ptfile.tensors.computed import Computed
 from ptfile.tensors.structural import reshaped
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 
 Term: TypeAlias = Tensor | float | None
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
-KEPT_TERM = 1 << 16  # elements; a pass reads a term of up to this many only once
+KEPT_TERM = 1 << 19  # elements; a pass reads a term of up to this many only once
 
 
 def dequantize(
@@ -145,7 +145,7 @@ class _SmallParts(NamedTuple):
 
     table: Array | None
     groups: Array | None  # None if the blocks are in order
-    terms: list[Array | None]  # those that are small, whole
+    terms: list[Array | None]  # the scale, zero and bias, whole if they are small
 
 
 class ScaledCodes(Computed):
@@ -180,36 +180,49 @@ class ScaledCodes(Computed):
     def _validate(self, reader: Reader) -> None:
         self._read_groups(reader)
 
+    def _cost(self) -> Cost:
+        return Cost(super()._cost().item_bytes, casts_in_runs=self._terms.divisor is None)
+
     def _read(self, box: Box, reader: Reader) -> Array:
         import numpy as np
 
+        values = self._scale(box, reader, FLOAT32)[0]
+        if (divisor := _read_whole(self._terms.divisor, reader)) is not None:
+            with np.errstate(all="ignore"):
+                values /= divisor.reshape(())
+        return values
+
+    def _read_cast(self, box: Box, reader: Reader, dtype: DType) -> Cast | None:
+        is_fused = self._terms.divisor is None and dtype.kind == "f" and dtype.itemsize <= 4
+        return self._scale(box, reader, dtype) if is_fused else None
+
+    def _scale(self, box: Box, reader: Reader, dtype: DType) -> Cast:
+        """Compute all but the division for a box, and cast it."""
+        from ptfile.kernels.arrays import new_array
         from ptfile.kernels.codes import Scaling, scale_codes
 
         shape = box_shape(box)
         if 0 in shape:
-            return np.empty(shape, np.float32)
+            return new_array(shape, dtype), 0, 0
         codes = self.inner._borrow(box, reader).reshape(-1, shape[-1])
         read_small = partial(self._read_small_parts, reader)
         small = read_small() if reader.kept is None else reader.kept.get(self, 0, read_small)
         blocks, groups = self._locate_blocks(box, small.groups)
         scale, zero, bias = (
             _read_term(term, kept, blocks, reader)
-            for term, kept in zip(self._terms[:3], small.terms, strict=False)
+            for term, kept in zip(self._terms[:3], small.terms, strict=True)
         )
         assert scale is not None
-        values = scale_codes(
-            codes, self.inner.dtype, small.table, Scaling(scale, zero, bias), groups
+        values, overflows, underflows = scale_codes(
+            codes, self.inner.dtype, small.table, Scaling(scale, zero, bias), groups, dtype
         )
-        if (divisor := small.terms[3]) is not None:
-            with np.errstate(all="ignore"):
-                values /= divisor.reshape(())
-        return values.reshape(shape)
+        return values.reshape(shape), overflows, underflows
 
     def _read_small_parts(self, reader: Reader) -> _SmallParts:
         most = 1 if reader.kept is None else KEPT_TERM
         terms = [
             None if isinstance(term, Tensor) and term.size > most else _read_whole(term, reader)
-            for term in self._terms
+            for term in self._terms[:3]
         ]
         return _SmallParts(_read_whole(self._table, reader), self._read_groups(reader), terms)
 
@@ -300,6 +313,12 @@ class DecodedTensor(Computed):
 
     def _read(self, box: Box, reader: Reader) -> Array:
         return self.inner._read(box, reader)
+
+    def _read_cast(self, box: Box, reader: Reader, dtype: DType) -> Cast | None:
+        return self.inner._read_cast(box, reader, dtype)
+
+    def _cost(self) -> Cost:
+        return self.inner._cost()
 
     def _parameters(self) -> None:
         return None

@@ -94,7 +94,7 @@ def reshaped(tensor: Tensor, shape: Shape) -> Tensor:
         return SlicedTensor(tensor._view(shape, c_strides(shape), tensor.offset), whole(shape))
     if [n for n in shape if n != 1] == [n for n in tensor.shape if n != 1]:
         return Squeezed(tensor, shape)
-    return ReshapedTensor(Flattened(RowCached(tensor)), shape)
+    return ReshapedTensor(tensor if tensor.ndim == 1 else Flattened(RowCached(tensor)), shape)
 
 
 class Squeezed(Computed):

@@ -59,6 +59,7 @@ BLOCK_TYPES = {
     "NVFP4": BlockType(40, 64, 36, ()),
     "Q1_0": BlockType(41, 128, 18, has_decoder=False),
 }
+COMPILED = ("Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K")  # the kernels give the gguf package's values
 
 
 class UndecodedTensor(Tensor):
@@ -99,7 +100,8 @@ def block_tensor(
         return UndecodedTensor(record, type_name, shape, problem)
     blocks = contiguous(record, UINT8, (record.nbytes // kind.nbytes, kind.nbytes))
     arguments = (type_name, kind.scales if big_endian else ())
-    encoding = Encoding(type_name, FLOAT32, kind.values, _decode, arguments)
+    is_compiled = type_name in COMPILED and not big_endian
+    encoding = Encoding(type_name, FLOAT32, kind.values, _decode, arguments, is_compiled)
     return EncodedTensor(encoding, shape, [blocks])
 
 

@@ -1,0 +1,79 @@
+/* The loops that decode quantized weights, as part of loops.h. codes.py says the same in NumPy,
+   and the gguf package does for ggml's blocks. */
+
+LOOP(unpack)(const char *restrict words, uint8_t *restrict out, Py_ssize_t periods, const Packing *packing) {
+    if (packing->splits_bytes) {
+        Py_ssize_t count = periods * packing->period * packing->word_size;
+        int flip = packing->places[0];
+        if (packing->bits == 8) memcpy(out, words, (size_t)count);
+        else if (packing->bits == 4 && flip) split_bytes(words, out, count, 4, 4);
+        else if (packing->bits == 4) split_bytes(words, out, count, 4, 0);
+        else split_bytes(words, out, count, 2, 0);
+    }
+    else if (packing->word_size == 1) split_words(words, out, periods, packing, 1);
+    else if (packing->word_size == 2) split_words(words, out, periods, packing, 2);
+    else split_words(words, out, periods, packing, 4);
+}
+
+LOOP(look_up)(const uint8_t *restrict codes, const float *restrict table, int size, float *restrict out,
+              int count) {
+    Py_ssize_t i = 0;
+#ifdef HAS_F16C
+    if (size == 16) { /* two registers hold the table, and a code's fourth bit chooses one */
+        __m256 low = _mm256_loadu_ps(table), high = _mm256_loadu_ps(table + 8);
+        for (; i + 8 <= count; i += 8) {
+            __m256i eight = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)(codes + i)));
+            __m256 is_high = _mm256_castsi256_ps(_mm256_slli_epi32(eight, 28));
+            _mm256_storeu_ps(out + i, _mm256_blendv_ps(_mm256_permutevar8x32_ps(low, eight),
+                                                       _mm256_permutevar8x32_ps(high, eight), is_high));
+        }
+    }
+#endif
+    for (; i < count; i++) out[i] = table[codes[i] & (size - 1)];
+}
+
+LOOP(widen_codes)(const Codes *codes, Py_ssize_t at, float *restrict out, int count) {
+    const char *restrict source = codes->data + at * codes->size;
+    if (codes->table_size) NAMED(look_up)((const uint8_t *)source, codes->table, codes->table_size, out, count);
+    else if (codes->format == UINT8)
+        for (Py_ssize_t i = 0; i < count; i++) out[i] = (uint8_t)source[i];
+    else if (codes->format == INT8)
+        for (Py_ssize_t i = 0; i < count; i++) out[i] = (int8_t)source[i];
+    else NAMED(widen)(source, codes->format, out, count);
+}
+
+/* Scales the columns of one row from `at` on. The row's terms start at the entry `first`. */
+LOOP(scale_run)(const float *restrict values, float *restrict out, int count, const Scaling *scaling,
+                Py_ssize_t first, Py_ssize_t at) {
+    const float *restrict scale = scaling->scale + first, *restrict zero = scaling->zero + first;
+    const float *restrict bias = scaling->bias + first;
+    Py_ssize_t width = scaling->width, i = 0;
+    if (scaling->columns) {
+        const Py_ssize_t *restrict groups = scaling->columns + at;
+        ALIGNED float z[RUN], s[RUN], b[RUN]; /* gathered apart, so that the arithmetic vectorises */
+        for (; i < count; i++) z[i] = zero[groups[i]], s[i] = scale[groups[i]], b[i] = bias[groups[i]];
+        for (i = 0; i < count; i++) out[i] = scaled(values[i], z[i], s[i], b[i]);
+    } else if (width == 1) {
+        for (; i < count; i++) out[i] = scaled(values[i], zero[at + i], scale[at + i], bias[at + i]);
+    } else {
+        Py_ssize_t group = (scaling->skip + at) / width, end = width - (scaling->skip + at) % width;
+        for (; i < count; group++, end += width) {
+            float z = zero[group], s = scale[group], b = bias[group];
+            Py_ssize_t stop = Py_MIN(end, count);
+            for (; i + LANES <= stop; i += LANES) {
+                NOT_UNROLLED
+                for (Py_ssize_t lane = 0; lane < LANES; lane++) out[i + lane] = scaled(values[i + lane], z, s, b);
+            }
+            for (; i < stop; i++) out[i] = scaled(values[i], z, s, b);
+        }
+    }
+}
+
+LOOP(decode_blocks)(const uint8_t *restrict block, int type, float *restrict out, Py_ssize_t count) {
+    for (; count--; block += BLOCK_TYPES[type].size, out += BLOCK_TYPES[type].values)
+        if (type == Q8_0) decode_q8_0(block, out);
+        else if (type == Q4_0) decode_q4_0(block, out);
+        else if (type == Q4_K) decode_q4_k(block, out, 0);
+        else if (type == Q5_K) decode_q4_k(block, out, 1);
+        else decode_q6_k(block, out);
+}
