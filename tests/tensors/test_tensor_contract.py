@@ -19,6 +19,7 @@ import ptfile
 import ptfile.tensors
 from ptfile import lazy
 from ptfile.dtypes import DTYPES
+from ptfile.models.quantization.schemes.gptq import SymmetricZeros
 from ptfile.sources.reader import Reader
 from ptfile.tensors.adapters import DeviceTensor, as_tensor
 from ptfile.tensors.arithmetic import CheckedSum, RescaledToNorm
@@ -35,6 +36,7 @@ from ptfile.tensors.computed import (
 )
 from ptfile.tensors.dequantized import dequantize, with_encoding
 from ptfile.tensors.foreign import ForeignTensor
+from ptfile.tensors.rounded import RoundedWeight
 from ptfile.tensors.structural import Flattened, RowCached, SlicedTensor
 from ptfile.tensors.tiled import Tiled
 from tests.oracle import saved
@@ -71,6 +73,7 @@ def kinds():
     pairs = Encoding("negated pairs", plain.dtype, 2, np.negative)
     pairs_of_codes = stored(CUBE.to(torch.uint8))
     codes = np.stack([cube % 16, cube // 16], 2).reshape(3, 8, 5).astype("u1")
+    eights = np.full((3, 4), 8, "u1")
     scaled = dequantize(plain, stored(CUBE[:, :2, :2]), (3, 4), zero=1)
     scaled_cube = (cube - 1) * cube[:, [0, 0, 0, 1]][:, :, [0, 0, 0, 0, 1]]
     return {
@@ -119,6 +122,8 @@ def kinds():
         "transposed part": (transpose(plain), cube.transpose(0, 2, 1)),
         "scaled codes": (scaled, scaled_cube),
         "decoded": (with_encoding(scaled, "toy"), scaled_cube),
+        "rounded": (RoundedWeight(scaled, DTYPES["float16"], "toy", 8), scaled_cube.astype("f2")),
+        "symmetric zeros": (SymmetricZeros(as_tensor(eights), 8, "gptq"), eights),
         "chunks of HDF5": (ptfile.open(in_chunks(cube))["cube"], cube),
         "densified": (stored(CUBE.to_sparse())._dense(), cube),
     }
@@ -179,7 +184,7 @@ def test_every_kind_is_held_to_the_contract_or_has_no_box_to_read():
     assert {kind.__name__ for kind in untested} == {
         *("Tensor", "Computed", "Unreadable", "MetaTensor", "EncodedChunk"),
         *("SparseTensor", "NestedTensor", "PackedTensor", "_Unpacked", "_Calculated"),
-        *("_Blocks", "_Bits", "UndecodedTensor"),
+        *("_Blocks", "_Bits", "UndecodedTensor", "Unread"),
     }
 
 
