@@ -121,6 +121,7 @@ def measure(contender, source, out):
     name, *arguments = contender.removesuffix(REFERENCE).split()
     command = [sys.executable, HERE / "contenders.py", name, source, out, *arguments]
     env = os.environ | ({"PTFILE_KERNELS": "numpy"} if contender.endswith(REFERENCE) else {})
+    env["HF_HUB_OFFLINE"] = "1"  # or bitsandbytes looks for kernels there
     try:
         with subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env

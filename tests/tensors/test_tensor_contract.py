@@ -191,7 +191,7 @@ def test_every_kind_is_held_to_the_contract_or_has_no_box_to_read():
 def hooks():
     """The private methods of `Tensor`, except the helpers that no kind overrides."""
     methods = {name for name, value in vars(Tensor).items() if inspect.isfunction(value)}
-    helpers = {"_blame", "_component", "_fetch", "_lacks", "_mark"}
+    helpers = {"_blame", "_component", "_fetch", "_finish_checks", "_lacks", "_mark"}
     return {name for name in methods if re.match("_[a-z]", name)} - helpers
 
 

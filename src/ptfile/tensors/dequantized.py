@@ -109,7 +109,7 @@ class _Terms(NamedTuple):
 
 def _complete_block(block: Sequence[int | None] | None, shape: Shape) -> Shape:
     """Give a block's size on every axis, at least 1 and at most the axis's length."""
-    given = [None] * len(shape) if block is None else [1] * (len(shape) - len(block)) + [*block]
+    given = [None] * len(shape) if block is None else [*[1] * (len(shape) - len(block)), *block]
     if len(given) > len(shape) or any(
         n is not None and (type(n) is not int or n < 1) for n in given
     ):
