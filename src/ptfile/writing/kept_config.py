@@ -35,12 +35,17 @@ def compare_with_old_weights(
         return
     losses = []
     quantizer = configs.quantization_method(config)
-    if quantizer and all(t.dtype.kind == "f" and t.itemsize > 1 for t in weights.after.values()):
+    if quantizer and all(t.dtype.kind == "f" and t.dtype.itemsize > 1 for t in weights.after.values()):
         problem = f"it names the quantizer {quoted(quantizer)}, and the new weights are dense"
         losses.append(Loss("mismatch", problem, _ELSEWHERE))
     with (
         suppress(Error, OSError),  # then it has no weights to learn from
-        opened(str(folder.folder), limits=limits, storage_options=folder.storage_options) as old,
+        opened(
+            str(folder.folder),
+            limits=limits,
+            storage_options=folder.storage_options,
+            is_expected=lambda _: True,
+        ) as old,
     ):
         if not find_misfits(config, old, {}):  # else it was edited for the new weights
             losses += _find_differences(old._tensors, weights, config)
