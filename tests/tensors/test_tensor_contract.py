@@ -73,9 +73,9 @@ def kinds():
     pairs = Encoding("negated pairs", plain.dtype, 2, np.negative)
     pairs_of_codes = stored(CUBE.to(torch.uint8))
     codes = np.stack([cube % 16, cube // 16], 2).reshape(3, 8, 5).astype("u1")
-    eights = np.full((3, 4), 8, "u1")
     scaled = dequantize(plain, stored(CUBE[:, :2, :2]), (3, 4), zero=1)
     scaled_cube = (cube - 1) * cube[:, [0, 0, 0, 1]][:, :, [0, 0, 0, 0, 1]]
+    eights = np.full((3, 4), 8, "u1")
     return {
         "stored": (plain, cube),
         "another view": (plain._view((3, 4, 5), (1, 3, 12), 0), cube.reshape(5, 4, 3).T),
@@ -122,7 +122,7 @@ def kinds():
         "transposed part": (transpose(plain), cube.transpose(0, 2, 1)),
         "scaled codes": (scaled, scaled_cube),
         "decoded": (with_encoding(scaled, "toy"), scaled_cube),
-        "rounded": (RoundedWeight(scaled, DTYPES["float16"], "toy", 8), scaled_cube.astype("f2")),
+        "rounded": (RoundedWeight(scaled, DTYPES["float16"], "toy", 4), scaled_cube.astype("f2")),
         "symmetric zeros": (SymmetricZeros(as_tensor(eights), 8, "gptq"), eights),
         "chunks of HDF5": (ptfile.open(in_chunks(cube))["cube"], cube),
         "densified": (stored(CUBE.to_sparse())._dense(), cube),
@@ -184,7 +184,7 @@ def test_every_kind_is_held_to_the_contract_or_has_no_box_to_read():
     assert {kind.__name__ for kind in untested} == {
         *("Tensor", "Computed", "Unreadable", "Unread", "MetaTensor", "EncodedChunk"),
         *("SparseTensor", "NestedTensor", "PackedTensor", "_Unpacked", "_Calculated"),
-        *("_Blocks", "_Bits", "UndecodedTensor", "Unread"),
+        *("_Blocks", "_Bits", "UndecodedTensor"),
     }
 
 
