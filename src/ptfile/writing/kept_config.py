@@ -35,7 +35,9 @@ def compare_with_old_weights(
         return
     losses = []
     quantizer = configs.quantization_method(config)
-    if quantizer and all(t.dtype.kind == "f" and t.dtype.itemsize > 1 for t in weights.after.values()):
+    if quantizer and all(
+        t.dtype.kind == "f" and t.dtype.itemsize > 1 for t in weights.after.values()
+    ):
         problem = f"it names the quantizer {quoted(quantizer)}, and the new weights are dense"
         losses.append(Loss("mismatch", problem, _ELSEWHERE))
     with (
