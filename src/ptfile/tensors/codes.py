@@ -94,7 +94,7 @@ def transpose(tensor: Tensor) -> Tensor:
         raise CorruptError(f"{_describe(tensor)} is not a matrix")
     if not isinstance(tensor, UnpackedCodes):
         return TransposedPart(tensor)
-    axis, length = _swap_last(tensor.ndim)[tensor.axis], tensor.shape[tensor.axis]
+    axis, length = _swap_last(tensor.ndim)[tensor.packed_axis], tensor.shape[tensor.packed_axis]
     return UnpackedCodes(TransposedPart(tensor.inner), axis, length, tensor.packing, tensor.added)
 
 
@@ -128,11 +128,11 @@ def _plan_packing(bits: int, word_bits: int, order: Order) -> Packing:
 class UnpackedCodes(Computed):
     """The codes that the inner tensor's words hold along `axis`, one to a byte."""
 
-    __slots__ = ("added", "axis", "packing")
+    __slots__ = ("added", "packed_axis", "packing")
 
     def __init__(self, words: Tensor, axis: int, length: int, packing: Packing, added: int) -> None:
         super().__init__(words, UINT8, (*words.shape[:axis], length, *words.shape[axis + 1 :]))
-        self.axis, self.packing, self.added = axis, packing, added
+        self.packed_axis, self.packing, self.added = axis, packing, added
 
     def _read(self, box: Box, reader: Reader) -> Array:
         import numpy as np
@@ -140,7 +140,7 @@ class UnpackedCodes(Computed):
         from ptfile.kernels.arrays import bits_of
         from ptfile.kernels.codes import unpack_codes
 
-        axis, (bits, period, places) = self.axis, self.packing
+        axis, (bits, period, places) = self.packed_axis, self.packing
         wanted, size = box[axis], prod(box_shape(box))
         if not size:
             return np.empty(box_shape(box), np.uint8)
@@ -160,10 +160,10 @@ class UnpackedCodes(Computed):
         return np.ascontiguousarray(codes[box_slices(self._with(whole(codes.shape), inside))])
 
     def _with(self, box: Box, span: range) -> Box:
-        return (*box[: self.axis], span, *box[self.axis + 1 :])
+        return (*box[: self.packed_axis], span, *box[self.packed_axis + 1 :])
 
     def _parameters(self) -> object:
-        return self.axis, self.packing, self.added
+        return self.packed_axis, self.packing, self.added
 
     def _storage_orders(self) -> list[StorageOrder]:
         orders = self.inner._storage_orders()
