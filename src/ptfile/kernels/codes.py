@@ -126,4 +126,4 @@ def _apply(values: Array, scaling: Scaling, rows: Array, columns: Array) -> Arra
         if scaling.bias is not None:
             values += scaling.bias.take(entries)
     values[np.isnan(values)] = np.nan  # which of two NaNs survives is up to the compiler
-    return values
+    return np.asarray(values)
