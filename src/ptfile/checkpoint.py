@@ -223,8 +223,12 @@ class Checkpoint(Mapping[str, Tensor]):
         try:
             return self._tensors[name]
         except KeyError:
-            problem = f"no tensor {quoted(str(name))}{suggestion(str(name), self._tensors)}"
-            raise UnknownNameError(problem, file=self._file) from None
+            from ptfile.trees.quantizers import advise_decoding
+
+            advice = advise_decoding(str(name), self._tensors)
+            nearest = "" if advice else suggestion(str(name), self._tensors)
+            problem = f"no tensor {quoted(str(name))}{nearest}"
+            raise UnknownNameError(problem, advice=advice, file=self._file) from None
 
     def get(self, name: str, default: Any = None) -> Any:
         return self._tensors.get(name, default)

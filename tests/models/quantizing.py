@@ -68,7 +68,9 @@ def decode(source, **options):
     """Give the dense model, as arrays."""
     with ptfile.open(source, **options) as checkpoint:
         found = find_quantization(checkpoint)
-        found.require_understood()
+        for layer in found.layers.values():
+            if layer.error:
+                raise layer.error
         gone = {*found.dropped, *(part for layer in found.layers.values() for part in layer.parts)}
         dense = {name: tensor for name, tensor in checkpoint.items() if name not in gone}
         dense |= {name: layer.tensor for name, layer in found.layers.items()}

@@ -78,3 +78,14 @@ def test_what_no_single_stored_scale_decodes_is_refused(words, nodes, tmp_path):
     save_model(tmp_path / "a.onnx", [helper.make_node(*node, ["y"]) for node in nodes], stored)
     with pytest.raises(ptfile.UnsupportedError, match=words):
         decode(tmp_path / "a.onnx")
+
+
+def test_a_long_chain_of_quantized_scales_is_refused(tmp_path):
+    stored = {"s0": np.float32(1)} | {f"c{n}": np.ones(1, np.int8) for n in range(600)}
+    nodes = [
+        helper.make_node("DequantizeLinear", [f"c{n}", f"s{n}", f"s{n}"], [f"s{n + 1}"])
+        for n in range(600)
+    ]
+    save_model(tmp_path / "a.onnx", nodes, stored)
+    with pytest.raises(ptfile.UnsupportedError, match="computed by the graph"):
+        decode(tmp_path / "a.onnx")

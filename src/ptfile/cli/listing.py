@@ -68,6 +68,11 @@ def list_tensors(
         if any(tensor.encoding for tensor in once):
             total.append(f"{byte_size(sum(tensor._stored_bytes() for tensor in once))} stored")
         terminal.say(", ".join(total), "bold")
+        if any(t.dtype.itemsize == 1 or t.dtype.name.endswith("int32") for t in once):
+            from ptfile.trees.quantizers import looks_quantized
+
+            if looks_quantized(tensors):
+                terminal.note("codes and scales are counted as stored; --densify lists the weights")
     if unnamed:
         size = byte_size(sum(tensor.nbytes for tensor in unnamed))
         terminal.note(f"not listed: {counted(len(unnamed), 'unnamed tensor')}, {size}; see --all")

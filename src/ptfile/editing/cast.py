@@ -17,6 +17,7 @@ from ptfile.tensors.base import NUMPY
 from ptfile.text import quoted
 from ptfile.trees.graph import Graph
 from ptfile.trees.patterns import Patterns
+from ptfile.trees.quantizers import OPTIMIZER_SCHEME
 from ptfile.wording import option
 
 _EXPONENT_BITS = {"float64": 11, "float32": 8, "bfloat16": 8, "float16": 5}
@@ -79,7 +80,9 @@ def _find_exemption(
     if entry.role == IN_PACKED_PARAMETER:
         return "quantizer", "it is part of a packed parameter"
     if entry.role.kind == "quantizer":
-        return "quantizer", f"it is part of the encoding of {entry.role.owner}"
+        scheme = entry.role.owner
+        hint = "" if scheme == OPTIMIZER_SCHEME else f"; see {option('densify', True)}"
+        return "quantizer", f"it is part of the encoding of {scheme}{hint}"
     if id(entry.leaf) in arrays:
         return "numpy", "it is a NumPy array, which its program reads as it is"
     if entry.role.kind == "counter":  # which would stop counting: 256 + 1 is 256 in bfloat16

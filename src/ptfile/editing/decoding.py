@@ -7,7 +7,7 @@ from dataclasses import replace
 from ptfile.editing.draft import Draft, EditContext
 from ptfile.editing.options import Options
 from ptfile.models.config import REMOVED, dtype_in, dtype_keys
-from ptfile.models.dense import Decoding, decode, find_decoding, name_weight
+from ptfile.models.dense import Decoding, decode, find_decoding, guess_dense_name
 from ptfile.tensors.rounded import unrounded
 
 
@@ -24,7 +24,7 @@ def decode_source(context: EditContext, options: Options) -> Decoding | None:
 
     dense = Draft(decoding.apply_to(source), replace(context, source=None), is_edited=False)
     quantized = {name for name, _ in decoding.weights.values()}
-    quantized.update(decoding.unknown, map(name_weight, decoding.unknown))
+    quantized.update(decoding.unknown, map(guess_dense_name, decoding.unknown))
     return None if quantized.isdisjoint(list_adapted(options, dense)) else decode(source, decoding)
 
 
@@ -36,10 +36,11 @@ def follow_decoding(draft: Draft, decoding: Decoding, options: Options) -> None:
             entry.tensor = unrounded(entry.tensor)
     for name in filter(draft.filters.passes, decoding.dropped):
         draft.report("quantizer", name, "left out: a dense model has no use for it")
-    for key in decoding.metadata_keys:
-        draft.metadata.pop(key, None)
-    draft.config_changes |= dict.fromkeys(decoding.config_keys, REMOVED)
-    draft.obsolete_files = decoding.side_files
+    for found in decoding.found:
+        for key in found.metadata_keys:
+            draft.metadata.pop(key, None)
+        draft.config_changes |= dict.fromkeys(found.config_keys, REMOVED)
+        draft.is_dequantized = True
     if decoding.weights and not (options["dtype"] or dtype_in(draft.context.config)):
         _, weight = next(iter(decoding.weights.values()))
         draft.config_changes |= dtype_keys(draft.context.config, weight.dtype.name)

@@ -107,7 +107,7 @@ class Draft:
         self.filters = Filters(None, None)  # which also judge a tensor that an edit would add
         self.transposed: list[str] = []
         self.config_changes: dict[str, Any] = {}  # the keys that must change with the tensors
-        self.obsolete_files: tuple[str, ...] = ()  # side files that no longer describe the tensors
+        self.is_dequantized = False
         self.cast_dtype: DType | None = None
         self.rounding = Rounding(context.accepted)
         self.damage: Damage | None = None

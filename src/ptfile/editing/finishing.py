@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ptfile.editing.draft import Draft, Entry
+from ptfile.editing.quantized_layers import check_quantized_layers
 from ptfile.editing.rounding import Rounding
 from ptfile.errors import Error, UnsupportedError, UsageError
 from ptfile.losses import Loss
@@ -34,6 +35,7 @@ def finish(draft: Draft) -> Finished:
         for check in draft.final_checks:
             check()
         _check_shared_entries(draft)
+        check_quantized_layers(draft)
         metadata = draft.metadata | _keep_true_notes(draft)
         tree = _build_tree(draft) if draft.is_edited else draft.tree
     except Error as error:
@@ -55,7 +57,7 @@ def describe_weights(draft: Draft, finished: Finished, plan: Plan) -> WrittenWei
         ties={**ties, **plan.dropped},
         excluded=draft.excluded,
         config_changes=draft.config_changes,
-        obsolete_files=draft.obsolete_files,
+        is_dequantized=draft.is_dequantized,
         cast_dtype=draft.cast_dtype,
         file_name=os.path.basename(display_name(plan.files[-1].target)),
     )

@@ -26,6 +26,15 @@ LARGEST_CONFIG = 16 << 20
 DTYPE_KEYS = ("dtype", "torch_dtype")
 # torch cannot build a model in any other.
 MODEL_DTYPES = ("float16", "bfloat16", "float32", "float64")
+MISTRAL_CONFIG = "params.json"
+QUANTIZER_KEYS = ("quantization_config", "compression_config", "quantization")
+# The files in which quantizers keep settings, and the method that each means unless it names one.
+QUANTIZER_FILES = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "quantization_config.json": "",
+}
 _DEEPEST_TOWER = 4
 MOST_STEPS = 100  # of a dotted key
 DEEPEST_INDENT = 10  # indenting makes a deeper config grow by its depth, so that is one line

@@ -7,7 +7,7 @@ stays as it is stored, and the command refuses it if it comes to use it.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ptfile.checkpoint import Checkpoint
@@ -33,14 +33,12 @@ class Decoding(NamedTuple):
     parts: Mapping[str, Tensor] = {}  # that the weights replace
     dropped: Mapping[str, Tensor] = {}  # markers, and scales of activations and caches
     unknown: Mapping[str, Error] = {}  # the parts of the layers that are not understood
-    config_keys: tuple[str, ...] = ()
-    metadata_keys: tuple[str, ...] = ()
-    side_files: tuple[str, ...] = ()
+    found: tuple[Quantization, ...] = ()  # one for each quantized part of the model
 
     def require_understood(self, is_wanted: Callable[[str], bool] = lambda _: True) -> None:
         """Refuse a layer that cannot be decoded, if its weight or any of its parts is wanted."""
         for name, error in self.unknown.items():
-            if is_wanted(name) or is_wanted(name_weight(name)):
+            if is_wanted(name) or is_wanted(guess_dense_name(name)):
                 raise error._again()
 
     def apply_to(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -52,7 +50,7 @@ class Decoding(NamedTuple):
         )
 
 
-def name_weight(part: str) -> str:
+def guess_dense_name(part: str) -> str:
     """Name the weight that a part of an unknown layer would stand for, as most schemes do."""
     layer = re.split(r"(?<![^.])weight\.", part, maxsplit=1)[0]
     return layer[: layer.rfind(".") + 1] + "weight"
@@ -64,7 +62,7 @@ def find_decoding(checkpoint: Checkpoint) -> Decoding:
     parts: dict[str, Tensor] = {}
     dropped: dict[str, Tensor] = {}
     unknown: dict[str, Error] = {}
-    found = list(_find_in_parts(checkpoint))
+    found = tuple(_find_quantizations(checkpoint))
     for each in found:
         dropped |= {name: checkpoint[name] for name in each.dropped}
         for layer in each.layers.values():
@@ -91,9 +89,7 @@ def find_decoding(checkpoint: Checkpoint) -> Decoding:
         parts,
         dropped,
         unknown,
-        config_keys=tuple(key for each in found for key in each.config_keys),
-        metadata_keys=tuple(key for each in found for key in each.metadata_keys),
-        side_files=tuple(name for each in found for name in each.side_files),
+        found,
     )
 
 
@@ -106,28 +102,36 @@ def _describe_unknown(name: str, scheme: str, file: str) -> Error:
     )
 
 
-def _find_in_parts(checkpoint: Checkpoint) -> Iterator[Quantization]:
-    """Find the quantization of a model, or that of each part if its parts were opened as one."""
-    if not (parts := dict(_split_parts(checkpoint))):
-        yield from filter(None, [find_quantization(checkpoint)])
-    own = {id(tensor): name for name, tensor in checkpoint.items()} if parts else {}
+def _find_quantizations(checkpoint: Checkpoint) -> Iterator[Quantization]:
+    """Find the quantization of a model, or that of each part of a pipeline that was opened whole."""
+    parts = dict(_split_parts(checkpoint))
+    if not parts and (found := find_quantization(checkpoint)):
+        yield found
     for folder, part in parts.items():
-        if not (found := find_quantization(part)):
-            continue
-        # The checkpoint's names have the folder in front, or under a key they lack a beginning.
-        names = {name: own[id(tensor)] for name, tensor in part.items() if id(tensor) in own}
-        layers = {}
-        for layer in found.layers.values():
-            if codes := names.get(layer.parts[0]):
-                cut = within(folder, layer.parts[0]).removesuffix(codes)
-                name = within(folder, layer.name).removeprefix(cut) or codes
-                stored = tuple(filter(None, map(names.get, layer.parts)))
-                layers[name] = layer._replace(name=name, parts=stored)
-        yield found._replace(
-            layers=layers,
-            dropped=tuple(filter(None, map(names.get, found.dropped))),
-            metadata_keys=tuple(within(folder, key) for key in found.metadata_keys),
-        )
+        if found := find_quantization(part):
+            yield _rename_for_whole(found, folder, part, checkpoint)
+
+
+def _rename_for_whole(
+    found: Quantization, folder: str, part: Checkpoint, whole: Checkpoint
+) -> Quantization:
+    """Turn a part's names, such as `fc.weight`, into the whole model's, such as `unet/fc.weight`.
+
+    If the whole was opened under a key, its names lack that key, and what lies outside is left out.
+    """
+    by_tensor = {id(tensor): name for name, tensor in whole.items()}
+
+    def rename(stored: Iterable[str]) -> tuple[str, ...]:
+        return tuple(filter(None, (by_tensor.get(id(part[name])) for name in stored)))
+
+    layers = {}
+    for layer in found.layers.values():
+        for codes in rename(layer.parts[:1]):
+            key_prefix = within(folder, layer.parts[0]).removesuffix(codes)
+            name = within(folder, layer.name).removeprefix(key_prefix) or codes
+            layers[name] = layer._replace(name=name, parts=rename(layer.parts))
+    metadata_keys = tuple(within(folder, key) for key in found.metadata_keys)
+    return found._replace(layers=layers, dropped=rename(found.dropped), metadata_keys=metadata_keys)
 
 
 def _split_parts(checkpoint: Checkpoint) -> Iterator[tuple[str, Checkpoint]]:
@@ -157,7 +161,7 @@ def decode(checkpoint: Checkpoint, decoding: Decoding | None = None) -> Decoding
         assert isinstance(done, Decoding)
         return done
     checkpoint._decoding = decoding = decoding or find_decoding(checkpoint)
-    for key in decoding.metadata_keys:
+    for key in (key for found in decoding.found for key in found.metadata_keys):
         checkpoint.metadata.pop(key, None)
     if decoding.weights or decoding.dropped:
         wanted = decoding.apply_to(checkpoint)
@@ -180,6 +184,8 @@ def _replace_parts(checkpoint: Checkpoint, decoding: Decoding) -> object:
     def exchange(prefix: str, label: str, node: object) -> object:
         if (name := prefix + label) in weights:
             return weights[name][1]
+        if not isinstance(node, Tensor) and name.removesuffix("_format") in weights:
+            return Move(None)  # the text that older bitsandbytes wrote
         return Move(None) if name in decoding.parts or name in decoding.dropped else node
 
     def rename(prefix: str, label: str, node: object) -> object:

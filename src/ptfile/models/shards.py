@@ -66,6 +66,21 @@ def find_missing_shards(checkpoint: Checkpoint) -> Loss | None:
     return None
 
 
+def list_names_in_other_shards(checkpoint: Checkpoint) -> list[str]:
+    """List the tensors that the index beside a shard puts in other files. Other sources have none."""
+    with suppress(Error, OSError):
+        model = None if checkpoint.format == "huggingface" else folder_of(checkpoint)
+        if model is None or not model.weights or is_named_as_model(model.weights):
+            return []
+        folder, name = model
+        is_worth_asking = isinstance(folder, Directory) or _SHARD.search(name)
+        index = is_worth_asking and _find_index(checkpoint, folder, name)
+        if index and (record := folder.record(index)):
+            files = hub.weight_map(record, checkpoint._opener.apart())
+            return [tensor for tensor, file in files.items() if file != name]
+    return []
+
+
 def _find_index(checkpoint: Checkpoint, folder: Folder, name: str) -> str:
     """Find the index that lists this file and others. A remote folder is not listed for that."""
     if isinstance(folder, Directory) or folder.is_archive:

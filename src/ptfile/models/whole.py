@@ -140,7 +140,9 @@ def open_models(checkpoint: Checkpoint) -> Iterator[tuple[Folder, Checkpoint]]:
         try:
             if folder.has(CONFIG) and (name := weights_of(folder, picks_variant=False)):
                 contents = opener._read_member(folder, Member(name))
-                yield folder, Checkpoint(contents, opener, folder.name, None, False)
+                own = Checkpoint(contents, opener, folder.name, None, False)
+                own._within = folder
+                yield folder, own
         except Error as error:
             if isinstance(error, OSError):  # a network's fault may not have shown before
                 raise

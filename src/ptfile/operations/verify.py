@@ -9,11 +9,13 @@ from ptfile.errors import Error, UsageError
 from ptfile.formats.diagnosis import diagnose
 from ptfile.limits import Limits
 from ptfile.models.consistency import check_folder
+from ptfile.models.folders import CONFIG
+from ptfile.models.quantization.checking import find_disagreement
 from ptfile.models.whole import WholeModelOpener, open_models
 from ptfile.opening.damage import Damage
 from ptfile.reports import Problem, Report, problem_of
 from ptfile.sources.jobs import Progress, thread_count
-from ptfile.sources.locations import AnySource, StorageOptions, display_name
+from ptfile.sources.locations import AnySource, StorageOptions, child, display_name
 from ptfile.tensors.base import Tensor
 from ptfile.text import counted, listing
 
@@ -88,6 +90,8 @@ def _report(checkpoint: Checkpoint, damage: Damage) -> VerifyReport:
     problems = damage.problems(advise_salvage=len(damage.faults) < len(checkpoint))
     for folder, model in open_models(checkpoint):
         problems += tuple(Problem("CorruptError", text) for text in check_folder(folder, model))
+        if disagreement := find_disagreement(model):
+            problems += (Problem("CorruptError", f"{child(folder.name, CONFIG)}: {disagreement}"),)
     is_checked = bool(judged) and all(record.has_checksum for record in judged)
     if not is_checked and (judged or not problems):
         is_mixed = any(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from ptfile.dtypes import DType
@@ -29,6 +30,9 @@ class RoundedWeight(CastTensor):
         super().__init__(inner, dtype, refuse_overflow)
         self.encoding, self.code_bits = encoding, code_bits
         self.metadata_keys = ()
+
+    def numpy(self, dtype: object = None, *, accept: str | Iterable[str] | None = None) -> Array:
+        return super().numpy() if dtype is None else self.inner.numpy(dtype, accept=accept)
 
     def dequantize(self) -> Array:
         return self.inner.numpy()

@@ -8,19 +8,20 @@ covers the layouts that `models.quantization` cannot decode, and trees that come
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from ptfile.tensors.base import Tensor
+from ptfile.wording import either
 
 _SCALES = (
     r"(?!(logit|layer)_scale:)(.*[._])?([wxa]?scale[rs]?|scale_(inv|2|max|weight|input)"
-    r"|zeros?|zero_points?|shift|biases|codebooks?|lookup_table|amax)"
+    r"|zeros?|zero_points?|shift|biases|codebooks?|lookup_table|a(bs)?max)"
 )
 # Whole words, and not those of a layer's integer settings, such as `kernel_size` or `data_ids`.
 _CODES = (
     r"(?!.*_(size|shape|ids?|idx|index|indices|mask|count):)"
-    r"((.*[._/])?q?((weight|kernel)s?([._\d].*)?|data|codes|blocks|quantized)|W_q)"
+    r"((.*[._/])?q?((weight|kernel)s?([._\d].*)?|data|codes|blocks|trellis|quantized)|W_q)"
 )
 _FP8_OR_SCALES = rf"(.*:float8\w*|{_SCALES}:\w+)"
 _SMALL_INTEGERS = r"(u?int(8|16|32)|float4\w*|bits\w*)"
@@ -36,6 +37,7 @@ class Scheme(NamedTuple):
 
 TORCH_SCHEME = "torch's quantization"
 OPTIMIZER_SCHEME = "bitsandbytes' optimizer"
+UNNAMED_SCHEME = "an unknown quantizer"
 SCHEMES = (
     Scheme(TORCH_SCHEME, (r".*:qu?int\w+",), r".*"),
     Scheme(TORCH_SCHEME, (r"scale:float\w+", r"zero_point:int\w+"), r"scale:.*"),
@@ -46,11 +48,21 @@ SCHEMES = (
     Scheme("Marlin", (r"B(_24)?:int32", r"s(_channel|_group)?:b?float\w+"), r"(?!bias:).*"),
     Scheme("compressed-tensors", (r"weight_packed:.*",), r"(?!bias:).*"),
     Scheme("Keras", (r"vars\.0:(int8|float8\w*)", r"vars\.[1-9]:b?float\w+"), r"vars\..*"),
-    Scheme("scaled FP8", (r".*:float8\w*", rf"{_SCALES}:.*"), _FP8_OR_SCALES),
+    # A plain cast to FP8 also casts biases, and the `scale` of a norm.
+    Scheme(
+        "scaled FP8",
+        (rf"(?!(bias|{_SCALES}):).*:float8\w*", rf"{_SCALES}:(?!float8_e[45]).*"),
+        _FP8_OR_SCALES,
+    ),
     Scheme(
         "scaled integers",
         (rf"{_CODES}:{_SMALL_INTEGERS}", rf"{_SCALES}:.*"),
         rf".*:{_SMALL_INTEGERS}|{_SCALES}:\w+",
+    ),
+    Scheme(
+        UNNAMED_SCHEME,
+        (rf"weight:(float8\w*|{_SMALL_INTEGERS})", r"(weight[._]|scale_).*"),
+        r"(?!bias:).*",
     ),
 )
 # In a model that is quantized somewhere, these are a quantizer's wherever they lie.
@@ -62,8 +74,43 @@ _PACKED_STEP = re.compile(
     r"\.(weight|vars|_packed_params|_all_weight_values|\w*_quantizer(?=\._))\."
 )
 _ANY_SIGN = re.compile(
-    r"scale|zero|absmax|amax|quant_map|SCB|qmap|q_?weight|_packed|vars\.|codebook|biases|B(_24)?(\n|$)"
+    r"scale|zero|absmax|amax|quant_map|SCB|qmap|q_?weight|weight[._]|_packed|vars\.|codebook|biases"
+    r"|B(_24)?(\n|$)"
 )
+_USUAL_ENDS = (
+    ".qweight", "weight_packed", "weight_scale", "scale_weight", "_scale_inv", "proj_scales",
+    ".scales", ".absmax", ".SCB",
+)  # fmt: skip
+
+
+def may_be_codes(tensor: Tensor) -> bool:
+    """Tell whether a tensor has a type in which quantizers store codes."""
+    dtype = tensor.dtype
+    return dtype.itemsize == 1 if dtype.kind == "f" else dtype.kind in "iupq" and dtype.itemsize < 8
+
+
+def looks_quantized(names: Iterable[str]) -> bool:
+    """Tell at a glance, which is enough for a hint, whether a model stores codes and scales."""
+    return any(name.endswith(_USUAL_ENDS) for name in names)
+
+
+def advise_decoding(wanted: str, names: Iterable[str]) -> str:
+    """Say how to get a weight that a model has only as codes and scales. It is empty for others."""
+    layer = wanted.removesuffix("weight")
+    if not looks_quantized(name for name in names if name.startswith(layer)):
+        return ""
+    way = either(python="open it with densify=True", command="decode it with convert --densify")
+    return f"the layer is quantized: {way}"
+
+
+def group_by_layer(tensors: Mapping[str, Tensor]) -> list[list[str]]:
+    """List the names, with the parts of each quantized layer in one list, and others alone."""
+    parts = quantizer_tensors(tensors)
+    groups: dict[object, list[str]] = {}
+    for place, name in enumerate(tensors):
+        key = name[: _leaf_start(name, tensors)] if name in parts else place
+        groups.setdefault(key, []).append(name)
+    return list(groups.values())
 
 
 def quantizer_tensors(tensors: Mapping[str, Tensor], method: str | None = None) -> dict[str, str]:

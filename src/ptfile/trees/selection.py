@@ -57,7 +57,11 @@ def select(tree: object, key: Key, file: str = "", open_bytes: OpenBytes | None 
             by_prefix = _with_versions(under, node, rest)
     if by_prefix:
         return by_prefix
-    raise UnknownNameError(f"no key {quoted(wanted)}{suggestion(wanted, known)}", file=file)
+    from ptfile.trees.quantizers import advise_decoding
+
+    advice = advise_decoding(wanted, known)
+    nearest = "" if advice else suggestion(wanted, known)
+    raise UnknownNameError(f"no key {quoted(wanted)}{nearest}", advice=advice, file=file)
 
 
 def _edges(node: object) -> list[Edge]:

@@ -54,7 +54,7 @@ class WrittenWeights(NamedTuple):
     config_changes: Mapping[str, Any]  # the keys that an edit knows to change
     cast_dtype: DType | None
     file_name: str  # by which a loader finds them
-    obsolete_files: Collection[str] = ()  # side files that describe `before` alone
+    is_dequantized: bool = False  # so no side file may name a quantizer
 
 
 class ModelFiles(NamedTuple):

@@ -11,7 +11,7 @@ from ptfile.errors import Error
 from ptfile.formats.opener import Opener
 from ptfile.formats.table import MODEL_FILES
 from ptfile.limits import Limits
-from ptfile.losses import Loss
+from ptfile.losses import Accepted, Loss
 from ptfile.models import config as configs
 from ptfile.models.consistency import find_misfits, is_model_config
 from ptfile.models.folders import CONFIG, stem_of
@@ -20,6 +20,7 @@ from ptfile.opening.inputs import opened
 from ptfile.sources.locations import child, display_name
 from ptfile.tensors.base import Tensor
 from ptfile.text import listing, quoted
+from ptfile.trees.quantizers import may_be_codes
 from ptfile.writing import old_weights
 from ptfile.writing.folder_config import ModelFiles, WrittenWeights, list_needed, plan_config
 from ptfile.writing.target import WriteOptions
@@ -33,13 +34,8 @@ def compare_with_old_weights(
     """Refuse weights that differ in kind from those which a folder's own config described."""
     if not is_model_config(config):
         return
-    losses = []
-    quantizer = configs.quantization_method(config)
-    if quantizer and all(
-        t.dtype.kind == "f" and t.dtype.itemsize > 1 for t in weights.after.values()
-    ):
-        problem = f"it names the quantizer {quoted(quantizer)}, and the new weights are dense"
-        losses.append(Loss("mismatch", problem, _ELSEWHERE))
+    _refuse_dense_weights(weights, config, folder.accepted)
+    losses: list[Loss] = []
     with (
         suppress(Error, OSError),  # then it has no weights to learn from
         opened(
@@ -53,6 +49,16 @@ def compare_with_old_weights(
             losses += _find_differences(old._tensors, weights, config)
     for loss in losses:
         folder.accepted.require(loss)
+
+
+def _refuse_dense_weights(
+    weights: WrittenWeights, config: Mapping[str, Any], accepted: Accepted, file: str = ""
+) -> None:
+    """Refuse weights without codes under a config that names a quantizer."""
+    quantizer = configs.quantization_method(config)
+    if quantizer and not any(map(may_be_codes, weights.after.values())):
+        problem = f"{CONFIG} names the quantizer {quoted(quantizer)}, and the new weights are dense"
+        accepted.require(Loss("mismatch", problem, _ELSEWHERE), file=file)
 
 
 def _find_differences(
@@ -103,7 +109,10 @@ def check_config_beside(
     present = old_weights.files_in(folder, options.storage_options)
     read = set(map(os.path.abspath, inputs))
     is_source = any(stem_of(n) and os.path.abspath(child(folder, n)) in read for n in present)
-    edited = plan_config(describe(), ModelFiles(config, {}, is_source), {}, options.accepted)
+    weights = describe()
+    if not is_source:
+        _refuse_dense_weights(weights, config, options.accepted, display_name(target))
+    edited = plan_config(weights, ModelFiles(config, {}, is_source), {}, options.accepted)
     rivals = set(old_weights.find_rivals(folder, present, name, options.storage_options)) - {name}
     problem = ""
     if keys := [c.name for c in edited.changes if not c.name.endswith(configs.DTYPE_KEYS)]:

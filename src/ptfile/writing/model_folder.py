@@ -141,9 +141,8 @@ class ModelFolderWriter:
     ) -> None:
         """Take the planned weights of a part, clear the way for them, and work out their config."""
         self._weights += files
-        for name in (within(part, name) for name in weights.obsolete_files):
-            if self._records.pop(name, None):
-                self._left_out[name] = "the model is no longer quantized"
+        if weights.is_dequantized:
+            self._remove_quantizer(part)
         self._refuse_link_to_input(str(located.folder))
         own, theirs = self._replace_loader_files(part)
         self._clear_old_weights(part, located, files)
@@ -154,6 +153,15 @@ class ModelFolderWriter:
                 compare_with_old_weights(weights, kept, located, self._opener.limits)
             except Error as error:
                 raise error._at(file=display_name(child(str(located.folder), CONFIG))) from None
+
+    def _remove_quantizer(self, part: str) -> None:
+        """Leave out a quantizer's own files, and its entry in Mistral's config."""
+        for name in (within(part, name) for name in configs.QUANTIZER_FILES):
+            if self._records.pop(name, None):
+                self._left_out[name] = "the model is no longer quantized"
+        if record := self._records.get(name := within(part, configs.MISTRAL_CONFIG)):
+            keys = dict.fromkeys(configs.QUANTIZER_KEYS, configs.REMOVED)
+            self._keep_edits(part, name, configs.edited(configs.parsed(record, self._opener), keys))
 
     def _refuse_link_to_input(self, folder: str) -> None:
         """Refuse a folder that is a link to a model which is being read."""

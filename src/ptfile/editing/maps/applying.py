@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ptfile import lazy
 from ptfile.dtypes import TORCH_DTYPES, DType
-from ptfile.editing.draft import Draft, Entry
+from ptfile.editing.draft import Draft
 from ptfile.editing.maps import binding, reading, steps
 from ptfile.editing.maps.binding import Use
 from ptfile.editing.maps.document import JOINS, Document, MapEntry, Recipe, Step
@@ -19,7 +19,6 @@ from ptfile.editing.pipeline import Edit
 from ptfile.errors import Error, UsageError
 from ptfile.limits import DEFAULT_LIMITS, Allowance, Limits
 from ptfile.losses import Loss
-from ptfile.models.quantization import find_quantization
 from ptfile.tensors.base import Tensor
 from ptfile.text import counted, listing, quoted, suggestion
 from ptfile.wording import option
@@ -199,7 +198,6 @@ class _Mapper:
         """Replace the draft's entries by the outputs. Each lies where its first source lay."""
         draft, old = self._draft, dict(self._draft.entries)
         self._settle_others()
-        self._doubts += _find_bare_codes(draft, old, self._dropped)
         places = {name: at for at, name in enumerate(old)}
         outputs = sorted(self._outputs.items(), key=lambda o: (places[o[1].source], o[1].number))
         draft.remove(old)
@@ -249,25 +247,6 @@ class _Mapper:
                     'tensor of that name is kept too; list that under "drop" to replace it'
                 )
             self._outputs[name] = _Made(self._values_of(name), name, 0)
-
-
-def _find_bare_codes(draft: Draft, old: Mapping[str, Entry], dropped: set[str]) -> list[Loss]:
-    """Find codes that a map takes without their scales, as one made for the decoded model would."""
-    source = draft.context.source
-    lost = {old[name].source_name for name in dropped if old[name].role.kind == "quantizer"}
-    if source is None or source._decoding or not lost:
-        return []
-    taken = {entry.source_name for entry in old.values()} - lost
-    found = find_quantization(source)
-    bare = [
-        layer.parts[0]
-        for layer in (found.layers.values() if found else ())
-        if layer.parts[0] in taken and layer.parts[1:] and lost.issuperset(layer.parts[1:])
-    ]
-    problem = f"the map takes the quantized {listing(bare, 3)}, and drops their scales"
-    return (
-        [Loss("incomplete", problem, f"decode them with {option('densify', True)}")] if bare else []
-    )
 
 
 def _names(entry: MapEntry, use: Use, count: int) -> list[str]:

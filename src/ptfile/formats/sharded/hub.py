@@ -164,15 +164,24 @@ def _entry(name: str, file: str, shard: Any, folder: Folder) -> Any:
 
 
 def split(tensors: Mapping[str, Tensor], most_bytes: int, file_name: str) -> dict[str, list[str]]:
-    """The names in each shard file. A tensor larger than the limit gets a shard to itself."""
+    """The names in each shard file. A tensor larger than the limit gets a shard to itself.
+
+    A quantized layer that fits the limit is not divided, since some loaders go shard by shard.
+    """
+    from ptfile.trees.quantizers import group_by_layer
+
+    def count_bytes(names: list[str]) -> int:
+        return sum(tensors[name].nbytes for name in names)
+
     groups: list[list[str]] = [[]]
     size = 0
-    for name, tensor in tensors.items():
-        if groups[-1] and size + tensor.nbytes > most_bytes:
-            groups.append([])
-            size = 0
-        groups[-1].append(name)
-        size += tensor.nbytes
+    for layer in group_by_layer(tensors):
+        for names in [layer] if count_bytes(layer) <= most_bytes else [[name] for name in layer]:
+            if groups[-1] and size + count_bytes(names) > most_bytes:
+                groups.append([])
+                size = 0
+            groups[-1] += names
+            size += count_bytes(names)
     stem, suffix = os.path.splitext(file_name)
     return {
         f"{stem}-{i:05}-of-{len(groups):05}{suffix}": names for i, names in enumerate(groups, 1)

@@ -20,7 +20,7 @@ class Layer(NamedTuple):
     name: str  # in the dense model; it may be the name of its codes
     tensor: Tensor  # lazy and float32
     parts: tuple[str, ...]  # the stored names that it replaces, its codes first
-    dtype: DType | None  # before quantizing, if the layer's own tensors or settings tell
+    dtype: DType | None  # before quantizing, as far as the layer or the other weights tell
     scheme: str
     error: Error | None = None
 
@@ -47,10 +47,3 @@ class Quantization(NamedTuple):
     dtype: DType | None = None  # the config's, which goes before a layer's own
     config_keys: tuple[str, ...] = ()  # dotted, and all in the config
     metadata_keys: tuple[str, ...] = ()  # all in `Checkpoint.metadata`
-    side_files: tuple[str, ...] = ()  # the names that a quantizer's files have, there or not
-
-    def require_understood(self) -> None:
-        """Raise the error of the first layer that has one."""
-        for layer in self.layers.values():
-            if layer.error:
-                raise layer.error._again()

@@ -3,50 +3,66 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from ptfile.errors import CorruptError, Error, UnsupportedError
+from ptfile.models.quantization.divided import find_divided_layers
 from ptfile.models.quantization.found import Layer, make_refused_layer
 from ptfile.models.quantization.parts import (
-    ACTIVATION_SCALES,
     CACHE_SCALES,
     CODE_TYPES,
     FP8,
+    IDLE_SCALES,
     PACKED_NAMES,
     Parts,
     group_parts,
+    split_name,
 )
 from ptfile.models.quantization.schemes import ALIASES, SCHEMES, comfyui, fp8
-from ptfile.models.quantization.schemes.base import Scheme
-from ptfile.models.quantization.settings import Described
+from ptfile.models.quantization.schemes.base import Scheme, refuse_set, require_known
+from ptfile.models.quantization.settings import Described, list_towers
 from ptfile.pickling.machine import MALFORMED
 from ptfile.tensors.base import Tensor
 from ptfile.tensors.codes import transpose
 from ptfile.tensors.dequantized import with_encoding
 from ptfile.text import listing, quoted, shorten
+from ptfile.trees.quantizers import (
+    OPTIMIZER_SCHEME,
+    TORCH_SCHEME,
+    UNNAMED_SCHEME,
+    quantizer_tensors,
+)
 
-UNKNOWN = "an unknown quantizer"
+ROTATION_KEYS = ("transform_config", "rotation", "rotation_config", "hadamard_config")
 # transformers' models whose layers of these names are Conv1D, and store [in, out].
 CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
-CONV1D_LAYERS = ("c_attn", "q_attn", "c_proj", "c_fc")
-_SCALE_LIKE = re.compile(r"scale|zero|absmax|amax|codebook|biases|SCB|^s(_channel|_group)?$")
-_OTHER_CODES = re.compile(r"(weight\.)?(_|q|int_)?data|codes|blocks|kernel|trellis|B(_24)?")
+_CONV1D_LAYER = re.compile(r"(?<![^.])h\.\d+\.\w+\.(c_attn|q_attn|c_proj|c_fc)$")
 _OPTIMIZER_STATE = re.compile(r"\.(max_)?exp_avg(_sq)?$")
 
 
 class LayerFinder:
-    """Finds the layers of the tensors of one file or folder, under their whole names."""
+    """Finds the layers of the tensors of one file or folder, under their whole names.
+
+    `values` are the entries beside them that are no tensors.
+    """
 
     def __init__(
-        self, tensors: Mapping[str, Tensor], described: Described, metadata: Mapping[str, Any]
+        self,
+        tensors: Mapping[str, Tensor],
+        described: Described,
+        metadata: Mapping[str, Any],
+        values: Mapping[str, object],
     ) -> None:
+        self._values = values
         self._tensors, self._described, self._metadata = tensors, described, metadata
         self.layers: dict[str, Layer] = {}
         self.dropped: list[str] = []
         self.scheme: Scheme | None = None  # of the whole model
         self._fault: Error | None = None
+        self._is_rotated = any(map(described.settings.get, ROTATION_KEYS))
+        self._towers = list_towers(described.config)
         self._markers = [n for n in tensors if n.endswith((comfyui.MARKER, comfyui.NOTE))]
         method = described.method
         self.method = method and ALIASES.get(method, method)[:100]
@@ -68,56 +84,66 @@ class LayerFinder:
                 f"its quant_method {named}, and ptfile decodes only {listing(list(SCHEMES), 20)}",
                 advice="dequantize it with the library that made it",
             )
+        for key in ROTATION_KEYS:
+            refuse_set(self._described.settings, key, "its weights are rotated")
         settings = self._metadata if self.method == "torchao" else self._described.settings
         return SCHEMES[self.method](settings)
 
-    def find(self) -> None:
+    def find(self, in_other_shards: Collection[str] = ()) -> None:
         markers = {name for name in self._markers if name.endswith(comfyui.MARKER)}
-        tensors = self._tensors
-        if markers:
-            tensors = {name: tensor for name, tensor in tensors.items() if name not in markers}
+        for layer in find_divided_layers(self._tensors, in_other_shards, self._name()):
+            self.layers[layer.name] = layer
+        settled = markers.union(*(layer.parts for layer in self.layers.values()))
+        tensors = {name: tensor for name, tensor in self._tensors.items() if name not in settled}
         self.dropped += sorted(markers)
         for parts in group_parts(tensors, self.scheme.signs if self.scheme else ()):
             if self._is_quantized(parts):
                 self._add(parts)
-        if self._fault and self._described.is_model and tensors and not self.layers:
-            name = next(iter(tensors))  # a rotated model, for one, may have no codes at all
-            self.layers[name] = make_refused_layer([name], tensors, self._name(), self._fault)
-        if self.scheme and self.scheme.scales_activations:
-            self.dropped += filter(self._is_activation_scale, tensors)
+        taken = {name for layer in self.layers.values() for name in layer.parts}
+        rest = [name for name in tensors if name not in taken]
+        # A rotation also changes the weights that have no codes, and a model may have no others.
+        if self._fault and self._described.is_model and (self._is_rotated or not self.layers):
+            for name in rest:
+                self.layers[name] = make_refused_layer([name], tensors, self._name(), self._fault)
+        elif self.scheme:
+            modules = {split_name(name)[0] for name in self.layers}
+            self.dropped += [name for name in rest if self._is_stray_scale(name, modules)]
 
     def _name(self) -> str:
-        return self.method or UNKNOWN
+        return self.method or UNNAMED_SCHEME
 
-    def _is_activation_scale(self, name: str) -> bool:
-        """A model may have a parameter of such a name, but hardly one with a single element."""
-        part = name.rpartition(".")[2]
-        if part in CACHE_SCALES and self._described.settings.get("kv_cache_scheme"):
-            return True
-        return (part in CACHE_SCALES or part in ACTIVATION_SCALES) and self._tensors[name].size == 1
+    def _is_stray_scale(self, name: str, quantized_modules: Container[str]) -> bool:
+        """Tell a scale of the cache or of activations from a model's own parameter of that name."""
+        prefix, dot, part = name.rpartition(".")
+        if not (self.scheme and self.scheme.scales_activations and part in IDLE_SCALES):
+            return False
+        if part in CACHE_SCALES:
+            has_scheme = self._described.settings.get("kv_cache_scheme")
+            return bool(has_scheme) or self._tensors[name].size == 1
+        is_scaled = prefix + dot in quantized_modules or self.scheme.scales_dense_layers
+        return is_scaled and self._tensors[name].size == 1
 
     def _is_quantized(self, parts: Parts) -> bool:
         codes = parts.find_codes()
         if codes in PACKED_NAMES or _name_evident_method(parts):
             return True
-        if self.scheme and any(sign in parts for sign in self.scheme.signs):
+        if self.scheme and self.scheme.has_sign(parts):
             return True
         if self.method is not None and codes and parts[codes].ndim > 1:
             return True
-        typed = [part for part in parts.stored if parts[part].dtype in CODE_TYPES]
+        typed = any(parts[part].dtype in CODE_TYPES for part in parts.stored)
         if self._fault and self._described.is_model and typed:
             return True
-        if _OPTIMIZER_STATE.search(parts.module[-20:]):
+        if not typed or _OPTIMIZER_STATE.search(parts.module[-20:]):
             return False
-        has_codes = codes or any(map(_OTHER_CODES.fullmatch, typed))
-        return bool(has_codes) and any(map(_SCALE_LIKE.search, parts.stored))
+        # The others are no concern of ours, or hold only for the names that the file has.
+        ignored = {TORCH_SCHEME, OPTIMIZER_SCHEME, UNNAMED_SCHEME}
+        return bool({*quantizer_tensors({p: parts[p] for p in parts.stored}).values()} - ignored)
 
     def _add(self, parts: Parts) -> None:
-        idle = [p for p in parts.stored if p in ACTIVATION_SCALES or p in CACHE_SCALES]
         try:
             with _blaming_settings():
                 layer = self._decode(parts)
-            self.dropped += [parts.stored[part] for part in idle]
         except Error as error:
             first = parts.find_codes() or parts.choose("weight", *parts.stored)
             names = [
@@ -125,7 +151,7 @@ class LayerFinder:
                 for part in dict.fromkeys([first, *parts.stored])
                 if part in parts and (part != "bias" or len(parts.stored) == 1)
             ]
-            scheme = self.method or _name_evident_method(parts) or UNKNOWN
+            scheme = self.method or _name_evident_method(parts) or UNNAMED_SCHEME
             layer = make_refused_layer(names, self._tensors, scheme, error)
         self.layers[layer.name] = layer
 
@@ -134,12 +160,19 @@ class LayerFinder:
             raise self._fault
         scheme = self.scheme or self._infer_scheme(parts)
         tensor, encoding, dtype = scheme.decode(parts)
-        parts.refuse_unknown()
+        # A longer vector may smooth the inputs, and then the weight has been divided by it.
+        sizes = (1, tensor.shape[0]) if tensor.ndim > 2 else (1,)
+        idle = [n for p, n in parts.stored.items() if p in IDLE_SCALES and parts[p].size in sizes]
+        parts.refuse_unknown(idle)
+        # Older bitsandbytes wrote it as text. Any other order is tiled for a GPU.
+        order = self._values.get(f"{parts.name}_format", "row")
+        require_known("weight_format", order, ["row", 0])
         names = tuple(parts.stored[part] for part in parts.taken)
         if parts.name in self.layers or (parts.name in self._tensors and parts.name not in names):
             raise CorruptError(f"it stands for {quoted(parts.name)}, which the model has already")
         if scheme.transposes_conv1d and self._is_conv1d(parts.module):
             tensor = transpose(tensor)
+        self.dropped += idle
         return Layer(parts.name, with_encoding(tensor, encoding), names, dtype, scheme.name)
 
     def _infer_scheme(self, parts: Parts) -> Scheme:
@@ -154,8 +187,11 @@ class LayerFinder:
         )
 
     def _is_conv1d(self, module: str) -> bool:
-        is_model = self._described.config.get("model_type") in CONV1D_MODELS
-        return is_model and module.rpartition(".")[2] in CONV1D_LAYERS
+        if not _CONV1D_LAYER.search(module[-100:]):
+            return False
+        own = self._towers.get(module.partition(".")[0] + ".")  # such as a `decoder`
+        towers = [own] if own and "model_type" in own else self._towers.values()
+        return any(tower.get("model_type") in CONV1D_MODELS for tower in towers)
 
 
 def _name_evident_method(parts: Parts) -> str | None:

@@ -38,7 +38,10 @@ def find_onnx_layers(
         if not codes:
             continue
         try:
-            layer = outputs[node.scope + node.output] = _decode(node, tensors, outputs)
+            layer = _decode(node, tensors, outputs)
+            # Scales may be quantized once. A longer chain could double the work at each node.
+            if all(name for name, wanted in zip(stored, node.inputs, strict=True) if wanted):
+                outputs[node.scope + node.output] = layer
             if by_codes.get(codes, layer).tensor._identity() != layer.tensor._identity():
                 raise UnsupportedError("several nodes decode it, in different ways")
         except Error as error:

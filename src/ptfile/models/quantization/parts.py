@@ -31,6 +31,7 @@ ACTIVATION_SCALES = frozenset(
 CACHE_SCALES = frozenset(
     f"{of}_{what}" for of in ("q", "k", "v", "kv", "prob") for what in ("scale", "zero_point")
 )
+IDLE_SCALES = ACTIVATION_SCALES | CACHE_SCALES  # which no weight depends on
 LONGEST_NOTE = 1 << 16  # elements of a tensor that holds settings
 MOST_SUFFIX_WORDS = 6  # as in `.quant_state.bitsandbytes__nf4`
 # The ends of names that have a dot, and still are one part.
@@ -39,7 +40,7 @@ _DOTTED_PART = re.compile(
     r"|weight\.[^.]+|\w+_quantizer\.[^.]+)$"
 )
 _WEIGHT_LIKE = re.compile(r"(proj|weight|^w\d+)$")
-_STACKED_CODES = re.compile(r"_(.+)_qdata|(.+)_(?:blocks|packed|quantized)|(.+)", re.DOTALL)
+_STACKED_CODES = re.compile(r"^_(.+)_qdata$|^(.+)_(?:blocks|packed|quantized)$", re.DOTALL)
 
 
 class Parts:
@@ -68,7 +69,7 @@ class Parts:
     def take(self, part: str, types: Collection[DType | str] = ()) -> Tensor:
         """Take a part that must be there, and must have one of `types` if any are given."""
         if part not in self:
-            advice = "if the model has several files, open its folder"
+            advice = "check that the config is this model's, and that no shard is left out"
             raise CorruptError(f"its {part} is missing", advice=advice)
         tensor = self[part]
         if types and tensor.dtype not in types:
@@ -93,11 +94,10 @@ class Parts:
     def read_json(self, part: str) -> dict[str, Any]:
         return parse_object(bytes(self.read_numbers(part, ["uint8"])), f"its {part}")
 
-    def refuse_unknown(self) -> None:
+    def refuse_unknown(self, idle: Collection[str]) -> None:
         """Refuse a part that nothing took, since it may change what the codes mean."""
         for part, name in self.stored.items():
-            is_idle = part == "bias" or part in ACTIVATION_SCALES or part in CACHE_SCALES
-            if not is_idle and part not in self.taken:
+            if part != "bias" and part not in self.taken and name not in idle:
                 problem = f"{quoted(name)} lies beside it, and ptfile does not know what that does"
                 raise UnsupportedError(problem)
 
@@ -116,7 +116,7 @@ def group_parts(tensors: Mapping[str, Tensor], signs: Collection[str]) -> Iterat
     """Give the parts of each weight whose module has a tensor of a code's type, or one of `signs`."""
     ends = tuple(signs)
     modules: dict[str, dict[str, str]] = {
-        _split(name)[0]: {}
+        split_name(name)[0]: {}
         for name, tensor in tensors.items()
         if tensor.dtype in CODE_TYPES or name.endswith(ends)
     }
@@ -125,7 +125,7 @@ def group_parts(tensors: Mapping[str, Tensor], signs: Collection[str]) -> Iterat
         steps = name.rsplit(".", 4)
         if last_steps.isdisjoint(steps) and not ("" in last_steps and len(steps) < 4):
             continue  # quickly, since a dense model may have a few tensors of such types
-        prefix, leaf = _split(name)
+        prefix, leaf = split_name(name)
         if prefix in modules:
             modules[prefix][leaf] = name
             continue
@@ -137,7 +137,7 @@ def group_parts(tensors: Mapping[str, Tensor], signs: Collection[str]) -> Iterat
         yield from _group_module(prefix, leaves, tensors, signs)
 
 
-def _split(name: str) -> tuple[str, str]:
+def split_name(name: str) -> tuple[str, str]:
     """Split a name into its module, with the dot, and its part."""
     tail = max(len(name) - 100, 0)
     dotted = _DOTTED_PART.search(name, tail)
@@ -153,7 +153,9 @@ def _group_module(
     weights: dict[str, Parts] = {}
     if not any(name in leaves for name in (*PACKED_NAMES, "weight")):
         for leaf, name in leaves.items():
-            if "." not in leaf and (weight := _name_weight(leaf, tensors[name], leaves, signs)):
+            if "." not in leaf and (
+                weight := _find_stacked_weight(leaf, tensors[name], leaves, signs)
+            ):
                 weights[weight] = Parts(prefix, weight, tensors)
     for leaf, name in leaves.items():
         weight, part = _find_owner(leaf, weights)
@@ -167,18 +169,26 @@ def _group_module(
         yield rest
 
 
-def _name_weight(leaf: str, tensor: Tensor, leaves: Collection[str], signs: Collection[str]) -> str:
-    """Name the weight that a tensor is the codes or the scale of, if it can be either."""
-    for sign in signs:
-        if sign.startswith("weight_") and leaf.endswith(sign[6:]):
-            weight = leaf.removesuffix(sign[6:])
-            if sign != "weight_scale" or weight in leaves:
-                return weight.removesuffix("_weight") if weight not in leaves else weight
+def _find_stacked_weight(
+    leaf: str, tensor: Tensor, leaves: Collection[str], signs: Collection[str]
+) -> str:
+    """Find the weight that a tensor shows to be there, in a module that has no `weight`.
+
+    Stacked experts are such a module. Both the codes `up_proj_blocks` and the scales
+    `up_proj_scale_inv` show `up_proj`. For a tensor that is neither, the answer is empty.
+    """
+    for sign in (sign for sign in signs if sign.startswith("weight_")):
+        if leaf.endswith(suffix := sign.removeprefix("weight")):
+            weight = leaf.removesuffix(suffix)
+            if weight in leaves:
+                return weight
+            if suffix != "_scale":  # which also ends a model's own names, such as `logit_scale`
+                return weight.removesuffix("_weight")
     is_codes = tensor.dtype in CODE_TYPES and tensor.ndim > 1 and "scale" not in leaf
-    if not is_codes and f"{leaf}.absmax" not in leaves:
+    has_absmax = f"{leaf}.absmax" in leaves  # bitsandbytes may type its codes as floats
+    if leaf.endswith("_zero_point") or not (is_codes or has_absmax):
         return ""
-    found = _STACKED_CODES.fullmatch(leaf)
-    return found[found.lastindex or 0] if found and not leaf.endswith("_zero_point") else ""
+    return _STACKED_CODES.sub(r"\1\2", leaf)
 
 
 def _find_owner(leaf: str, weights: Collection[str]) -> tuple[str, str]:

@@ -8,7 +8,7 @@ from typing import Any
 from ptfile.checkpoint import Checkpoint, label
 from ptfile.errors import Error, UsageError, check_choice
 from ptfile.limits import Limits
-from ptfile.models.dense import Decoding, decode, name_weight
+from ptfile.models.dense import Decoding, decode, guess_dense_name
 from ptfile.models.whole import WholeModelOpener, refuse_placeholders
 from ptfile.opening.inputs import Input, both_opened
 from ptfile.operations.diff.pairs import DiffCriteria, TensorPair, find_prefixes, strip_and_filter
@@ -181,7 +181,9 @@ def _refuse_codes(
             if has_tolerance or name not in theirs:
                 raise error._again()
     for index, decoding in enumerate(decodings):  # a filter may take a weight, and not its parts
-        lacking = {name_weight(n): e for n, e in decoding.unknown.items() if n not in sides[index]}
+        lacking = {
+            guess_dense_name(n): e for n, e in decoding.unknown.items() if n not in sides[index]
+        }
         for error in select(index, lacking).values():
             raise error._again()
 

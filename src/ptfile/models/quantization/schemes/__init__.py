@@ -28,6 +28,8 @@ SCHEMES: dict[str, type[Scheme]] = {
     "mxfp8": Mxfp8,
     "torchao": Torchao,
 }
+# The parts that show a layer to have one of these schemes. A `scale` alone is too common a name.
+SIGNS = tuple(sorted({sign for scheme in SCHEMES.values() for sign in scheme.signs} - {"scale"}))
 ALIASES = {
     "auto_round": "auto-round",
     "intel/auto-round": "auto-round",

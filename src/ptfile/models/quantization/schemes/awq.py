@@ -13,7 +13,6 @@ from ptfile.models.quantization.schemes.base import (
     Scheme,
     parse_dtype,
     parse_group_size,
-    refuse_set,
     require_known,
     scale_blocks,
 )
@@ -31,9 +30,12 @@ class Awq(Scheme):
             require_known(key, str(settings.get(key) or "gemm").lower(), ["gemm"])
         if settings.get("backend") == "llm-awq":
             raise UnsupportedError("its backend is 'llm-awq', which packs in an order of its own")
-        refuse_set(settings, "rotation", "its weights are rotated")
+        require_known("method", str(settings.get("method") or "awq").lower(), ["awq"])
 
     def decode(self, parts: Parts) -> Decoded:
+        if list(parts.stored) == ["scales"] and parts["scales"].ndim == 1:
+            problem = "AWQ divides an activation by it, and a dense model has no place for that"
+            raise UnsupportedError(problem, advice="use the model as it was before quantizing")
         settings = self.settings
         bits = settings.get("bits", settings.get("w_bit", 4))
         return decode_gemm(

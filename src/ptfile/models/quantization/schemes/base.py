@@ -10,8 +10,10 @@ from ptfile.dtypes import DTYPES, UINT8, DType
 from ptfile.errors import CorruptError, UnsupportedError
 from ptfile.models.config import MODEL_DTYPES
 from ptfile.models.quantization.parts import Parts
-from ptfile.tensors.base import Tensor
+from ptfile.sources.reader import Reader
+from ptfile.tensors.base import Array, Box, Tensor, whole
 from ptfile.tensors.codes import reinterpret, unpack
+from ptfile.tensors.computed import Computed
 from ptfile.tensors.dequantized import E2M1, dequantize
 from ptfile.text import quoted
 from ptfile.trees.patterns import compile_bounded
@@ -37,15 +39,46 @@ class Scheme:
 
     name: ClassVar[str]
     signs: ClassVar[tuple[str, ...]] = ()  # parts that show a layer to be quantized, codes aside
-    scales_activations: ClassVar[bool] = False  # also in modules whose weights are not quantized
+    scales_activations: ClassVar[bool] = False  # and the attention cache
+    scales_dense_layers = False  # it scales activations in modules that have no codes too
+    promises_codes = True  # its settings say that some weights are stored as codes
     transposes_conv1d: ClassVar[bool] = False  # it turns GPT-2's [in, out] layers into Linear ones
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self.settings = settings
 
+    def has_sign(self, parts: Parts) -> bool:
+        """Tell whether a weight's parts show it to be quantized, whatever type its codes have."""
+        return any(sign in parts for sign in self.signs)
+
     def decode(self, parts: Parts) -> Decoded:
         """Take a weight's parts, its codes first, and make the tensor that they stand for."""
         raise NotImplementedError
+
+
+class SymmetricZeros(Computed):
+    """Zero points that must all be the middle code. Any other shows a wrong config."""
+
+    __slots__ = ("_keys", "_middle")
+
+    def __init__(self, zeros: Tensor, middle: int, keys: str) -> None:
+        super().__init__(zeros, zeros.dtype, zeros.shape)
+        self._middle, self._keys = middle, keys
+
+    def _read(self, box: Box, reader: Reader) -> Array:
+        zeros = self.inner._read(box, reader)
+        if (zeros != self._middle).any():
+            raise CorruptError(
+                f"its config says symmetric, so each zero point must be {self._middle}, and one is not",
+                advice=f"correct {self._keys} in the config",
+            )
+        return zeros
+
+    def _validate(self, reader: Reader) -> None:
+        self._read(tuple(span[:1] for span in whole(self.shape)), reader)
+
+    def _parameters(self) -> int:
+        return self._middle
 
 
 class LayerPatterns(Generic[T]):
@@ -131,10 +164,6 @@ def scale_channels(codes: Tensor, scale: Tensor) -> Tensor:
 
 def decode_mxfp4(packed: Tensor, scale: Tensor) -> Decoded:
     return Decoded(scale_blocks(unpack(packed, 4), scale, MX_BLOCK, table=E2M1), "MXFP4")
-
-
-def decode_nvfp4(codes: Tensor, scale: Tensor) -> Decoded:
-    return Decoded(scale_blocks(codes, scale, NVFP4_BLOCK, table=E2M1), "NVFP4")
 
 
 def name_codes(codes: Tensor) -> str:

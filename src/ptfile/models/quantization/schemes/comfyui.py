@@ -15,18 +15,20 @@ from ptfile.models.quantization.schemes.base import (
     FLOATS,
     FP4_BYTES,
     MX_BLOCK,
+    NVFP4_BLOCK,
     Decoded,
     Scheme,
-    decode_nvfp4,
     name_codes,
+    parse_dtype,
     refuse_set,
     require_known,
+    scale_blocks,
     scale_channels,
 )
 from ptfile.tensors.base import Tensor, whole
 from ptfile.tensors.codes import reinterpret, unpack
 from ptfile.tensors.computed import PermutedTensor
-from ptfile.tensors.dequantized import dequantize
+from ptfile.tensors.dequantized import E2M1, dequantize
 from ptfile.tensors.structural import SlicedTensor, reshaped
 
 MARKER, NOTE, METADATA_KEY = "scaled_fp8", "comfy_quant", "_quantization_metadata"
@@ -60,14 +62,19 @@ class ComfyUi(Scheme):
             codes = unpack(parts.take("weight", FP4_BYTES), 4, order="high first")
             scale = _untile(reinterpret(parts.take("weight_scale"), E4M3), codes, 16)
             scale = dequantize(scale, parts.take("weight_scale_2", FLOATS))
-            return _unpad(parts, codes, decode_nvfp4(codes, scale), 16)
+            decoded = Decoded(scale_blocks(codes, scale, NVFP4_BLOCK, table=E2M1), "NVFP4")
+            return _unpad(parts, codes, decoded, 16)
+        if not note and "scale_weight" in parts and (dtype := parse_dtype(parts["weight"].dtype)):
+            # The old style also gives a scale to the layers that it leaves wide.
+            values = scale_channels(parts["weight"], parts.take("scale_weight", FLOATS))
+            return Decoded(values, "scaled", dtype)
         codes = parts.take("weight", ["int8"] if format == "int8_tensorwise" else FP8)
         if format == "mxfp8":
             scale = _untile(reinterpret(parts.take("weight_scale"), E8M0), codes, 32)
             decoded = Decoded(dequantize(codes, scale, MX_BLOCK), "MXFP8")
             return _unpad(parts, reinterpret(codes, UINT8), decoded, 32)
         part = parts.choose("weight_scale", "scale_weight")
-        if part not in parts and codes.dtype in FP8:  # a plain cast
+        if part not in parts and not note:  # a plain cast
             return Decoded(dequantize(codes), "FP8")
         return Decoded(scale_channels(codes, parts.take(part, FLOATS)), name_codes(codes))
 

@@ -16,10 +16,10 @@ from ptfile.models.quantization.schemes.base import (
     Decoded,
     LayerPatterns,
     Scheme,
+    SymmetricZeros,
     name_codes,
     parse_dtype,
     parse_group_size,
-    refuse_set,
     require_known,
     scale_blocks,
     take_scale,
@@ -46,11 +46,14 @@ class CompressedTensors(Scheme):
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         super().__init__(settings)
-        refuse_set(settings, "transform_config", "its weights are rotated")
         sparsity = (settings.get("sparsity_config") or {}).get("format", "dense")
         require_known("sparsity_config's format", sparsity, ["dense"])
         groups = (settings.get("config_groups") or {}).values()
         self._groups: list[Group] = [group for group in groups if group.get("weights")]
+        self.scales_dense_layers = len(self._groups) < len(groups)
+        is_compressed = settings.get("quantization_status", "compressed") == "compressed"
+        is_stored_dense = settings.get("format") == "dense" or not is_compressed
+        self.promises_codes = bool(self._groups) and not is_stored_dense
         self._targets = {name: group for group in self._groups for name in group["targets"]}
         self._patterns = LayerPatterns(
             (name.removeprefix("re:"), self._targets[name])
@@ -157,8 +160,10 @@ def _parse_block(weights: Group) -> Block:
 
 
 def _take_zero(parts: Parts, weights: Group) -> Tensor | None:
-    is_needed = not weights.get("symmetric", True)
-    return parts.take("weight_zero_point") if is_needed or "weight_zero_point" in parts else None
+    if not weights.get("symmetric", True):
+        return parts.take("weight_zero_point")
+    zero = parts.take_optional("weight_zero_point")  # some versions store zeros all the same
+    return None if zero is None else SymmetricZeros(zero, 0, "symmetric")
 
 
 def _read_shape(parts: Parts) -> tuple[int, ...]:

@@ -24,8 +24,13 @@ SCALES = ("weight_scale_inv", "weight_scale", "qscale_weight", "scale_weight")
 
 class Fp8(Scheme):
     name = "fp8"
-    signs = SCALES
+    signs = (*SCALES, "scale")
     scales_activations = True
+
+    def has_sign(self, parts: Parts) -> bool:
+        # Norms have a `scale` too, but theirs is a vector.
+        has_blocks = all(part in parts and parts[part].ndim > 1 for part in ("weight", "scale"))
+        return has_blocks or any(sign in parts for sign in SCALES)
 
     def decode(self, parts: Parts) -> Decoded:
         codes = parts.take("weight", (*FP8, *FP4_BYTES))

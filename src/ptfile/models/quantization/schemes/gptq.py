@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ptfile.errors import CorruptError
 from ptfile.models.quantization.parts import Parts
@@ -14,19 +14,15 @@ from ptfile.models.quantization.schemes.base import (
     Decoded,
     LayerPatterns,
     Scheme,
+    SymmetricZeros,
     parse_dtype,
     parse_group_size,
     refuse_set,
     require_known,
     scale_blocks,
 )
-from ptfile.tensors.base import Array, Box, Tensor, whole
 from ptfile.tensors.codes import transpose, unpack
-from ptfile.tensors.computed import Computed
 from ptfile.tensors.dequantized import dequantize
-
-if TYPE_CHECKING:
-    from ptfile.sources.reader import Reader
 
 WORDS = ("int32", "int16", "int8")
 # A one in each code of a word. The first format subtracts it from the whole word, with borrows.
@@ -42,7 +38,7 @@ AUTO_ROUND_FORMATS = {
 
 class Gptq(Scheme):
     name = "gptq"
-    signs = ("qzeros", "g_idx")
+    signs = ("qzeros", "g_idx", "scales")
     transposes_conv1d = True
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
@@ -56,7 +52,7 @@ class Gptq(Scheme):
             raise CorruptError("its checkpoint_format and its format differ")
         self._format = formats.pop() if formats else "gptq"
         refuse_set(settings, "is_marlin_format", "its codes are repacked for Marlin")
-        refuse_set(settings, "rotation", "its weights are rotated")
+        require_known("method", str(settings.get("method") or "gptq").lower(), ["gptq"])
         # A pattern with "-:" names layers that were spared, and those have no codes.
         self._overrides: LayerPatterns[dict[str, Any]] = LayerPatterns(
             (pattern.removeprefix("+:"), own)
@@ -80,8 +76,6 @@ class AutoRound(Scheme):
         self._format = AUTO_ROUND_FORMATS[
             require_known("packing_format", packing, AUTO_ROUND_FORMATS)
         ]
-        for key in ("rotation_config", "hadamard_config", "transform_config"):
-            refuse_set(settings, key, "its weights are rotated")
         self._by_name = settings.get("extra_config") or {}
         self._by_pattern: LayerPatterns[dict[str, Any]] = LayerPatterns(
             (f".*(?:{key.removeprefix('.*')})", own)
@@ -111,7 +105,7 @@ def _decode(parts: Parts, settings: Mapping[str, Any], format: str) -> Decoded:
     if is_less_one and bits == 3:
         zeros = dequantize(zeros, table=NEXT_OF_3_BITS)
     if settings.get("sym"):
-        zeros = SymmetricZeros(zeros, 2 ** (bits - 1), format)
+        zeros = SymmetricZeros(zeros, 2 ** (bits - 1), "sym or checkpoint_format")
     block = parse_group_size(settings.get("group_size", -1))
     values = scale_blocks(codes, transpose(scales), block, zero=zeros, groups=groups)
     return Decoded(values, f"GPTQ{bits}", parse_dtype(scales.dtype))
@@ -120,29 +114,3 @@ def _decode(parts: Parts, settings: Mapping[str, Any], format: str) -> Decoded:
 def _needs_index(settings: Mapping[str, Any]) -> bool:
     is_shuffled = settings.get("desc_act") and not settings.get("static_groups")
     return bool(is_shuffled) and settings.get("group_size", -1) != -1
-
-
-class SymmetricZeros(Computed):
-    """Zero points that must all be the middle code. Any other shows a mislabelled format."""
-
-    __slots__ = ("_format", "_middle")
-
-    def __init__(self, zeros: Tensor, middle: int, format: str) -> None:
-        super().__init__(zeros, zeros.dtype, zeros.shape)
-        self._middle, self._format = middle, format
-
-    def _read(self, box: Box, reader: Reader) -> Array:
-        zeros = self.inner._read(box, reader)
-        if (wrong := zeros != self._middle).any():
-            raise CorruptError(
-                f"its config says sym, so each zero point must be {self._middle}, but in the "
-                f"format {self._format!r} one is {int(zeros[wrong][0])}",
-                advice="correct sym or checkpoint_format in the config",
-            )
-        return zeros
-
-    def _validate(self, reader: Reader) -> None:
-        self._read(tuple(span[:1] for span in whole(self.shape)), reader)
-
-    def _parameters(self) -> int:
-        return self._middle

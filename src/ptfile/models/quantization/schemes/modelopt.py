@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 from ptfile.models.quantization.parts import FP8, Parts
 from ptfile.models.quantization.schemes.base import (
     E4M3,
@@ -31,6 +34,10 @@ class ModelOpt(Scheme):
     name = "modelopt"
     signs = ("weight_scale", "weight_scale_2")
     scales_activations = True
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        super().__init__(settings)
+        self.promises_codes = bool(settings.get("quant_algo"))  # else it scales only the cache
 
     def decode(self, parts: Parts) -> Decoded:
         settings = self.settings

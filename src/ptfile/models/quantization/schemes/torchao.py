@@ -18,7 +18,7 @@ from ptfile.models.quantization.schemes.base import (
     scale_blocks,
 )
 
-CODE_TYPES: dict[str, Collection[DType | str]] = {
+CODES_BY_CLASS: dict[str, Collection[DType | str]] = {
     "Int8Tensor": ["int8"],
     "IntxUnpackedToInt8Tensor": ["int8"],
     "Float8Tensor": FP8,
@@ -37,8 +37,8 @@ class Torchao(Scheme):
                 "the file's metadata does not say which of torchao's types it is"
             )
         entry = parse_object(self.settings[parts.name], "its entry in the metadata")
-        kind = require_known("type", entry.get("_type"), CODE_TYPES)
-        codes = parts.take("_weight_qdata", CODE_TYPES[kind])
+        kind = require_known("type", entry.get("_type"), CODES_BY_CLASS)
+        codes = parts.take("_weight_qdata", CODES_BY_CLASS[kind])
         scale = parts.take("_weight_scale", FLOATS)
         has_zero = "zero_point" in entry.get("_tensor_data_names", ())
         zero = parts.take("_weight_zero_point") if has_zero else None
