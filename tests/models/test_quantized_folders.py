@@ -76,7 +76,8 @@ def test_a_decoded_weight_is_rounded_once_to_the_dtype_of_an_array():
 
 
 @pytest.mark.parametrize(
-    "layer", [GPTQ, NF4, ({"weight": make_fp8(4, 4), "scale_weight": ONE}, None)]
+    "layer",
+    [GPTQ, NF4, make_block_fp8("scale"), ({"weight": make_fp8(4, 4), "scale_weight": ONE}, None)],
 )
 def test_a_shard_with_a_part_of_a_layer_is_not_decoded(layer):
     write(MODEL, *layer[:2], others={"norm.weight": make_scales(4)})

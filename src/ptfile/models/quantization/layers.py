@@ -91,7 +91,7 @@ class LayerFinder:
 
     def find(self, in_other_shards: Collection[str] = ()) -> None:
         markers = {name for name in self._markers if name.endswith(comfyui.MARKER)}
-        for layer in find_divided_layers(self._tensors, in_other_shards, self._name()):
+        for layer in find_divided_layers(self._tensors, in_other_shards, self.scheme, self._name()):
             self.layers[layer.name] = layer
         settled = markers.union(*(layer.parts for layer in self.layers.values()))
         tensors = {name: tensor for name, tensor in self._tensors.items() if name not in settled}
@@ -136,7 +136,7 @@ class LayerFinder:
             return True
         if not typed or _OPTIMIZER_STATE.search(parts.module[-20:]):
             return False
-        # The others are no concern of ours, or hold only for the names that the file has.
+        # The first two are decoded elsewhere or never. The last goes by names as they are stored.
         ignored = {TORCH_SCHEME, OPTIMIZER_SCHEME, UNNAMED_SCHEME}
         return bool({*quantizer_tensors({p: parts[p] for p in parts.stored}).values()} - ignored)
 
