@@ -9,9 +9,12 @@ from ptfile.wording import option
 
 
 def check_quantized_layers(draft: Draft) -> None:
-    """Require that codes which stay are filtered, transposed and renamed as their other parts are."""
+    """Require that codes which stay are filtered, transposed and renamed as their other parts are.
+
+    `load` writes no model, and gives whichever stored tensors it is asked for.
+    """
     source = draft.context.source
-    if source is None or source._decoding or not draft.is_edited:
+    if source is None or source._decoding or not (draft.is_edited and draft.context.target):
         return
     entries = draft.entries
     new_names = {entry.source_name: name for name, entry in entries.items()}
