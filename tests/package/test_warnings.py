@@ -76,8 +76,7 @@ UNDECIDED = {
     "editing/adapters/folding:_take": ["a new classifier, which the config does not describe"],
     "editing/adapters/folding:_add": ["an adapted layer that is tied"],
     "editing/adapters/untying:untying": ["an encoder-decoder's tie, which its config keeps"],
-    "editing/merges/linear:_sum": ["a sum of adapters' factors"],
-    "editing/merges/linear:_warn_of_config": ["sources whose configs differ"],
+    "editing/merges/combining:_merge": ["a sum of adapters' factors"],
     "tensors/arithmetic:_read": ["a sum that is not finite"],
     "tensors/arithmetic:_factors": ["DoRA's norm of a slice that is all zero"],
 }

@@ -29,7 +29,8 @@ _SUMMARIES = {
     "folded": "folded",
     "replaced": "taken from the adapter",
     "source": "sources taken whole",
-    "last": "taken from the last source",
+    "last": "taken from the main source",
+    "mismatch": "not merged, as the sources differ in them",
     "densified": "made dense",
     "metadata": "metadata left out",
 }
@@ -69,6 +70,8 @@ def show_written(report: ConvertReport, has_plan: bool = True) -> None:
     if isinstance(report, MergeReport):
         for source, weight in zip(report.sources, report.weights, strict=True):
             terminal.note(f"{weight:.6g} of {source}")
+        base = f", on the base {report.base}" if report.base else ""
+        terminal.note(f"method: {report.method}{base}; main source: {report.file}")
     _show_selection(report)
     _show_changes(report.changes)
     _show_side_files(report.changes)

@@ -104,6 +104,7 @@ class Draft:
         self.context, self.is_edited, self._tree = context, is_edited, tree
         self.changes: list[Change] = []
         self.excluded: list[str] = []  # the source's tensors that were taken out
+        self.unneeded: set[str] = set()  # those of them that the model is whole without
         self.filters = Filters(None, None)  # which also judge a tensor that an edit would add
         self.transposed: list[str] = []
         self.config_changes: dict[str, Any] = {}  # the keys that must change with the tensors

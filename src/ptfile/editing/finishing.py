@@ -48,8 +48,9 @@ def describe_weights(draft: Draft, finished: Finished, plan: Plan) -> WrittenWei
     ties = {
         alias: finished.metadata[alias] for alias in draft.tie_notes if alias in finished.metadata
     }
+    before = {} if source is None else source._tensors
     return WrittenWeights(
-        before={} if source is None else source._tensors,
+        before={name: tensor for name, tensor in before.items() if name not in draft.unneeded},
         after={name: entry.tensor for name, entry in written.items()},
         source_names={name: entry.source_name for name, entry in written.items()},
         ties={**ties, **plan.dropped},

@@ -35,7 +35,7 @@ PIPELINE = (
     _LAST_OF_SELECTING,
     Stage("densify", ("densify",)),
     Stage("merges.prefixes", ("is_merged",)),
-    Stage("merges.linear", ("merge",)),
+    Stage("merges.combining", ("merge",)),
     Stage("adapters.folding", ("lora",), is_for_root=True),
     Stage("layers", ("drop_layers",), is_for_root=True),
     Stage("maps.applying", ("map",), is_for_root=True),

@@ -13,7 +13,7 @@ from ptfile.limits import DEFAULT_LIMITS, Allowance, Limits
 from ptfile.pickling.machine import Census
 from ptfile.sources import places
 from ptfile.sources.base import Source
-from ptfile.sources.files import DescriptorPool, FileSource
+from ptfile.sources.files import FileSource, choose_pool
 from ptfile.sources.folders import Directory, Folder, inside
 from ptfile.sources.locations import OneSource, StorageOptions
 from ptfile.sources.records import Record
@@ -46,7 +46,7 @@ class OpenFiles:
             self.limits.expanded_bytes, self.limits, "expanded_bytes", problem
         )
         self.work = budget.new_work(self.limits)
-        self._pool = DescriptorPool()
+        self._pool = choose_pool()
 
     def own(self, source: S) -> S:
         """Close `source` with the rest. Its bytes buy the right to expand and to work."""

@@ -1,28 +1,28 @@
-"""`merge`: the mean or a weighted sum of checkpoints, streamed."""
+"""`merge`: the mean of checkpoints, or another merge of them, streamed."""
 
 from __future__ import annotations
 
-import re
+import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import pairwise
-from math import isfinite
+from dataclasses import dataclass
 from typing import Any, Literal
 
-from ptfile.editing.draft import Draft
-from ptfile.editing.merges.linear import Merge, list_unshared
+from ptfile.editing.merges.combining import Merge
+from ptfile.editing.merges.methods import MethodName, parse_method
+from ptfile.editing.merges.mismatches import FirstMustBeMain
+from ptfile.editing.merges.runs import find_checkpoints, take_last
+from ptfile.editing.merges.sources import Sources
+from ptfile.editing.merges.weights import WeightsOption, parse_weights
 from ptfile.editing.options import Options
-from ptfile.editing.pipeline import Pipeline
 from ptfile.errors import UsageError, check_choice
 from ptfile.formats.table import WritableFormat
 from ptfile.limits import Limits
-from ptfile.models.source import ModelSource
 from ptfile.opening.inputs import Input, name_of
 from ptfile.operations.convert.conversion import run_conversion
 from ptfile.operations.convert.report import ConvertReport
+from ptfile.sources.files import share_descriptors
 from ptfile.sources.jobs import Progress
 from ptfile.sources.locations import Location, StorageOptions
-from ptfile.text import counted, natural_order, quoted
 from ptfile.trees.patterns import Globs, Rules
 from ptfile.trees.selection import Key
 from ptfile.wording import option
@@ -31,17 +31,24 @@ from ptfile.writing.target import Tied
 
 @dataclass(frozen=True)
 class MergeReport(ConvertReport):
-    """What a merge wrote. `sources` are in the order of the sum, and `file` is the last of them."""
+    """What a merge wrote. `file` is the main source, and `weights` hold where no glob gives others."""
 
     sources: tuple[str, ...] = ()
     weights: tuple[float, ...] = ()
+    method: str = "linear"
+    base: str | None = None
 
 
 def merge(
-    sources: Sequence[Input],
+    sources: Sequence[Input] | Location,
     target: Location,
-    weights: Iterable[float] | None = None,
+    weights: WeightsOption = None,
     *,
+    method: MethodName = "linear",
+    base: Input | None = None,
+    density: float | None = None,
+    seed: int | None = None,
+    mismatch: Literal["error", "first"] = "error",
     last: int | None = None,
     key: Key = None,
     set: Rules = None,
@@ -74,19 +81,28 @@ def merge(
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> MergeReport:
-    """Write the mean of checkpoints, or their weighted sum, in constant memory.
+    """Write the mean of checkpoints, or another merge of them, in constant memory.
 
-    Floating tensors are summed in float32 (float64 if one of them is), in order, and rounded once.
-    Integer tensors, other values and side files come from the last source.
+    Floating weights are merged in float32 (float64 if one of them is), and rounded once. All else
+    comes from the main source: the one with the largest weight, or the last among equals.
 
     Args:
-        sources: Checkpoints of one model, each as `convert` takes its source.
+        sources: Checkpoints of one model, each as `convert` takes its source. With `last`, it may
+            be the folder of a run.
         target: A path, a URL or a binary file object. With a final slash or `max_shard_size`,
             a model folder.
-        weights: One for each source, used as they are. By default each is 1 over their number.
-        last: Take only this many sources: the last, when their names are in numeric order.
+        weights: One for each source, or a dict that gives such a list for each glob; the last glob
+            that matches holds, and "*" is for the rest. "linear" uses them as they are, and by
+            default takes the mean.
+        method: "linear", "slerp", "ties", "dare" or "dare-ties".
+        base: The model that the sources were tuned from. Their changes are merged, and added to it.
+        density: The share of each change that TIES and DARE keep.
+        seed: For DARE's random choice.
+        mismatch: For a tensor that a source lacks or has in another shape, raise an "error", or
+            take it as the "first" source has it.
+        last: Take only this many sources: the newest, by the numbers or dates in their names.
         key: A dotted path, or a tuple of steps, to the subtree to take of each source that has it.
-        set: Rules, each "PATH=VALUE" or a pair, for the last source's values that are no tensors.
+        set: Rules, each "PATH=VALUE" or a pair, for the main source's values that are no tensors.
         include: Globs on dotted paths; only what they match is taken, with all below it.
         exclude: Globs for what is left out.
         strip_prefix: Text to take off the front of each source's names, before they are compared.
@@ -118,12 +134,12 @@ def merge(
         progress: Called with the bytes done and the total.
 
     Returns:
-        What was written, from which sources, and what was taken from the last alone.
+        What was written, from which sources, and what was taken from one alone.
 
     Raises:
         UsageError: The sources' names or shapes differ, an option is wrong, or the target exists.
-        UnsupportedError: A source is sparse or cannot be decoded, or the format cannot hold
-            something.
+        UnsupportedError: The sources' configs or tokenizers disagree, one has a NaN, is sparse or
+            cannot be decoded, or the format cannot hold something.
         NotACheckpointError: A source is something else.
         CorruptError: A source is damaged.
         LimitError: It asks for more than `limits` allows.
@@ -137,90 +153,50 @@ def merge(
     options = Options(locals())
     options |= {"is_merged": True, "source_prefix": options.pop("strip_prefix")}
     check_choice("objects", objects, ("plain", "keep"))
-    if not isinstance(sources, list | tuple) or len(sources) < (2 if weights is None else 1):
-        raise UsageError("merging takes a list of two or more sources")
-    chosen = list(sources) if last is None else _take_last(sources, last)
-    factors = _parse_weights(options["weights"], len(chosen))
-    options["merge"] = Merge(_OtherSources(chosen[:-1], options).draft, factors)
-    report = run_conversion(chosen[-1], options)
-    names = tuple(name_of(source) for source in chosen)
-    return MergeReport(**vars(report), sources=names, weights=factors)
+    check_choice("mismatch", mismatch, ("error", "first"))
+    chosen = _choose_sources(sources, options)
+    how = parse_method(options, len(chosen))
+    factors = parse_weights(options["weights"], how)
 
+    def convert(main: int) -> ConvertReport:
+        options["merge"] = Merge(Sources(chosen, main, options), how, factors, mismatch)
+        with share_descriptors():
+            return run_conversion(chosen[main], options)
 
-class _OtherSources:
-    """The sources before the last, which go through the pipeline as far as names are concerned."""
-
-    def __init__(self, sources: list[Input], options: Options) -> None:
-        self._sources = sources
-        keywords = ("include", "exclude", "densify", "is_merged", "source_prefix")
-        self._pipeline = Pipeline(Options({keyword: options[keyword] for keyword in keywords}))
-        self._models: list[ModelSource] = []
-
-    def draft(self, main: Draft) -> list[Draft]:
-        """Draft the same part of each source as `main` is of the last one."""
-        last = main.context
-        assert last.model is not None
-        if not self._models:
-            self._models = [last.model.open_alike(source) for source in self._sources]
-            _require_same_parts([*self._models, last.model])
-        drafts = []
-        for model in self._models:
-            source, opened = model.open(last.part)
-            context = replace(
-                last, file=source._file, limits=source._limits, source=source, opened=opened
-            )
-            drafts.append(self._pipeline.apply(source.tree, context))
-        keyless = [model for model in (*self._models, last.model) if model.missed_key]
-        if last.model.missed_key and len(keyless) > len(self._models):
-            raise last.model.missed_key
-        for model in keyless:
-            main.report("source", model.file, f"taken whole, as it lacks the {option('key')}")
-        return drafts
-
-
-def _take_last(sources: Sequence[Input], count: int) -> list[Input]:
-    if not isinstance(count, int) or not 0 < count <= len(sources):
-        raise UsageError(f"{option('last')} is {count!r}, and there are {len(sources):,} sources")
-    ordered = sorted(sources, key=lambda source: _age(name_of(source)))
-    for pair in pairwise(map(name_of, ordered)):
-        steps = zip(*map(_age, pair), strict=False)
-        first_difference = next((a for a, b in steps if a != b), (-1, ""))
-        if first_difference[0] < 0:  # such as last.ckpt or best.pt, which may be of any age
-            raise UsageError(
-                f"{option('last')} needs names that differ by a number, and no number orders "
-                f"{quoted(pair[0])} and {quoted(pair[1])}"
-            )
-    return ordered[-count:]
-
-
-def _age(name: str) -> list[tuple[int, str]]:
-    """Make a sort key of a name. A number with a fraction is a score, and does not count."""
-    return natural_order(re.sub(r"[0-9]++\.[0-9]+", "", name))
-
-
-def _parse_weights(weights: Iterable[float] | None, count: int) -> tuple[float, ...]:
-    if weights is None:
-        return (1 / count,) * count
     try:
-        factors = tuple(map(float, weights.split(",") if isinstance(weights, str) else weights))
-    except (TypeError, ValueError):
-        raise UsageError(f"{option('weights')} takes numbers, such as 1,0.5,-2") from None
-    if len(factors) != count:
-        given = counted(len(factors), "number")
-        raise UsageError(f"{option('weights')} has {given}, for {counted(count, 'source')}")
-    if not all(map(isfinite, factors)):
-        raise UsageError(f"{option('weights')} must be finite")
-    return factors
-
-
-def _require_same_parts(models: Sequence[ModelSource]) -> None:
-    *earlier, last = (
-        [part or "." for part in m.parts.weights] if m.parts else ["."] for m in models
+        report = convert(_choose_main(chosen, factors.default, base))
+    except FirstMustBeMain:
+        report = convert(0)
+    return MergeReport(
+        **vars(report),
+        sources=tuple(name_of(source) for source in chosen),
+        weights=factors.default,
+        method=how.name,
+        base=None if base is None else name_of(base),
     )
-    for model, parts in zip(models, earlier, strict=False):
-        if problems := list_unshared(parts, last):
-            raise UsageError(
-                f"its parts differ from those of the last source, {models[-1].file}: "
-                f"{'; '.join(problems)}; merge each part that they share by its path",
-                file=model.file,
-            )
+
+
+def _choose_sources(sources: Sequence[Input] | Location, options: Options) -> list[Input]:
+    last, given = options["last"], list(sources) if isinstance(sources, list | tuple) else []
+    if last is not None:
+        given = given or [sources]
+        if len(given) == 1:
+            given = find_checkpoints(given[0], options["storage_options"])
+        return take_last(given, last)
+    if len(given) < (2 if options["weights"] is None and options["base"] is None else 1):
+        raise UsageError(
+            "merging takes a list of two or more sources",
+            advice=f"for the checkpoints in a run's folder, add {option('last')}",
+        )
+    return given
+
+
+def _choose_main(sources: Sequence[Input], weights: Sequence[float], base: Input | None) -> int:
+    """Find the source with the largest weight, or the last of several, that is not also the base."""
+
+    def is_base(source: Input) -> bool:
+        if isinstance(source, str | os.PathLike) and isinstance(base, str | os.PathLike):
+            return os.path.realpath(source) == os.path.realpath(base)
+        return source is base
+
+    return max(range(len(sources)), key=lambda i: (not is_base(sources[i]), weights[i], i))

@@ -9,8 +9,9 @@ from __future__ import annotations
 import io
 import os
 import threading
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from itertools import repeat
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
@@ -55,6 +56,23 @@ class DescriptorPool:
                 holder._release()
                 del self._holders[holder]
             self._holders[source] = None
+
+
+_shared_pool: ContextVar[DescriptorPool | None] = ContextVar("shared_pool", default=None)
+
+
+def choose_pool() -> DescriptorPool:
+    return _shared_pool.get() or DescriptorPool()
+
+
+@contextmanager
+def share_descriptors() -> Iterator[None]:
+    """Give all the checkpoints that this thread opens meanwhile one pool, as if they were one."""
+    token = _shared_pool.set(DescriptorPool())
+    try:
+        yield
+    finally:
+        _shared_pool.reset(token)
 
 
 class FileSource(Source):

@@ -1,0 +1,134 @@
+"""Finds each source's tensor for each name of a merge, through ties, and the names that do not line up."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from typing import TypeAlias
+
+from ptfile.editing.draft import Draft, Entry
+from ptfile.errors import UsageError
+from ptfile.models.consistency import find_embeddings, is_embedding, is_model_config, is_untied
+from ptfile.models.layer_counts import LAYER_NUMBER
+from ptfile.text import counted, listing, quoted
+from ptfile.wording import option
+
+MOST_LISTED = 10
+_HEAD = re.compile(
+    r"(?<![^.])(lm_head(\.decoder)?|embed_out|predictions\.decoder|vocab_projector|proj_out"
+    r"|output_projection|output)\.weight$"
+)
+_PREDICTS_TOKENS = re.compile("(Causal|Masked)LM|LMHead|Generation|PreTraining|Heads|MTModel")
+
+Entries: TypeAlias = dict[str, Entry]  # of one source, by name
+
+
+def list_weights(drafts: Sequence[Draft]) -> list[Entries]:
+    """List each source's tensors but its training state, also under the tied names that it omits."""
+    stored = [
+        {name: entry for name, entry in draft.entries.items() if not entry.role.is_training_state}
+        for draft in drafts
+    ]
+    known = {name: entry for weights in stored for name, entry in weights.items()}
+    ties = [names for weights in stored for names in _group_tied(weights)]
+    ties += [[alias, name] for draft in drafts for alias, name in draft.tie_notes.items()]
+    completed = []
+    for draft, weights in zip(drafts, stored, strict=True):
+        omitted = dict(_find_omitted(draft, weights, known, ties))
+        completed.append(weights | {alias: weights[name] for alias, name in omitted.items()})
+    return completed
+
+
+def _group_tied(weights: Entries) -> list[list[str]]:
+    groups: dict[object, list[str]] = {}
+    for name, entry in weights.items():
+        groups.setdefault(entry.tensor._identity(), []).append(name)
+    return [names for names in groups.values() if names[1:]]
+
+
+def _find_omitted(
+    draft: Draft, own: Entries, known: Entries, ties: Sequence[Sequence[str]]
+) -> Iterator[tuple[str, str]]:
+    """Pair the names that only other sources store with the tensor that a loader would tie them to."""
+    if not (lacking := known.keys() - own.keys()):
+        return
+    config = draft.context.config
+    may_tie = not is_untied(config)
+    for names in ties:
+        if stored := next((name for name in names if name in own), None):
+            yield from ((n, stored) for n in names if n in lacking and (may_tie or not is_head(n)))
+    classes = config.get("architectures")
+    if (
+        may_tie
+        and is_model_config(config)
+        and (not classes or _PREDICTS_TOKENS.search(str(classes)))
+    ):
+        tables = find_embeddings({name: entry.tensor for name, entry in own.items()})
+        for name in sorted(name for name in lacking if tables and is_token_table(name)):
+            width = known[name].tensor.shape[1:]
+            if stored := next((n for n, shape in tables.items() if shape[1:] == width), None):
+                yield name, stored
+    yield from ((a, name) for a, name in draft.tie_notes.items() if a in lacking and name in own)
+
+
+def is_head(name: str) -> bool:
+    return bool(_HEAD.search(name)) and not LAYER_NUMBER.search(name)
+
+
+def is_token_table(name: str) -> bool:
+    """Tell whether a tensor has a row for each token: an embedding, or the output layer."""
+    return is_embedding(name) or is_head(name)
+
+
+def find_unlike(sources: Sequence[Entries]) -> dict[str, int]:
+    """Find the names in which a source differs from the first, each with the first such source."""
+    first, unlike = sources[0], dict[str, int]()
+    for index, weights in enumerate(sources):
+        for name in first | weights:
+            if (
+                name not in first
+                or name not in weights
+                or not are_alike(first[name], weights[name])
+            ):
+                unlike.setdefault(name, index)
+    return unlike
+
+
+def are_alike(one: Entry, other: Entry) -> bool:
+    kinds = {entry.tensor.dtype.kind for entry in (one, other)}
+    return one.tensor.shape == other.tensor.shape and (len(kinds) == 1 or kinds.isdisjoint("fc"))
+
+
+def describe_unlike(weights: Entries, first: Entries, file: str, first_file: str) -> UsageError:
+    problems = list_unshared(weights, first, first_file)
+    shared = [name for name in weights if name in first]
+    reshaped = [
+        f"{quoted(name)} ({_describe(weights[name])} against {_describe(first[name])})"
+        for name in shared
+        if not are_alike(weights[name], first[name])
+    ]
+    if reshaped:
+        shown = ", ".join(reshaped[:MOST_LISTED])
+        problems.append(f"the shape or kind differs in {counted(len(reshaped), 'tensor')}: {shown}")
+    if len(shared) > len(reshaped) and 2 * len(shared) >= min(len(weights), len(first)):
+        advice = f"{option('mismatch', 'first')} takes those tensors as the first source has them"
+    else:
+        advice = (
+            f"if they are tunings of one model, {option('key')} takes it out of a training "
+            f"checkpoint, and {option('strip_prefix')} makes the names alike"
+        )
+    problem = f"it cannot be merged with {first_file}: {'; '.join(problems)}"
+    return UsageError(problem, advice=advice, file=file)
+
+
+def list_unshared(names: Collection[str], others: Collection[str], other_file: str) -> list[str]:
+    """Say, in a clause for each, which names only a source has, and which only another one."""
+    return [
+        f"only {where} has {listing(alone, MOST_LISTED)}"
+        for these, those, where in ((names, others, "it"), (others, names, other_file))
+        if (alone := [name for name in these if name not in those])
+    ]
+
+
+def _describe(entry: Entry) -> str:
+    return f"{entry.tensor.dtype}{list(entry.tensor.shape)}"

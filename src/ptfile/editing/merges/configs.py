@@ -1,0 +1,114 @@
+"""Compares the configs of a merge's sources, in the keys that give the tensors their meaning.
+
+Any key may do that, so those that are known not to are listed. A key that only one config has is
+passed over, since each release of transformers writes other defaults. Rope scaling is the exception.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from math import isclose
+from typing import Any
+
+from ptfile.models.consistency import TIE, is_model_config
+
+_DEEPEST = 8
+_INCIDENTAL = re.compile(
+    # How, where and by what it was saved
+    r"^_(?!class_name)|version|dtype|path|(?<!class_)name$|^(architectures|auto_map|custom_pipelines)$"
+    r"|quantiz|unsloth|^transformers|_class$|torchscript|^use_bfloat16$|^[bf]+p?(16|32)$|_in_fp32$"
+    r"|^label2id$|^tie_word_embeddings$|^license$|^description$|_(dir|url|date|hash)$"
+    # Training
+    r"|drop|^init|_init$|initializer|checkpointing|(?<![^_])loss|_coef$|jitter|noise|^pretraining_tp$"
+    r"|^(un)?freeze|^tune_|_lr$|^lr$|learning_rate|^finetuning_task$|^problem_type$|^mask_(time|feature)"
+    r"|spec_augment|^ctc_|(?<![^_])(train(ing|ed)?|epochs?|seed|batch)(?![^_])|^(global_)?step$"
+    # Running it
+    r"|cache|^output_(attentions|hidden_states|past|scores|router_logits)$|^return_|implementation"
+    r"|flash|^chunk_size_feed_forward$|^force_upcast$|^sample_size$|padding_side"
+    r"|^(max_position_embeddings|n_positions|n_ctx|seq_length)$|max_(seq\w*|length)|_max_length$"
+    # Generation
+    r"|(bos|eos|pad|sep|unk|decoder_start)_token_id|^forced_|suppress_tokens|^task_specific_params$"
+    r"|^(do_sample|temperature|top_[kp]|typical_p|early_stopping|min_length|max_new_tokens|prefix)$"
+    r"|_penalty$|^num_(beam|return)|no_repeat_ngram|^bad_words|^remove_invalid|^generation_|template"
+)
+# Of a config that is not transformers' or diffusers', and so may be a training run's, only these count.
+_MEANINGFUL = re.compile(r"rope|rotary|heads?$|activation|_act$|^id2label$")
+# These show in the names and shapes of the tensors.
+_SIZE = re.compile(
+    r"vocab|layers?$|^depths?$|^layer_types$|channels$|^num_(labels|classes|\w*experts)$|bias$"
+    r"|^(hidden|intermediate)_size$|ffn_dim$|^(d_ff|n_inner)$"
+)
+_NULL_IS_OFF = re.compile(r"sliding_window$|softcapping$|clip_qkv$")  # elsewhere it is a default
+_SYNONYMS = {
+    "swish": "silu", "gelu_new": "gelu_pytorch_tanh", "gelu_fast": "gelu_pytorch_tanh",
+    "su": "longrope", "mrope": "default",
+}  # fmt: skip
+
+
+def read_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """List a config's meaningful values by dotted path, spelled alike for all releases of its library."""
+    merged = dict(config)
+    if isinstance(
+        text := merged.pop("text_config", None), dict
+    ):  # some releases have it at the top
+        merged |= {key: value for key, value in text.items() if key != "model_type"}
+    settings = dict(_flatten(merged, "", _DEEPEST))
+    if config.get("model_type") == "llama":
+        settings.setdefault("rope_theta", 10_000)  # before the key was written
+    if config.get("model_type") in ("t5", "mt5", "longt5", "switch_transformers"):
+        # These scale the output only if it is tied.
+        settings.setdefault("scale_decoder_outputs", config.get(TIE, True))
+    if is_model_config(config):
+        return settings
+    return {key: value for key, value in settings.items() if _MEANINGFUL.search(key)}
+
+
+def _flatten(section: Mapping[str, Any], prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
+    for key, value in _respell(section).items():
+        if _INCIDENTAL.search(key) or (value is None and not _NULL_IS_OFF.search(key)):
+            continue
+        if key == "id2label" and isinstance(value, dict):
+            labels = {number: str(label).lower() for number, label in value.items()}
+            if any(label != f"label_{number}" for number, label in labels.items()):
+                yield prefix + key, labels
+        elif isinstance(value, dict) and depth:
+            yield from _flatten(value, f"{prefix}{key}.", depth - 1)
+        else:
+            yield prefix + key, _SYNONYMS.get(value, value) if isinstance(value, str) else value
+
+
+def _respell(section: Mapping[str, Any]) -> dict[str, Any]:
+    """Lift the rotary settings out of the object that holds them, and drop a window that is off."""
+    values = dict(section)
+    for key in ("rope_scaling", "rope_parameters"):
+        if isinstance(rope := values.pop(key, None), dict):
+            rope = rope | (full if isinstance(full := rope.get("full_attention"), dict) else {})
+            values |= {("rope_type" if k == "type" else k): v for k, v in rope.items()}
+    if values.get("use_sliding_window") is False:
+        values.pop("sliding_window", None)
+        values.pop("max_window_layers", None)
+    return values
+
+
+def find_differences(
+    one: Mapping[str, Any], other: Mapping[str, Any]
+) -> dict[str, tuple[Any, Any]]:
+    """Find the settings in which two configs contradict each other, with both values."""
+    differences = {}
+    for key in {**one, **other} if one and other else ():
+        if (key in one and key in other) or key.endswith("rope_type"):
+            values = one.get(key, "default"), other.get(key, "default")
+            if not _are_equal(*values):
+                differences[key] = values
+    return differences
+
+
+def is_size(key: str) -> bool:
+    return bool(_SIZE.search(key))
+
+
+def _are_equal(one: object, other: object) -> bool:
+    if isinstance(one, float) and isinstance(other, float):
+        return isclose(one, other, rel_tol=1e-6)  # one may have passed through float32
+    return one == other

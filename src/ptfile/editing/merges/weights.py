@@ -1,0 +1,69 @@
+"""The `weights` of a merge: one number for each source, and other numbers for what a glob matches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from math import isfinite
+from typing import Any, NamedTuple, TypeAlias
+
+from ptfile.editing.draft import EditContext
+from ptfile.editing.merges.methods import Method
+from ptfile.errors import UsageError
+from ptfile.text import counted, quoted
+from ptfile.trees.patterns import Patterns, check_pair
+from ptfile.wording import option
+
+WeightsOption: TypeAlias = str | Iterable[float | str] | Mapping[str, Iterable[float]] | None
+_FORM = "numbers, such as 1,0.5,-2, or GLOB=0.25,0.75"
+
+
+class Weights(NamedTuple):
+    default: tuple[float, ...]
+    by_glob: dict[str, tuple[float, ...]]
+
+    def choose(
+        self, groups: Sequence[Sequence[str]], context: EditContext
+    ) -> list[tuple[float, ...]]:
+        """Give each group of tied names the weights of the last glob that matches one of them."""
+        local = [(context.localize(glob), weights) for glob, weights in self.by_glob.items()]
+        patterns = Patterns("weights", [glob for glob, _ in local], subtrees=True)
+        chosen = []
+        for names in groups:
+            matched = {glob for name in names for glob in patterns.matching(name)}
+            chosen.append([self.default, *(w for glob, w in local if glob in matched)][-1])
+        context.note_matches(self.by_glob, patterns, [name for names in groups for name in names])
+        return chosen
+
+
+def parse_weights(given: WeightsOption, method: Method) -> Weights:
+    rules = {glob: _parse_numbers(glob, numbers, method) for glob, numbers in _list_rules(given)}
+    return Weights(rules.pop("*", method.default_weights), rules)
+
+
+def _list_rules(given: Any) -> list[tuple[str, Any]]:
+    """Pair each list of numbers with its glob, which is "*" if it has none."""
+    if given is None:
+        return []
+    if isinstance(given, Mapping):
+        return [check_pair(rule, "weights", _FORM) for rule in given.items()]
+    texts = [given] if isinstance(given, str) else given
+    is_text = isinstance(texts, list | tuple) and all(isinstance(text, str) for text in texts)
+    if is_text and any("," in text or "=" in text for text in texts):
+        parted = (text.rpartition("=") for text in texts)
+        return [(glob or "*", numbers) for glob, _, numbers in parted]
+    return [("*", given)]
+
+
+def _parse_numbers(glob: str, numbers: Any, method: Method) -> tuple[float, ...]:
+    subject = option("weights") if glob == "*" else f"{option('weights')} for {quoted(glob)}"
+    try:
+        weights = tuple(map(float, numbers.split(",") if isinstance(numbers, str) else numbers))
+    except (TypeError, ValueError):
+        raise UsageError(f"{subject} takes {_FORM}") from None
+    if len(weights) != method.count:
+        given = counted(len(weights), "number")
+        raise UsageError(f"{subject} has {given}, for {counted(method.count, 'source')}")
+    if not all(map(isfinite, weights)):
+        raise UsageError(f"{subject} must be finite")
+    method.check_weights(weights)
+    return weights
