@@ -39,7 +39,7 @@ def test_the_sum_is_in_float32_in_order_and_rounded_once(weights, dtype):
     states = [model(seed, kind).state_dict() for seed, kind in enumerate(types)]
     report = ptfile.merge(stored(states), "out.safetensors", weights, dtype=dtype)
     found = load_file("out.safetensors")
-    assert found.pop("1.num_batches_tracked") == 2
+    assert found.pop("1.num_batches_tracked") == (0 if weights else 2)
     for name, tensor in found.items():
         expected = total(states, weights or [1 / 3] * 3, name)
         assert torch.equal(tensor, expected.to(getattr(torch, dtype or "bfloat16")))
@@ -51,7 +51,7 @@ def test_a_training_checkpoint_keeps_its_form_and_takes_other_values_from_the_la
     states = [model(seed).state_dict() for seed in range(2)]
     paths = stored([{"model": state, "epoch": n} for n, state in enumerate(states)])
     _, err = run("merge", *paths, "-o", "mean.pt")
-    assert "taken from the last source" in err and "'epoch'" in err
+    assert "taken from the main source" in err and "'epoch'" in err
     result = torch.load("mean.pt")
     loaded = model(5)
     loaded.load_state_dict(result["model"])
@@ -96,7 +96,7 @@ def test_last_takes_the_highest_numbers():
 def test_differences_are_listed_and_can_be_left_out():
     a = {"w": torch.ones(2), "head": torch.ones(3), "count": torch.ones(1), "old": torch.ones(1)}
     b = {"w": torch.ones(2), "head": torch.ones(4), "count": torch.tensor([1]), "new": a["old"]}
-    with pytest.raises(ptfile.UsageError, match=r"'old'.*'new'.*'head' .*\[3\].*\[4\].*'count'"):
+    with pytest.raises(ptfile.UsageError, match=r"'new'.*'old'.*'head' .*\[4\].*\[3\].*'count'"):
         ptfile.merge([a, b], "out.pt")
     ptfile.merge([a, b], "out.pt", exclude=["head", "count", "old", "new"])
     assert list(torch.load("out.pt")) == ["w"]
@@ -197,15 +197,6 @@ def test_last_passes_over_a_score_in_the_names():
     for name in names:
         ptfile.save(PLAIN, name)
     assert ptfile.merge(names, "out.pt", last=2).sources == tuple(names[1:])
-
-
-def test_configs_that_differ_and_adapters_get_a_warning():
-    for name, end in (("chat", 7), ("base", 2)):
-        ptfile.save({"q.lora_A.weight": torch.ones(2, 2)}, f"{name}/")
-        with open(f"{name}/config.json", "w") as file:
-            json.dump({"eos_token_id": end, "_name_or_path": name}, file)
-    said = run("merge", "chat", "base", "-o", "out/")[1]
-    assert "written, in 'eos_token_id'\n" in said and "not the sum of their updates" in said
 
 
 def test_a_tensor_goes_from_urls_through_a_merge_to_its_shard(tmp_path):

@@ -39,6 +39,7 @@ from ptfile.tensors.foreign import ForeignTensor
 from ptfile.tensors.rounded import RoundedWeight
 from ptfile.tensors.structural import Flattened, RowCached, SlicedTensor
 from ptfile.tensors.tiled import Tiled
+from ptfile.tensors.unchanged import UnchangedIfEqual
 from tests.oracle import saved
 from tests.support import ROOT, members, quiet, written, zipped
 
@@ -107,6 +108,7 @@ def kinds():
         "on a device": (DeviceTensor(CUBE.mT, plain.dtype), cube.transpose(0, 2, 1)),
         "cast to integers": (lazy.cast(plain, "int8"), cube.astype("i1")),
         "summed": (lazy.weighted_sum([plain, plain], [2, 0.5]), cube * 2.5),
+        "unchanged": (UnchangedIfEqual(lazy.weighted_sum([plain], [2]), [plain] * 2), cube),
         "merged": (CheckedSum([plain, plain], [3.0, -1.0], plain.dtype), cube * 2),
         "product": (lazy.matmul(square, square), cube[0, :, :4] @ cube[0, :, :4]),
         "called": (lazy.call(np.negative, plain, shape=plain.shape, dtype="float32"), -cube),

@@ -18,15 +18,17 @@ _INCIDENTAL = re.compile(
     # How, where and by what it was saved
     r"^_(?!class_name)|version|dtype|path|(?<!class_)name$|^(architectures|auto_map|custom_pipelines)$"
     r"|quantiz|unsloth|^transformers|_class$|torchscript|^use_bfloat16$|^[bf]+p?(16|32)$|_in_fp32$"
-    r"|^label2id$|^tie_word_embeddings$|^license$|^description$|_(dir|url|date|hash)$"
+    r"|^label2id$|^tie_word_embeddings$|^license$|^description$|_(dir|url|date)$"
     # Training
     r"|drop|^init|_init$|initializer|checkpointing|(?<![^_])loss|_coef$|jitter|noise|^pretraining_tp$"
     r"|^(un)?freeze|^tune_|_lr$|^lr$|learning_rate|^finetuning_task$|^problem_type$|^mask_(time|feature)"
-    r"|spec_augment|^ctc_|(?<![^_])(train(ing|ed)?|epochs?|seed|batch)(?![^_])|^(global_)?step$"
+    r"|spec_augment|^ctc_|(?<![^_])(train(ing|ed)?|epochs?)(?![^_])|^(global_)?step$"
+    r"|^seed$|batch_size|_(cost|coefficient|init_value)$|^sparse_prediction$|_with_grad$"
     # Running it
     r"|cache|^output_(attentions|hidden_states|past|scores|router_logits)$|^return_|implementation"
     r"|flash|^chunk_size_feed_forward$|^force_upcast$|^sample_size$|padding_side"
     r"|^(max_position_embeddings|n_positions|n_ctx|seq_length)$|max_(seq\w*|length)|_max_length$"
+    r"|kernels$|compile|upcast_attn$|logits_to_keep$"
     # Generation
     r"|(bos|eos|pad|sep|unk|decoder_start)_token_id|^forced_|suppress_tokens|^task_specific_params$"
     r"|^(do_sample|temperature|top_[kp]|typical_p|early_stopping|min_length|max_new_tokens|prefix)$"

@@ -27,7 +27,7 @@ _SCHEDULER = "scheduler/scheduler_config.json"
 _ADVICE = "merge models that were tuned from one base"
 # A place that a vocabulary keeps free, for a tuning to name.
 _RESERVED = re.compile(
-    r"[<\[].*(reserved|unused|placeholder|dummy|control_|special_|extra_).*", re.I
+    r"[<\[].*(reserved|unused|placeholder|dummy|control_|special_|extra_|pad[0-9]).*", re.I
 )
 
 
