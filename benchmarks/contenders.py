@@ -11,6 +11,7 @@ import sys
 import time
 
 PTFILE = os.path.join(os.path.dirname(sys.executable), "ptfile")
+DENSITY = 0.5  # of TIES and DARE
 TORCH_LS = """import sys, torch
 for name, tensor in torch.load(sys.argv[1], mmap=True).items():
     print(name, tensor.dtype, list(tensor.shape))"""
@@ -249,6 +250,58 @@ def torch_merge(source, out, count=2):
                 total += other[name]
             means[name] = total.div_(int(count)).to(tensor.dtype)
         save_file(means, f"{out}/model")
+
+    return merge
+
+
+def ptfile_method(source, out, method):
+    merge, tunings = _ptfile("merge"), [f"{source}/first", f"{source}/second"]
+    options = {} if method == "slerp" else {"base": f"{source}/base", "density": DENSITY}
+    return lambda: merge(tunings, f"{out}/", method=method, **options)
+
+
+def ptfile_mean_of_three(source, out):
+    merge = _ptfile("merge")
+    return lambda: merge([f"{source}/{name}" for name in ("base", "first", "second")], f"{out}/")
+
+
+def mergekit_method(source, out, method):
+    from mergekit.config import MergeConfiguration
+    from mergekit.merge import MergeOptions, run_merge
+
+    models = [{"model": f"{source}/{name}"} for name in ("first", "second")]
+    config = {
+        "merge_method": {"dare": "dare_linear"}.get(method, method),
+        "models": models,
+        "base_model": f"{source}/first" if method == "slerp" else f"{source}/base",
+        "parameters": {"t": 0.5} if method == "slerp" else {"weight": 0.5, "density": DENSITY},
+        "dtype": "float32",
+        "out_dtype": "bfloat16",
+    }
+    options = MergeOptions(copy_tokenizer=False, quiet=True)
+    return lambda: run_merge(MergeConfiguration.model_validate(config), out, options)
+
+
+def torch_ties(source, out):
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    def trim(change):
+        magnitudes = change.abs()
+        dropped = change.numel() - int(DENSITY * change.numel())
+        return change * (magnitudes >= magnitudes.flatten().kthvalue(dropped + 1).values)
+
+    def merge():
+        base, *tunings = (
+            load_file(f"{source}/{name}/model.safetensors") for name in ("base", "first", "second")
+        )
+        for name, tensor in base.items():
+            origin = tensor.float()
+            changes = torch.stack([trim(tuning[name] - origin) for tuning in tunings])
+            agree = torch.where(changes.sum(0) < 0, changes < 0, changes > 0)
+            mean = (changes * agree).sum(0) / agree.sum(0).clamp(min=1)
+            base[name] = (origin + mean).to(tensor.dtype)
+        save_file(base, f"{out}/model")
 
     return merge
 

@@ -7,6 +7,7 @@ import exports
 import quantized_models
 import torch
 import torch.distributed.checkpoint as dcp
+import tuned_models
 
 
 def small_llama(layers=19, dtype=torch.bfloat16):
@@ -84,6 +85,8 @@ EXPORTS = {
     "q8_0.gguf": partial(exports.quantized_gguf, type_name="Q8_0"),
     "layers.onnx": exports.onnx_of_layers,
     "float32.onnx": lambda path: exports.write_onnx(path, float32_arrays()),
+    "tuned": partial(tuned_models.write_llamas, small_llama),
+    "tuned-10GB": tuned_models.write_one_tensor,
     **quantized_models.FOLDERS,
 }
 

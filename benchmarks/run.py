@@ -2,8 +2,8 @@
 
     python benchmarks/run.py [--only TEXT] [--rounds 5] [--folder DIR] [--chart FILE.svg]
 
-The inputs of all rows take 16 GB, and are kept in the folder for the next run. A quantization
-library that is not installed is skipped.
+The inputs of all rows take 49 GB, 30 of them for the rows of one 10 GB tensor. They are kept in the
+folder for the next run. mergekit, or a quantization library, is skipped if it is not installed.
 """
 
 import argparse
@@ -32,8 +32,9 @@ LOAD_PEERS = {"torch.load": "torch_load", "ztensor, with a copy": "ztensor_load"
 CONVERT_PEER = {"torch mmap + save_file": "torch_convert"}
 EXPORT_PEERS = {"cp": "cp", "ztensor + save_file": "ztensor_convert"}
 PLAIN_PEER = {"ptfile, plain convert": "ptfile_convert@dense"}
+MEAN_PEER = {"ptfile, mean of three": "ptfile_mean_of_three"}
 BLOCK_PEERS = {"gguf.dequantize + save_file": "gguf_convert"} | PLAIN_PEER
-LIBRARIES = {"bnb_densify": "bitsandbytes", "awq_densify": "awq", "gptqmodel_densify": "gptqmodel"}
+LIBRARIES = {"bnb_densify": "bitsandbytes", "awq_densify": "awq", "gptqmodel_densify": "gptqmodel", "mergekit_method": "mergekit"}
 NUMPY = "ptfile with NumPy kernels"
 
 
@@ -68,6 +69,10 @@ ROWS = [
     ("convert, 2 GB DCP folder", "dcp", "ptfile_convert", {"dcp_to_torch_save": "torch_dcp"}),
     ("merge, two of 1 GB", "llama.pt", "ptfile_merge", {"torch mmap + mean + save_file": "torch_merge", NUMPY: "ptfile_merge" + REFERENCE}),
     ("merge, eight of 1 GB", "llama.pt", "ptfile_merge 8", {"torch mmap + mean + save_file": "torch_merge 8"}),
+    ("merge by ties, two of 1 GB and a base", "tuned", "ptfile_method ties", {"mergekit": "mergekit_method ties", "a torch script": "torch_ties"} | MEAN_PEER),
+    ("merge by slerp, two of 1 GB", "tuned", "ptfile_method slerp", {"mergekit": "mergekit_method slerp"} | MEAN_PEER),
+    ("merge by dare, two of 1 GB and a base", "tuned", "ptfile_method dare", {"mergekit": "mergekit_method dare"} | MEAN_PEER),
+    *[(f"merge by {method}, one tensor of 10 GB", "tuned-10GB", f"ptfile_method {method}", MEAN_PEER) for method in ("ties", "slerp", "dare")],
     ("--lora, rank 16, 1 GB", "base", "ptfile_lora", {"PEFT: load, merge, save": "peft_lora", NUMPY: "ptfile_lora" + REFERENCE}),
     ("save, 1 GB", "llama.pt", "ptfile_save", {"torch.save": "torch_save", "bare write": "bare_write"}),
     ("save, 50,000 tensors", "experts50000.pt", "ptfile_save", {"torch.save": "torch_save"}),
@@ -135,7 +140,7 @@ def measure(contender, source, out):
 
 
 def is_installed(contender):
-    if (library := LIBRARIES.get(contender)) and not find_spec(library):
+    if (library := LIBRARIES.get(contender.split()[0])) and not find_spec(library):
         print(f"{library} is not installed, so it is skipped", file=sys.stderr)
         return False
     return True

@@ -1,8 +1,11 @@
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 _Array: TypeAlias = np.ndarray[Any, Any]
+_Values: TypeAlias = tuple[_Array | bytes, str]
+_Term: TypeAlias = tuple[float, float, int, int, int, int]
 
 def cast(source: _Array, old: str, target: _Array, new: str, /) -> tuple[int, int]: ...
 def moments(
@@ -46,5 +49,22 @@ def scale(
     /,
 ) -> tuple[int, int]: ...
 def decode_blocks(blocks: _Array, type_name: str, out: _Array, new: str, /) -> tuple[int, int]: ...
+def count_digits(
+    values: _Values, base: _Values, shift: int, prefix: int, counts: _Array, /
+) -> None: ...
+def sum_magnitudes(
+    values: _Values, base: _Values, term: _Term, start: int, out: _Array, /
+) -> None: ...
+def sum_products(first: _Values, second: _Values, base: _Values, out: _Array, /) -> None: ...
+def mix(
+    sources: Sequence[tuple[_Values, _Term]],
+    base: _Values,
+    start: int,
+    positions: _Array | bytes,
+    votes: bool,
+    normalizes: bool,
+    out: _Array,
+    /,
+) -> None: ...
 def instruction_sets() -> tuple[str, ...]: ...
 def use(instruction_set: str, /) -> None: ...

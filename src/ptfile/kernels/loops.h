@@ -218,12 +218,15 @@ LOOP(multiply)(char *restrict total, const char *restrict left, const char *rest
         }
 }
 
+#include "change_loops.h"
 #include "code_loops.h"
 
 static const Loops NAMED(loops) = {
     NAMED(widen),    NAMED(cast),    NAMED(survey), NAMED(sum),        NAMED(compare),
     NAMED(estimate), NAMED(squares), NAMED(hash),   NAMED(accumulate), NAMED(multiply),
-    NAMED(unpack),   NAMED(widen_codes), NAMED(scale_run), NAMED(decode_blocks)};
+    NAMED(unpack),   NAMED(widen_codes), NAMED(scale_run), NAMED(decode_blocks),
+    NAMED(subtract), NAMED(count_digits), NAMED(count_from), NAMED(thin), NAMED(add_magnitudes),
+    NAMED(add_products), NAMED(add_term), NAMED(add_mixed)};
 
 #undef LOOP
 #undef NAMED

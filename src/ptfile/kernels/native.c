@@ -15,6 +15,7 @@
 #endif
 
 #include "formats.h"
+#include "changes.h"
 #include "codes.h"
 #include "transpose.h"
 
@@ -38,6 +39,14 @@ typedef struct {
     void (*widen_codes)(const Codes *, Py_ssize_t, float *, int);
     void (*scale_run)(const float *, float *, int, const Scaling *, Py_ssize_t, Py_ssize_t);
     void (*decode_blocks)(const uint8_t *, int, float *, Py_ssize_t);
+    void (*subtract)(float *, const float *, int);
+    void (*count_digits)(const float *, int, int, uint32_t, uint32_t *);
+    void (*count_from)(int64_t, int64_t *, int);
+    void (*thin)(const float *, const int64_t *, const Term *, float *, int);
+    void (*add_magnitudes)(const float *, double *, int);
+    void (*add_products)(const float *, const float *, double *, int);
+    void (*add_term)(float *, const float *, const int64_t *, const Term *, int, Tally *, int);
+    void (*add_mixed)(float *, Tally *, int, int, int);
 } Loops;
 
 static uint32_t BYTE_VALUES[FORMAT_COUNT][256];
@@ -439,6 +448,8 @@ static PyObject *decode_blocks(PyObject *module, PyObject *args) {
     return Py_BuildValue("LL", losses.overflows, losses.underflows);
 }
 
+#include "change_calls.h"
+
 static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
     const char *form = set_count == 1 ? "(s)" : set_count == 2 ? "(ss)" : "(sss)";
     return Py_BuildValue(form, sets[0].name, sets[1].name, sets[2].name);
@@ -464,6 +475,10 @@ static PyMethodDef methods[] = {
     {"unpack", unpack, METH_VARARGS, NULL},
     {"scale", scale, METH_VARARGS, NULL},
     {"decode_blocks", decode_blocks, METH_VARARGS, NULL},
+    {"count_digits", count_digits, METH_VARARGS, NULL},
+    {"sum_magnitudes", sum_magnitudes, METH_VARARGS, NULL},
+    {"sum_products", sum_products, METH_VARARGS, NULL},
+    {"mix", mix, METH_VARARGS, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {"use", use, METH_O, NULL},
     {0},

@@ -92,6 +92,20 @@ class _Calculated(Tensor):
         ]
 
 
+def add_up(
+    tensors: Sequence[Tensor], weights: Sequence[float], dtype: DType, box: Box, reader: Reader
+) -> Array:
+    """Sum the weighted values of a box in order, and hold one tensor's at a time."""
+    import numpy as np
+
+    from ptfile.kernels.casts import accumulate
+
+    total = np.full(box_shape(box), -0.0, numpy_dtype(dtype))  # x + -0 is x, even for -0
+    for tensor, weight in zip(tensors, weights, strict=True):
+        accumulate(total, tensor._borrow(box, reader), tensor.dtype, weight)
+    return total
+
+
 class WeightedSum(_Calculated):
     __slots__ = ("_weights",)
 
@@ -100,14 +114,7 @@ class WeightedSum(_Calculated):
         self._weights = tuple(weights)
 
     def _read(self, box: Box, reader: Reader) -> Array:
-        import numpy as np
-
-        from ptfile.kernels.casts import accumulate
-
-        total = np.full(box_shape(box), -0.0, numpy_dtype(self.dtype))  # x + -0 is x, even for -0
-        for part, weight in zip(self._inputs, self._weights, strict=True):
-            accumulate(total, part._borrow(box, reader), part.dtype, weight)
-        return total
+        return add_up(self._inputs, self._weights, self.dtype, box, reader)
 
     def _identity(self) -> object:
         weights = tuple(weight.hex() for weight in self._weights)
@@ -119,30 +126,6 @@ class WeightedSum(_Calculated):
             if any(list(grain.axes) != sorted(grain.axes) for grain in grains):
                 return grains
         return super()._storage_orders()
-
-
-class CheckedSum(WeightedSum):
-    """It tells of each NaN and infinity that is not in all of its terms, as a mask's would be."""
-
-    __slots__ = ()
-
-    def _read(self, box: Box, reader: Reader) -> Array:
-        import numpy as np
-
-        from ptfile.kernels.casts import numbers
-
-        total = super()._read(box, reader)
-        if np.isfinite(np.einsum("i->", total.reshape(-1))):  # the quickest look at every value
-            return total
-        lost = ~np.isfinite(total)
-        terms = (
-            np.asarray(numbers(part._borrow(box, reader), part.dtype)) for part in self._inputs
-        )
-        if lost.any() and not all(
-            np.array_equal(t[lost], total[lost], equal_nan=True) for t in terms
-        ):
-            warn(f"{self._name}: some values of the sum are NaN or infinite, unlike a source's")
-        return total
 
 
 class Product(_Calculated):

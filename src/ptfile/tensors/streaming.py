@@ -73,18 +73,21 @@ class Pass:
         consume: Callable[[T], object],
         *,
         any_order: bool = False,
+        box_size: int = 0,
     ) -> Iterable[Job]:
         """Jobs over the boxes in which tensors of one shape can be read side by side.
 
         `produce` runs on any thread, and `consume` gets its results one by one: in C order,
-        unless `any_order` lets the boxes follow the storage.
+        unless `any_order` lets the boxes follow the storage. With a `box_size`, in elements, the
+        boxes depend on nothing but the shape.
         """
         shape, width = tensors[0].shape, sum([tensor.dtype.itemsize for tensor in tensors])
         size = prod(shape)
-        if 0 < size * len(tensors) * WIDEST_ITEM <= self._plain_block:  # most tensors, by far
+        small = box_size or self._plain_block // (len(tensors) * WIDEST_ITEM)
+        if 0 < size <= small:  # most tensors, by far
             work: Iterable[Job] = [Job(size * width, partial(produce, whole(shape)), consume)]
         else:
-            work = self._cut(tensors, produce, consume, any_order)
+            work = self._cut(tensors, produce, consume, any_order, box_size)
         if all(tensor.storage is not None for tensor in tensors):
             return work
         return chain(work, [Job(0, None, partial(self._let_go, tensors))])
@@ -99,10 +102,11 @@ class Pass:
         produce: Callable[[Box], T],
         consume: Callable[[T], object],
         any_order: bool,
+        box_size: int,
     ) -> Iterator[Job]:
         shape, width = tensors[0].shape, sum([tensor.dtype.itemsize for tensor in tensors])
         working = len(tensors) * max(tensor._cost().item_bytes for tensor in tensors)
-        most = max(self._plain_block // working, 1)
+        most = box_size or max(self._plain_block // working, 1)
         grains = {}
         # A tensor with a fault is read plainly, which raises it.
         if prod(shape) > most and not any(tensor._fault() for tensor in tensors):
@@ -120,6 +124,7 @@ class Pass:
             most = evened(shape, max((1 if is_computed else 2) * BLOCK_ACROSS // working, 1))
             if any(_needs_spool(tensor, found, most) for tensor, found in grains.items()):
                 most = evened(shape, max(BLOCK_ACROSS // working, 1))
+            most = box_size or most
             for tensor, found in grains.items():
                 if _needs_spool(tensor, found, most):
                     spools[tensor] = spool = self._spool(tensor, found)

@@ -1,20 +1,47 @@
-"""The methods of `merge`. Each is a function from aligned tensors to a lazy one, and a row."""
+"""The methods of `merge`. Each is a row, and a module that finds how the sources enter a tensor.
+
+A module's `find_terms(inputs, weights, **settings)` gives a term for each source. It runs when
+the tensor is first read, so a dry run reads nothing.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeAlias
+from functools import partial
+from importlib import import_module
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 from ptfile import lazy
 from ptfile.editing.options import Options
 from ptfile.errors import UsageError, check_choice
-from ptfile.tensors.arithmetic import CheckedSum
+from ptfile.losses import Accepted
 from ptfile.tensors.base import Tensor
+from ptfile.tensors.merged import Merged, MergeInputs
 from ptfile.wording import option
 
+if TYPE_CHECKING:
+    from ptfile.kernels.changes import Term
+
 MethodName: TypeAlias = Literal["linear", "slerp", "ties", "dare", "dare-ties"]
-Weights: TypeAlias = Sequence[float]
+
+
+class _Row(NamedTuple):
+    module: str  # imported on use, since it needs NumPy
+    settings: tuple[str, ...] = ()
+    needs_base: bool = False
+    count: int | None = None  # of sources, if it takes no other number
+    votes: bool = False  # only changes with the sign of their weighted sum count
+    normalizes: bool = False  # and their sum is divided by their weights
+
+
+METHODS = {
+    "linear": _Row("plain"),
+    "slerp": _Row("slerp", count=2),
+    "ties": _Row("ties", ("density",), needs_base=True, votes=True, normalizes=True),
+    "dare": _Row("dare", ("density", "seed"), needs_base=True),
+    "dare-ties": _Row("dare", ("density", "seed"), needs_base=True, votes=True),
+}
 
 
 @dataclass(frozen=True)
@@ -25,51 +52,41 @@ class Method:
     count: int
     density: float
     seed: int
+    threads: int | None
+    accepted: Accepted
 
     @property
     def default_weights(self) -> tuple[float, ...]:
         return (1 / self.count,) * self.count
 
-    def check_weights(self, weights: Weights) -> None:
+    def check_weights(self, weights: Sequence[float]) -> None:
         """Refuse finite weights, one for each source, that this method cannot use."""
         if self.name == "slerp" and not sum(weights):
             raise UsageError(f"the {option('weights')} of slerp must not add up to 0")
 
     def combine(
-        self, name: str, tensors: Sequence[Tensor], weights: Weights, base: Tensor | None = None
+        self,
+        name: str,
+        tensors: Sequence[Tensor],
+        weights: Sequence[float],
+        base: Tensor | None = None,
     ) -> Tensor:
         """Make the unrounded merge of floating tensors of one shape. Nothing is read yet.
 
         Reading it refuses a NaN or an infinity that is not the same in all the tensors. The error
         names the file and the position of the source that has it.
         """
-        merged = METHODS[self.name].combine(self, name, tensors, weights, base)
-        merged._name = name
-        return merged
+        row, every = METHODS[self.name], [*tensors] if base is None else [*tensors, base]
+        dtype = lazy.weighted_sum(every, [1] * len(every)).dtype
+        inputs = MergeInputs(name, tensors, base, dtype, self.threads)
+        find_terms = partial(self._find_terms, inputs, weights)
+        return Merged(inputs, find_terms, self.accepted, votes=row.votes, normalizes=row.normalizes)
 
-
-def _linear(
-    method: Method, name: str, tensors: Sequence[Tensor], weights: Weights, base: Tensor | None
-) -> Tensor:
-    if base is not None:
-        tensors, weights = [*tensors, base], [*weights, 1 - sum(weights)]
-    return CheckedSum(tensors, weights, lazy.weighted_sum(tensors, weights).dtype)
-
-
-class _Row(NamedTuple):
-    combine: Callable[[Method, str, Sequence[Tensor], Weights, Tensor | None], Tensor]
-    settings: tuple[str, ...] = ()
-    needs_base: bool = False
-    count: int | None = None  # of sources, if it takes no other number
-
-
-METHODS = {
-    "linear": _Row(_linear),
-    "slerp": _Row(_linear, count=2),
-    "ties": _Row(_linear, ("density",), needs_base=True),
-    "dare": _Row(_linear, ("density", "seed"), needs_base=True),
-    "dare-ties": _Row(_linear, ("density", "seed"), needs_base=True),
-}
+    def _find_terms(self, inputs: MergeInputs, weights: Sequence[float]) -> list[Term]:
+        row = METHODS[self.name]
+        module = import_module(f"{__package__}.{row.module}")
+        settings = {setting: getattr(self, setting) for setting in row.settings}
+        return list(module.find_terms(inputs, weights, **settings))
 
 
 def parse_method(options: Options, count: int) -> Method:
@@ -95,4 +112,6 @@ def parse_method(options: Options, count: int) -> Method:
         raise UsageError(f"{option('density')} must be above 0 and at most 1, not {density!r}")
     if seed is not None and not isinstance(seed, int):
         raise UsageError(f"{option('seed')} must be a whole number, not {seed!r}")
-    return Method(name, count, float(density or 1), seed or 0)
+    return Method(
+        name, count, float(density or 1), seed or 0, options["threads"], options["accept"]
+    )
