@@ -138,15 +138,14 @@ def test_a_sum_too_large_for_its_type_is_refused():
     ]
 
 
-@pytest.mark.parametrize("value", [-np.inf, np.finfo("f4").min])
-def test_a_sum_that_is_no_longer_finite_is_told_and_left_as_it_is(value):
-    state, weights = {"w": torch.ones(2), "mask": torch.tensor([0, value])}, [1, 0.5, -0.5]
-    with pytest.warns(ptfile.FileWarning, match="mask: some values of the sum are NaN or infinite"):
-        ptfile.merge([state] * 3, "out.safetensors", weights)
-    found, expected = load_file("out.safetensors")["mask"], total([state] * 3, weights, "mask")
-    assert torch.equal(found.view(torch.int32), expected.view(torch.int32))
-    ptfile.merge([state] * 2, "mean.safetensors")  # which keeps the mask, and so says nothing
-    assert torch.equal(load_file("mean.safetensors")["mask"], state["mask"])
+@pytest.mark.parametrize("value", [np.nan, -np.inf])
+def test_a_value_that_is_not_finite_stays_only_if_all_sources_have_it(value, tmp_path):
+    sound, a, b = ({"w": np.array(pair, "f4")} for pair in ([1, 1], [2, value], [4, value]))
+    with pytest.raises(ptfile.UnsupportedError, match="source 2 has"):
+        ptfile.merge([sound, a], "out.pt")
+    assert not list(tmp_path.iterdir())
+    ptfile.merge([a, b], "out.pt", [2, -0.5])
+    np.testing.assert_array_equal(ptfile.load("out.pt")["w"], [2, value])
 
 
 def test_memory_does_not_grow_with_the_sources():

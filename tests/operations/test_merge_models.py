@@ -12,6 +12,8 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
+    BartForConditionalGeneration,
+    BertForMaskedLM,
     LlamaConfig,
     PreTrainedTokenizerFast,
 )
@@ -71,6 +73,26 @@ def test_a_tied_model_merges_with_its_untied_tuning(order, stores_head):
     merged = load("out")
     assert not merged.config.tie_word_embeddings
     torch.testing.assert_close(merged.state_dict(), {n: (tied[n] + untied[n]) / 2 for n in tied})
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        (BertForMaskedLM, SMALL),
+        (BartForConditionalGeneration, {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1}),
+    ],
+)
+def test_a_tied_bias_and_the_embeddings_of_both_sides_are_untied_too(kind, sizes):
+    states = []
+    for folder in ("untied", "tied"):
+        model = kind(kind.config_class(vocab_size=9, tie_word_embeddings=folder == "tied", **sizes))
+        model.save_pretrained(folder)
+        states.append(model.state_dict())
+    ptfile.merge(["untied", "tied"], "out/")
+    merged = load("out", kind)
+    assert not merged.config.tie_word_embeddings
+    expected = {name: (states[0][name] + states[1][name]) / 2 for name in states[0]}
+    torch.testing.assert_close(merged.state_dict(), expected)
 
 
 @pytest.mark.parametrize("order", [1, -1])

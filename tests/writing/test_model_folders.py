@@ -252,7 +252,7 @@ def test_every_source_of_a_merge_is_opened_by_its_parts():
     )
     for sources, message in (
         (["a.zip", "b"], "only it has 'vae'"),
-        (["b", "a"], "only the last has 'vae'"),
+        (["b", "a"], "only a has 'vae'"),
         ([sentence_model(), model()], "only it has '2_Dense'"),
     ):
         with quiet(), pytest.raises(ptfile.UsageError, match=message):

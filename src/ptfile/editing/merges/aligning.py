@@ -68,6 +68,10 @@ def _find_omitted(
             width = known[name].tensor.shape[1:]
             if stored := next((n for n, shape in tables.items() if shape[1:] == width), None):
                 yield name, stored
+        for name in lacking:  # BERT's kind also ties the output layer's bias
+            stored = name.replace(".decoder.bias", ".bias")
+            if stored in own and is_head(name.removesuffix("bias") + "weight"):
+                yield name, stored
     yield from ((a, name) for a, name in draft.tie_notes.items() if a in lacking and name in own)
 
 

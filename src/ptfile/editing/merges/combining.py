@@ -75,7 +75,7 @@ def _merge(merge: Merge, main: Draft) -> None:
     if unlike:
         mismatches.take_from_first(main, drafts.all, sources, unlike)
     _join_copies(main, floating)
-    _follow_ties(main, {n: [sources[0][n]] for n in unlike if n in sources[0]} | floating)
+    _follow_ties(main, drafts, {n: [sources[0][n]] for n in unlike if n in sources[0]} | floating)
     _combine(merge, main, floating)
     if (dtype := _find_main_dtype(main.entries.values())) != old_dtype and dtype in MODEL_DTYPES:
         main.config_changes |= dtype_keys(main.context.config, dtype)
@@ -115,7 +115,7 @@ def _join_copies(main: Draft, columns: Columns) -> None:
         columns[name] = next((t for t in tables if _are_copies(columns[name], t)), columns[name])
 
 
-def _follow_ties(main: Draft, columns: Columns) -> None:
+def _follow_ties(main: Draft, drafts: Drafts, columns: Columns) -> None:
     """Give the main source the names that it ties and another does not, and untie its config."""
     stored = {_identify(column) for name, column in columns.items() if name in main.entries}
     for name, column in columns.items():
@@ -128,8 +128,10 @@ def _follow_ties(main: Draft, columns: Columns) -> None:
     is_apart = any(
         _identify(head) not in tables and head[0].tensor.shape in tables.values() for head in heads
     )
-    # In an encoder-decoder the key also ties the embeddings, which are stored once.
-    if is_apart and _ties_head(main) and not config.get("is_encoder_decoder"):
+    if config.get("is_encoder_decoder"):  # there the key also ties each side's embedding
+        has_own_tables = sum(map(is_embedding, main.entries)) > 1
+        is_apart &= has_own_tables and any(is_untied(d.context.config) for d in drafts.all)
+    if is_apart and _ties_head(main):
         has_text = isinstance(config.get("text_config"), dict)
         keys = [TIE, f"text_config.{TIE}"] if has_text else [TIE]
         main.config_changes |= dict.fromkeys(keys, False)

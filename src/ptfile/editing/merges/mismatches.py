@@ -52,8 +52,9 @@ def _can_stay_main(main: Draft, own: Entries, draft: Draft, first: Entries) -> b
     if own.keys() != first.keys() and not _is_flat(main):
         return False
     reshaped = [name for name in own if name in first and not are_alike(own[name], first[name])]
-    ours, theirs = main.context.config, draft.context.config
-    if not (ours and theirs) or (own.keys() == first.keys() and not reshaped):
+    ours = main.context.config
+    theirs = draft.context.config or ours
+    if not ours or (own.keys() == first.keys() and not reshaped):
         return True
     settings = configs.read_settings(ours), configs.read_settings(theirs)
     # The folder's config follows the rows of an embedding by itself.
