@@ -59,8 +59,8 @@ def sum_products(first: _Values, second: _Values, base: _Values, out: _Array, /)
 def mix(
     sources: Sequence[tuple[_Values, _Term]],
     base: _Values,
-    start: int,
-    positions: _Array | bytes,
+    starts: _Array,
+    width: int,
     votes: bool,
     normalizes: bool,
     out: _Array,

@@ -58,16 +58,12 @@ static PyObject *sum_magnitudes(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "O&O&O&Lw*", to_values, &values, to_values, &base, to_term, &term, &start, &out))
         return NULL;
     Py_ssize_t length = change_length(&values, &base, &out, 2 * CHANGE_RUN, 8);
-    ALIGNED float changes[CHANGE_RUN], kept[CHANGE_RUN];
-    ALIGNED int64_t positions[CHANGE_RUN];
+    ALIGNED float changes[CHANGE_RUN];
     ALIGNED double sums[2 * CHANGE_RUN] = {0};
     Py_BEGIN_ALLOW_THREADS
     EACH_CHANGE_RUN(length) {
         find_changes(&values, &base, at, changes, count);
-        loops->count_from(start + at, positions, (int)count);
-        loops->thin(changes, positions, &term, kept, (int)count);
-        loops->add_magnitudes(changes, sums, (int)count);
-        loops->add_magnitudes(kept, sums + CHANGE_RUN, (int)count);
+        loops->add_magnitudes(changes, term, start + at, sums, (int)count);
     }
     Py_END_ALLOW_THREADS
     if (length >= 0) memcpy(out.buf, sums, sizeof sums);
@@ -102,19 +98,20 @@ static PyObject *sum_products(PyObject *module, PyObject *args) {
 
 typedef struct { Values values; Term term; } Source;
 
-/* `sources` is a list of values, each with its term. Without `places`, positions count up from `start`. */
+/* `sources` is a list of values, each with its term. The values are rows, and `starts` has each one's position. */
 static PyObject *mix(PyObject *module, PyObject *args) {
     PyObject *list;
-    Values base, out = {.format = FLOAT32};
-    Py_buffer places;
-    long long start;
+    Values base;
+    Py_buffer starts, out;
+    Py_ssize_t width;
     int votes, normalizes;
-    if (!PyArg_ParseTuple(args, "O!O&Ly*ppw*", &PyList_Type, &list, to_values, &base, &start, &places, &votes,
-                          &normalizes, &out.view))
+    if (!PyArg_ParseTuple(args, "O!O&y*nppw*", &PyList_Type, &list, to_values, &base, &starts, &width, &votes,
+                          &normalizes, &out))
         return NULL;
-    Py_ssize_t length = common_length(&base, &out), wanted = PyList_Size(list), held = 0;
-    if (length >= 0 && places.len && !has_shape(&places, 1, length, 8)) {
-        PyErr_SetString(PyExc_ValueError, "the positions do not match the values");
+    Py_ssize_t rows = starts.len / 8, wanted = PyList_Size(list), held = 0;
+    Py_ssize_t length = change_length(&base, &base, &out, base.view.len / FORMATS[base.format].size, 4);
+    if (length >= 0 && !(is_aligned(&starts, 8) && has_shape(&out, rows, width, 4))) {
+        PyErr_SetString(PyExc_ValueError, "the rows do not match the values");
         length = -1;
     }
     Source *sources = PyMem_Calloc((size_t)wanted, sizeof(Source));
@@ -126,26 +123,22 @@ static PyObject *mix(PyObject *module, PyObject *args) {
         else held++, length = common_length(&next->values, &base);
     }
     ALIGNED float origin[CHANGE_RUN], values[CHANGE_RUN];
-    ALIGNED int64_t positions[CHANGE_RUN];
-    ALIGNED Tally tally;
+    ALIGNED Tally tally = {0};
     Py_BEGIN_ALLOW_THREADS
-    EACH_CHANGE_RUN(length) {
-        memset(&tally, 0, votes ? sizeof tally : sizeof tally.total);
-        if (places.len) memcpy(positions, (char *)places.buf + 8 * at, 8 * (size_t)count);
-        else loops->count_from(start + at, positions, (int)count);
-        widen(&base, at, origin, count);
+    for (Py_ssize_t row = 0; length >= 0 && row < rows; row++) EACH_CHANGE_RUN(width) {
+        int64_t start = ((const int64_t *)starts.buf)[row] + at;
+        widen(&base, row * width + at, origin, count);
         for (Source *source = sources; source < sources + held; source++) {
-            widen(&source->values, at, values, count);
-            loops->add_term(values, origin, positions, &source->term, votes, &tally, (int)count);
+            widen(&source->values, row * width + at, values, count);
+            loops->add_term(values, origin, source->term, votes, start, &tally, (int)count);
         }
-        loops->add_mixed(origin, &tally, votes, normalizes, (int)count);
-        memcpy(place(&out, at), origin, 4 * (size_t)count);
+        loops->add_mixed(origin, &tally, votes, normalizes, (float *)out.buf + row * width + at, (int)count);
     }
     Py_END_ALLOW_THREADS
     while (held) PyBuffer_Release(&sources[--held].values.view);
     PyMem_Free(sources);
     PyBuffer_Release(&base.view);
-    PyBuffer_Release(&places);
-    PyBuffer_Release(&out.view);
+    PyBuffer_Release(&starts);
+    PyBuffer_Release(&out);
     return length < 0 ? NULL : Py_NewRef(Py_None);
 }

@@ -30,27 +30,11 @@ LOOP(count_digits)(const float *restrict changes, int count, int shift, uint32_t
         counts[bits_of(changes[at - is_other]) & 0xFFFF]++;
 }
 
-LOOP(count_from)(int64_t start, int64_t *restrict positions, int count) {
-    for (Py_ssize_t i = 0; i < count; i++) positions[i] = start + i;
-}
-
-/* Copies the changes, with 0 for those that the term drops. */
-LOOP(thin)(const float *restrict changes, const int64_t *restrict positions, const Term *term, float *restrict out,
-           int count) {
-    Term t = *term;
-    if (t.threshold) {
-        for (Py_ssize_t i = 0; i < count; i++) {
-            int is_kept = magnitude_of(changes[i]) >= (int32_t)t.threshold + (positions[i] > t.last);
-            out[i] = float_of(pick(is_kept, bits_of(changes[i]), 0));
-        }
-    } else if (t.limit != UINT32_MAX) {
-        for (Py_ssize_t i = 0; i < count; i++)
-            out[i] = float_of(pick(draw(t.key, (uint64_t)positions[i]) <= t.limit, bits_of(changes[i]), 0));
-    } else memcpy(out, changes, 4 * (size_t)count);
-}
-
-LOOP(add_magnitudes)(const float *restrict values, double *restrict sums, int count) {
-    for (Py_ssize_t i = 0; i < count; i++) sums[i] += fabs((double)values[i]);
+LOOP(add_magnitudes)(const float *restrict changes, Term term, int64_t start, double *restrict sums, int count) {
+    for (Py_ssize_t i = 0; i < count; i++) {
+        sums[i] += fabs((double)changes[i]);
+        sums[CHANGE_RUN + i] += fabs((double)thin(changes[i], term, 1, start, (int)i));
+    }
 }
 
 LOOP(add_products)(const float *restrict a, const float *restrict b, double *restrict sums, int count) {
@@ -61,37 +45,27 @@ LOOP(add_products)(const float *restrict a, const float *restrict b, double *res
     }
 }
 
-LOOP(add_term)(float *restrict values, const float *restrict base, const int64_t *restrict positions,
-               const Term *term, int votes, Tally *restrict tally, int count) {
-    ALIGNED float kept[CHANGE_RUN];
-    float scale = term->scale, weight = term->weight;
-    for (Py_ssize_t i = 0; i < count; i++) values[i] -= base[i];
-    NAMED(thin)(values, positions, term, kept, count);
-    for (Py_ssize_t i = 0; i < count; i++) {
-        kept[i] = kept[i] * scale * weight;
-        tally->total[i] += kept[i] + (values[i] - values[i]); /* NaN for one that is not finite, even if dropped */
-    }
-    if (!votes) return;
-    for (Py_ssize_t i = 0; i < count; i++) {
-        int is_up = kept[i] > 0, is_down = kept[i] < 0;
-        tally->up[i] += float_of(pick(is_up, bits_of(kept[i]), 0));
-        tally->down[i] += float_of(pick(is_down, bits_of(kept[i]), 0));
-        tally->up_weights[i] += float_of(pick(is_up, bits_of(weight), 0));
-        tally->down_weights[i] += float_of(pick(is_down, bits_of(weight), 0));
-    }
+LOOP(add_term)(const float *values, const float *base, Term term, int votes, int64_t start, Tally *tally, int count) {
+    int draws = term.limit != UINT32_MAX;
+    if (draws && votes) add_to_tally(values, base, term, 1, 1, start, tally, count);
+    else if (draws) add_to_tally(values, base, term, 1, 0, start, tally, count);
+    else if (votes) add_to_tally(values, base, term, 0, 1, start, tally, count);
+    else add_to_tally(values, base, term, 0, 0, start, tally, count);
 }
 
-/* Adds the mixed change to the base. */
-LOOP(add_mixed)(float *restrict base, Tally *restrict tally, int votes, int normalizes, int count) {
-    if (votes) {
-        for (Py_ssize_t i = 0; i < count; i++) {
-            float total = tally->total[i];
-            float sum = float_of(pick(total < 0, bits_of(tally->down[i]), bits_of(tally->up[i])));
-            float weights = float_of(pick(total < 0, bits_of(tally->down_weights[i]), bits_of(tally->up_weights[i])));
-            float divisor = float_of(pick(normalizes & (weights != 0), bits_of(weights), bits_of(1)));
-            tally->total[i] = sum / divisor + (total - total);
-        }
+/* Adds the mixed change to the base, and clears the tally for the next run. */
+LOOP(add_mixed)(const float *restrict base, Tally *restrict tally, int votes, int normalizes, float *restrict out,
+                int count) {
+    for (Py_ssize_t i = 0; votes && i < count; i++) {
+        float total = tally->total[i];
+        float sum = float_of(pick(total < 0, bits_of(tally->down[i]), bits_of(tally->up[i])));
+        float weights = float_of(pick(total < 0, bits_of(tally->down_weights[i]), bits_of(tally->up_weights[i])));
+        float divisor = float_of(pick(normalizes & (weights != 0), bits_of(weights), bits_of(1)));
+        tally->total[i] = sum / divisor + (total - total);
+        tally->up[i] = tally->down[i] = tally->up_weights[i] = tally->down_weights[i] = 0;
     }
-    for (Py_ssize_t i = 0; i < count; i++) /* -0 + 0 would be 0 */
-        base[i] = float_of(pick(tally->total[i] == 0, bits_of(base[i]), bits_of(base[i] + tally->total[i])));
+    for (Py_ssize_t i = 0; i < count; i++) { /* -0 + 0 would be 0 */
+        out[i] = float_of(pick(tally->total[i] == 0, bits_of(base[i]), bits_of(base[i] + tally->total[i])));
+        tally->total[i] = 0;
+    }
 }

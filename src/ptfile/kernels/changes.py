@@ -6,14 +6,14 @@ measures changes counts one that is not finite as 0.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ptfile.dtypes import FLOAT32, DType, numpy_dtype
 from ptfile.kernels import backend
-from ptfile.kernels.arrays import Array, bits_of
+from ptfile.kernels.arrays import STEP, Array, bits_of
 from ptfile.kernels.casts import numbers
 
 LANES = 512  # partial sums. Each adds its values in order, so all back ends agree
@@ -32,7 +32,7 @@ class Term(NamedTuple):
     weight: float
     scale: float = 1.0  # applied before the weight
     threshold: int = 0  # the bits of the least magnitude that stays
-    last: int = 0  # the last position at which a change of just that magnitude stays
+    last: int = 1 << 62  # the last position at which a change of just that magnitude stays
     key: int = 0  # 64 bits that choose the random numbers
     limit: int = LARGEST_DRAW  # a change stays if the number drawn for its position is no larger
 
@@ -54,7 +54,7 @@ def count_digits(values: Values, base: Values, precision: DType, shift: int, pre
 
 
 def sum_magnitudes(values: Values, base: Values, precision: DType, term: Term, start: int) -> Array:
-    """Sum the magnitudes of all changes, and of those that stay, as two rows of partial sums."""
+    """Sum the magnitudes of all changes, and of those that the draw keeps, as two rows of partial sums."""
     if backend.compiles(precision):
         sums = np.empty((2, LANES))
         backend.native.sum_magnitudes(_named(values), _named(base), term, start, sums)
@@ -79,31 +79,44 @@ def mix(
     sources: Sequence[tuple[Values, Term]],
     base: Values,
     precision: DType,
-    positions: int | Array,
+    starts: Array,
     *,
     votes: bool,
     normalizes: bool,
 ) -> Array:
     """Add the sources' thinned and weighted changes to the base.
 
-    `positions` are those of the values in their tensor, or the first if they follow one another.
+    The values are rows of one length, and `starts` has the position of each row in its tensor.
     With `votes`, only changes with the sign of their sum count. With `normalizes` too, they are
     divided by their weights. Where a change is not finite, neither is the result.
     """
+    out = np.empty(base.array.size, numpy_dtype(precision))
+    width = out.size // starts.size
     if backend.compiles(precision):
-        out = np.empty(base.array.size, np.float32)
-        start, places = (positions, b"") if isinstance(positions, int) else (0, positions)
         named = [(_named(values), term) for values, term in sources]
-        backend.native.mix(named, _named(base), start, places, votes, normalizes, out)
+        backend.native.mix(named, _named(base), starts, width, votes, normalizes, out)
         return out
-    origin = _widen(base, precision)
-    if isinstance(positions, int):
-        positions = np.arange(positions, positions + origin.size)
+    for start in range(0, out.size, STEP):
+        part = slice(start, min(start + STEP, out.size))
+        rows, columns = np.divmod(np.arange(part.start, part.stop), width)
+        terms = ((_widen(values, precision, part), term) for values, term in sources)
+        origin = _widen(base, precision, part)
+        out[part] = _mix_arrays(terms, origin, starts[rows] + columns, votes, normalizes)
+    return out
+
+
+def _mix_arrays(
+    sources: Iterable[tuple[Array, Term]],
+    origin: Array,
+    positions: Array,
+    votes: bool,
+    normalizes: bool,
+) -> Array:
     number = origin.dtype.type
     total, up, down, up_weights, down_weights = np.zeros((5, origin.size), number)
     with np.errstate(all="ignore"):
         for values, term in sources:
-            changes, weight = _widen(values, precision) - origin, number(term.weight)
+            changes, weight = values - origin, number(term.weight)
             kept = _thin(changes, positions, term) * number(term.scale) * weight
             total += kept + (changes - changes)  # NaN for one that is not finite, even if dropped
             if votes:
@@ -122,8 +135,8 @@ def _named(values: Values | None) -> tuple[Array | bytes, str]:
     return (b"", FLOAT32.name) if values is None else (values.array, values.dtype.name)
 
 
-def _widen(values: Values, precision: DType) -> Array:
-    return np.asarray(numbers(*values), numpy_dtype(precision))
+def _widen(values: Values, precision: DType, part: slice = slice(None)) -> Array:
+    return np.asarray(numbers(values.array[part], values.dtype), numpy_dtype(precision))
 
 
 def _finite_changes(values: Values, base: Values | None, precision: DType) -> Array:
@@ -134,11 +147,11 @@ def _finite_changes(values: Values, base: Values | None, precision: DType) -> Ar
 
 
 def _thin(changes: Array, positions: Array, term: Term) -> Array:
-    if term.threshold:
+    if term.limit != LARGEST_DRAW:
+        is_kept = _draw(term.key, positions) <= term.limit
+    elif term.threshold:
         magnitudes = bits_of(np.abs(changes))
         is_kept = magnitudes >= magnitudes.dtype.type(term.threshold) + (positions > term.last)
-    elif term.limit != LARGEST_DRAW:
-        is_kept = _draw(term.key, positions) <= term.limit
     else:
         return changes
     return np.where(is_kept, changes, changes.dtype.type(0))

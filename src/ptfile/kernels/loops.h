@@ -225,8 +225,8 @@ static const Loops NAMED(loops) = {
     NAMED(widen),    NAMED(cast),    NAMED(survey), NAMED(sum),        NAMED(compare),
     NAMED(estimate), NAMED(squares), NAMED(hash),   NAMED(accumulate), NAMED(multiply),
     NAMED(unpack),   NAMED(widen_codes), NAMED(scale_run), NAMED(decode_blocks),
-    NAMED(subtract), NAMED(count_digits), NAMED(count_from), NAMED(thin), NAMED(add_magnitudes),
-    NAMED(add_products), NAMED(add_term), NAMED(add_mixed)};
+    NAMED(subtract), NAMED(count_digits), NAMED(add_magnitudes), NAMED(add_products),
+    NAMED(add_term), NAMED(add_mixed)};
 
 #undef LOOP
 #undef NAMED

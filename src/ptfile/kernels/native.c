@@ -41,12 +41,10 @@ typedef struct {
     void (*decode_blocks)(const uint8_t *, int, float *, Py_ssize_t);
     void (*subtract)(float *, const float *, int);
     void (*count_digits)(const float *, int, int, uint32_t, uint32_t *);
-    void (*count_from)(int64_t, int64_t *, int);
-    void (*thin)(const float *, const int64_t *, const Term *, float *, int);
-    void (*add_magnitudes)(const float *, double *, int);
+    void (*add_magnitudes)(const float *, Term, int64_t, double *, int);
     void (*add_products)(const float *, const float *, double *, int);
-    void (*add_term)(float *, const float *, const int64_t *, const Term *, int, Tally *, int);
-    void (*add_mixed)(float *, Tally *, int, int, int);
+    void (*add_term)(const float *, const float *, Term, int, int64_t, Tally *, int);
+    void (*add_mixed)(const float *, Tally *, int, int, float *, int);
 } Loops;
 
 static uint32_t BYTE_VALUES[FORMAT_COUNT][256];

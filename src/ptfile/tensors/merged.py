@@ -11,7 +11,7 @@ from ptfile.dtypes import FLOAT32, FLOAT64, DType, numpy_dtype
 from ptfile.errors import Error, UnsupportedError
 from ptfile.losses import Accepted, Loss
 from ptfile.tensors.arithmetic import WeightedSum, add_up
-from ptfile.tensors.base import Array, Box, Cost, Tensor, box_shape, c_strides, is_contiguous
+from ptfile.tensors.base import Array, Box, Cost, Tensor, box_shape, c_strides
 from ptfile.tensors.streaming import Pass
 from ptfile.wording import option
 
@@ -55,22 +55,23 @@ class MergeInputs(NamedTuple):
         pairs = cast(array, dtype, self.dtype)[0].reshape(-1)
         return Values(pairs.view(numpy_dtype(self.precision)), self.precision)
 
-    def find_positions(self, box: Box) -> int | Array:
-        """Find where a box's values lie in C order, or only the first if the others follow it."""
+    def find_starts(self, box: Box) -> Array:
+        """Cut a box into rows whose values follow one another in C order, and find their positions."""
         import numpy as np
 
-        box = (*box, range(self.width))
-        strides = c_strides((*self.tensors[0].shape, self.width))
+        strides = c_strides((*self.tensors[0].shape, self.width))[:-1]
         axes = [
-            range(span.start * stride, span.stop * stride, span.step * stride)
-            for span, stride in zip(box, strides, strict=True)
+            range(s.start * by, s.stop * by, s.step * by)
+            for s, by in zip(box, strides, strict=True)
         ]
-        if is_contiguous(box_shape(box), tuple(axis.step for axis in axes)):
-            return sum(axis.start for axis in axes)
-        positions = np.zeros(1, np.int64)
+        first, length = 0, self.width
+        while axes and (len(axes[-1]) == 1 or axes[-1].step == length):
+            axis = axes.pop()
+            first, length = first + axis.start, length * len(axis)
+        starts = np.array([first], np.int64)
         for axis in axes:
-            positions = np.add.outer(positions, np.arange(axis.start, axis.stop, axis.step)).ravel()
-        return positions
+            starts = np.add.outer(starts, np.arange(axis.start, axis.stop, axis.step)).reshape(-1)
+        return starts
 
     def measure(
         self, tensors: Sequence[Tensor], produce: Callable[..., T], consume: Callable[[T], object]
@@ -84,7 +85,7 @@ class MergeInputs(NamedTuple):
 
         def read(box: Box) -> T:
             values = [self.flatten(reading.values(each, box), each.dtype) for each in tensors]
-            return produce(self.find_positions(box), *values)
+            return produce(int(self.find_starts(box)[0]), *values)
 
         reading.run(reading.map(tensors, read, consume, box_size=MEASURED_BOX))
 
@@ -160,7 +161,7 @@ class Merged(WeightedSum):
             list(zip(values, terms, strict=True)),
             base,
             sources.precision,
-            sources.find_positions(box),
+            sources.find_starts(box),
             votes=self._votes,
             normalizes=self._normalizes,
         )

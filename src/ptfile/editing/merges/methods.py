@@ -36,7 +36,7 @@ class _Row(NamedTuple):
 
 
 METHODS = {
-    "linear": _Row("plain"),
+    "linear": _Row("linear"),
     "slerp": _Row("slerp", count=2),
     "ties": _Row("ties", ("density",), needs_base=True, votes=True, normalizes=True),
     "dare": _Row("dare", ("density", "seed"), needs_base=True),
