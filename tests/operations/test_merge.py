@@ -1,7 +1,6 @@
 """`merge` against the same sums in torch."""
 
 import json
-import runpy
 import tracemalloc
 
 import numpy as np
@@ -10,7 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import ptfile
-from tests.support import ROOT, run
+from ptfile.editing.merges.methods import METHODS
+from tests.support import run
 from tests.webserver import WebServer
 
 
@@ -139,14 +139,10 @@ def test_a_sum_too_large_for_its_type_is_refused():
 
 
 @pytest.mark.parametrize("value", [-np.inf, np.finfo("f4").min])
-def test_a_sum_that_is_no_longer_finite_is_told_and_left_as_it_is(value):
-    state, weights = {"w": torch.ones(2), "mask": torch.tensor([0, value])}, [1, 0.5, -0.5]
-    with pytest.warns(ptfile.FileWarning, match="mask: some values of the sum are NaN or infinite"):
-        ptfile.merge([state] * 3, "out.safetensors", weights)
-    found, expected = load_file("out.safetensors")["mask"], total([state] * 3, weights, "mask")
-    assert torch.equal(found.view(torch.int32), expected.view(torch.int32))
-    ptfile.merge([state] * 2, "mean.safetensors")  # which keeps the mask, and so says nothing
-    assert torch.equal(load_file("mean.safetensors")["mask"], state["mask"])
+def test_a_mask_that_all_sources_share_stays_whatever_their_signs(value):
+    state = {"w": torch.ones(2), "mask": torch.tensor([0, value])}
+    ptfile.merge([state] * 3, "out.safetensors", [1, 0.5, -0.5])
+    assert torch.equal(load_file("out.safetensors")["mask"], state["mask"])
 
 
 def test_memory_does_not_grow_with_the_sources():
@@ -158,38 +154,16 @@ def test_memory_does_not_grow_with_the_sources():
     assert peak < 20 << 20 and load_file("out.safetensors")["w"].eq(1).all()
 
 
-def test_the_slerp_example_follows_its_formula():
-    states = [model(seed).state_dict() for seed in range(2)]
-    runpy.run_path(ROOT / "examples" / "slerp.py")["main"](*stored(states), "out.pt", "0.3")
-    result = torch.load("out.pt")
-    a, b = (state["0.weight"].double() for state in states)
-    angle = torch.acos(torch.cosine_similarity(a.flatten(), b.flatten(), 0))
-    expected = (torch.sin(0.7 * angle) * a + torch.sin(0.3 * angle) * b) / torch.sin(angle)
-    torch.testing.assert_close(result["0.weight"], expected.float())
-    assert result["1.weight"].eq(1).all() and result["1.bias"].eq(0).all()
-
-
-@pytest.mark.parametrize(
-    ("script", "words"), [("slerp", ["a", "b", "out/", "1"]), ("ties", ["out/", "1", "a", "b"])]
-)
-def test_the_examples_make_a_model_folder_of_model_folders(script, words):
+@pytest.mark.parametrize("method", METHODS)
+def test_each_method_makes_a_model_folder_of_model_folders(method):
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    for folder in "ab":
+    for folder in ("base", "a", "b"):
         last = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=16))
         last.save_pretrained(folder)
-    runpy.run_path(ROOT / "examples" / f"{script}.py")["main"](*words)
-    found = GPT2LMHeadModel.from_pretrained(
-        "out", config=GPT2Config.from_json_file("out/config.json")
-    )
+    ptfile.merge(["a", "b"], "out/", [0, 1], method=method, base="base")
+    found = GPT2LMHeadModel.from_pretrained("out")
     torch.testing.assert_close(found.state_dict(), last.state_dict())
-
-
-def test_the_ties_example_trims_elects_a_sign_and_averages_those_that_agree():
-    changes = [[0, 0, 0, 0], [4, 0.1, -3, 0.2], [2, 0.1, 5, 0.3], [-1, 0.2, 0.1, -7]]
-    paths = stored([{"w": 10 + torch.tensor(change).float()} for change in changes])
-    runpy.run_path(ROOT / "examples" / "ties.py")["main"]("out.pt", "0.5", *paths)
-    assert torch.load("out.pt")["w"].tolist() == [13, 10, 15, 3]
 
 
 def test_last_passes_over_a_score_in_the_names():

@@ -77,7 +77,6 @@ UNDECIDED = {
     "editing/adapters/folding:_add": ["an adapted layer that is tied"],
     "editing/adapters/untying:untying": ["an encoder-decoder's tie, which its config keeps"],
     "editing/merges/combining:_merge": ["a sum of adapters' factors"],
-    "tensors/arithmetic:_read": ["a sum that is not finite"],
     "tensors/arithmetic:_factors": ["DoRA's norm of a slice that is all zero"],
 }
 

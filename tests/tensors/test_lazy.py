@@ -3,6 +3,7 @@
 import doctest
 import io
 import pickle
+import runpy
 import tracemalloc
 from math import prod
 
@@ -22,7 +23,7 @@ from ptfile import lazy
 from ptfile.sources import jobs
 from ptfile.tensors import streaming, structural
 from tests.oracle import saved
-from tests.support import CountingFile, flipped, put
+from tests.support import ROOT, CountingFile, flipped, put
 
 READERS = {
     "zip": lambda data: torch.load(io.BytesIO(data))["w"].numpy(),
@@ -339,3 +340,11 @@ def test_dask_computes_on_a_tensor_and_the_result_is_saved():
 def test_each_function_has_an_example_that_runs():
     failed, attempted = doctest.testmod(lazy, extraglobs={"np": np, "lazy": lazy})
     assert (failed, attempted) == (0, len(lazy.__all__))
+
+
+def test_the_pruning_example_zeroes_the_smallest_values_of_each_matrix():
+    state = {"w": torch.tensor([[1, -4], [3, -2]], dtype=torch.bfloat16), "b": torch.arange(2.0)}
+    torch.save(state, "model.pt")
+    runpy.run_path(ROOT / "examples" / "prune.py")["main"]("model.pt", "pruned.pt", "0.5")
+    pruned = torch.load("pruned.pt")
+    assert pruned["w"].tolist() == [[0, -4], [3, 0]] and pruned["b"].tolist() == [0, 1]

@@ -19,10 +19,12 @@ import ptfile
 import ptfile.tensors
 from ptfile import lazy
 from ptfile.dtypes import DTYPES
+from ptfile.editing.merges.methods import parse_method
+from ptfile.editing.options import Options
 from ptfile.models.quantization.schemes.gptq import SymmetricZeros
 from ptfile.sources.reader import Reader
 from ptfile.tensors.adapters import DeviceTensor, as_tensor
-from ptfile.tensors.arithmetic import CheckedSum, RescaledToNorm
+from ptfile.tensors.arithmetic import RescaledToNorm
 from ptfile.tensors.base import Chunk, Tensor, box_slices, whole
 from ptfile.tensors.blocks import EncodedTensor, Encoding
 from ptfile.tensors.chunked import ChunkedTensor, DeferredTensor, concatenated
@@ -76,6 +78,7 @@ def kinds():
     codes = np.stack([cube % 16, cube // 16], 2).reshape(3, 8, 5).astype("u1")
     scaled = dequantize(plain, stored(CUBE[:, :2, :2]), (3, 4), zero=1)
     scaled_cube = (cube - 1) * cube[:, [0, 0, 0, 1]][:, :, [0, 0, 0, 0, 1]]
+    linear = parse_method(Options({}), 2)
     eights = np.full((3, 4), 8, "u1")
     return {
         "stored": (plain, cube),
@@ -109,7 +112,7 @@ def kinds():
         "cast to integers": (lazy.cast(plain, "int8"), cube.astype("i1")),
         "summed": (lazy.weighted_sum([plain, plain], [2, 0.5]), cube * 2.5),
         "unchanged": (UnchangedIfEqual(lazy.weighted_sum([plain], [2]), [plain] * 2), cube),
-        "merged": (CheckedSum([plain, plain], [3.0, -1.0], plain.dtype), cube * 2),
+        "merged": (linear.combine("w", [plain, plain], [3.0, -1.0]), cube * 2),
         "product": (lazy.matmul(square, square), cube[0, :, :4] @ cube[0, :, :4]),
         "called": (lazy.call(np.negative, plain, shape=plain.shape, dtype="float32"), -cube),
         "renormed": (
