@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterator, Sequence
+from copy import copy
 from typing import TypeAlias
 
 from ptfile.editing.draft import Draft, Entry
@@ -24,9 +25,16 @@ Entries: TypeAlias = dict[str, Entry]  # of one source, by name
 
 
 def list_weights(drafts: Sequence[Draft]) -> list[Entries]:
-    """List each source's tensors but its training state, also under the tied names that it omits."""
+    """List each source's tensors but its training state, also under the tied names that it omits.
+
+    The entries are copies, which keep the source's values while the main draft is edited.
+    """
     stored = [
-        {name: entry for name, entry in draft.entries.items() if not entry.role.is_training_state}
+        {
+            name: copy(entry)
+            for name, entry in draft.entries.items()
+            if not entry.role.is_training_state
+        }
         for draft in drafts
     ]
     known = {name: entry for weights in stored for name, entry in weights.items()}
