@@ -6,9 +6,17 @@ import pytest
 from ptfile.dtypes import DTYPES, FLOAT32
 from ptfile.kernels import backend
 from ptfile.kernels.casts import cast
-from ptfile.kernels.changes import Term, Values, count_digits, mix, sum_magnitudes, sum_products
+from ptfile.kernels.changes import (
+    Term,
+    Values,
+    count_digits,
+    find_magnitude,
+    mix,
+    sum_magnitudes,
+    sum_products,
+)
 
-LENGTH, START = 3 * 1301, (1 << 32) - 700  # the positions pass 32 bits within a run
+LENGTH, START = 3 * 13_001, (1 << 32) - 700  # the positions pass 32 bits within a run
 EIGHTH = 0x3E000000  # the bits of 0.125
 TERMS = [
     Term(0.3),
@@ -32,6 +40,7 @@ def run_all(name):
     results = [
         count_digits(tuned[0], base, FLOAT32, 16, 0),
         count_digits(tuned[0], base, FLOAT32, 0, EIGHTH >> 16),
+        find_magnitude(tuned[0], base, FLOAT32, EIGHTH),
         sum_magnitudes(tuned[0], base, FLOAT32, TERMS[2], START),
         sum_products(tuned[0], tuned[1], base, FLOAT32),
         sum_products(tuned[0], tuned[1], None, FLOAT32),
@@ -64,6 +73,7 @@ def test_the_compiled_kernels_refuse_buffers_that_do_not_match():
     for call, *arguments in [
         (native.count_digits, four, three, 16, 0, np.zeros(1 << 16, "u4")),
         (native.count_digits, four, four, 16, 0, np.zeros(9, "u4")),
+        (native.find_magnitude, four, four, 0, np.zeros(3, bool)),
         (native.sum_magnitudes, four, four, term, 0, np.zeros(9)),
         (native.sum_products, four, three, four, np.zeros((3, 512))),
         (native.mix, [(three, term)], four, starts, 4, False, False, out),

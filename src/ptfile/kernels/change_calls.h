@@ -50,6 +50,26 @@ static PyObject *count_digits(PyObject *module, PyObject *args) {
     return length < 0 ? NULL : Py_NewRef(Py_None);
 }
 
+static PyObject *find_magnitude(PyObject *module, PyObject *args) {
+    Values values, base;
+    Py_buffer out;
+    int bits;
+    if (!PyArg_ParseTuple(args, "O&O&iw*", to_values, &values, to_values, &base, &bits, &out)) return NULL;
+    Py_ssize_t length = change_length(&values, &base, &out, values.view.len / FORMATS[values.format].size, 1);
+    ALIGNED float changes[CHANGE_RUN];
+    Py_BEGIN_ALLOW_THREADS
+    EACH_CHANGE_RUN(length) {
+        char *is_equal = (char *)out.buf + at;
+        find_changes(&values, &base, at, changes, count);
+        for (Py_ssize_t i = 0; i < count; i++) is_equal[i] = magnitude_of(changes[i]) == bits;
+    }
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&values.view);
+    PyBuffer_Release(&base.view);
+    PyBuffer_Release(&out);
+    return length < 0 ? NULL : Py_NewRef(Py_None);
+}
+
 static PyObject *sum_magnitudes(PyObject *module, PyObject *args) {
     Values values, base;
     Term term;

@@ -6,7 +6,7 @@ measures changes counts one that is not finite as 0.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -37,42 +37,55 @@ class Term(NamedTuple):
     limit: int = LARGEST_DRAW  # a change stays if the number drawn for its position is no larger
 
 
-def find_magnitudes(values: Values, base: Values, precision: DType) -> Array:
-    """Find the bits of each change's magnitude, which are in the order of the magnitudes."""
-    return bits_of(np.abs(_finite_changes(values, base, precision)))
+def find_magnitude(values: Values, base: Values, precision: DType, bits: int) -> Array:
+    """Tell of each change whether its magnitude has these bits."""
+    if backend.compiles(precision):
+        is_equal = np.empty(values.array.size, bool)
+        backend.native.find_magnitude(_named(values), _named(base), bits, is_equal)
+        return is_equal
+    return np.concatenate([part == bits for part in _list_magnitudes(values, base, precision)])
 
 
 def count_digits(values: Values, base: Values, precision: DType, shift: int, prefix: int) -> Array:
     """Count the 16 bits above `shift` of those magnitudes whose higher bits are `prefix`."""
+    counts = np.zeros(1 << DIGIT_BITS, np.uint32)
     if backend.compiles(precision):
-        counts = np.zeros(1 << DIGIT_BITS, np.uint32)
         backend.native.count_digits(_named(values), _named(base), shift, prefix, counts)
         return counts
-    upper = (find_magnitudes(values, base, precision) >> shift).astype(np.int64)
-    digits = upper[upper >> DIGIT_BITS == prefix] - (prefix << DIGIT_BITS)
-    return np.bincount(digits, minlength=1 << DIGIT_BITS).astype(np.uint32)
+    for part in _list_magnitudes(values, base, precision):
+        upper = (part >> shift).astype(np.int64)
+        found = np.bincount(upper[upper >> DIGIT_BITS == prefix] - (prefix << DIGIT_BITS))
+        counts[: found.size] += found.astype(np.uint32)
+    return counts
 
 
 def sum_magnitudes(values: Values, base: Values, precision: DType, term: Term, start: int) -> Array:
     """Sum the magnitudes of all changes, and of those that the draw keeps, as two rows of partial sums."""
+    sums = np.zeros((2, LANES))
     if backend.compiles(precision):
-        sums = np.empty((2, LANES))
         backend.native.sum_magnitudes(_named(values), _named(base), term, start, sums)
         return sums
-    magnitudes = np.abs(_finite_changes(values, base, precision))
-    kept = _thin(magnitudes, np.arange(start, start + magnitudes.size), term)
-    return np.stack([_sum_in_lanes(magnitudes), _sum_in_lanes(kept)])
+    for part in _cut(values):
+        magnitudes = np.abs(_finite_changes(values, base, precision, part))
+        kept = _thin(magnitudes, start + np.arange(part.start, part.stop), term)
+        _add_in_lanes(sums, [magnitudes, kept])
+    return sums
 
 
 def sum_products(first: Values, second: Values, base: Values | None, precision: DType) -> Array:
     """Sum the squares of each of two changes, and their products, as three rows of partial sums."""
+    sums = np.zeros((3, LANES))
     if backend.compiles(precision):
-        sums = np.empty((3, LANES))
         backend.native.sum_products(_named(first), _named(second), _named(base), sums)
         return sums
-    a, b = (_finite_changes(each, base, precision).astype(np.float64) for each in (first, second))
     with np.errstate(all="ignore"):
-        return np.stack([_sum_in_lanes(x * y) for x, y in ((a, a), (b, b), (a, b))])
+        for part in _cut(first):
+            a, b = (
+                _finite_changes(each, base, precision, part).astype("f8")
+                for each in (first, second)
+            )
+            _add_in_lanes(sums, [a * a, b * b, a * b])
+    return sums
 
 
 def mix(
@@ -96,8 +109,7 @@ def mix(
         named = [(_named(values), term) for values, term in sources]
         backend.native.mix(named, _named(base), starts, width, votes, normalizes, out)
         return out
-    for start in range(0, out.size, STEP):
-        part = slice(start, min(start + STEP, out.size))
+    for part in _cut(base):
         rows, columns = np.divmod(np.arange(part.start, part.stop), width)
         terms = ((_widen(values, precision, part), term) for values, term in sources)
         origin = _widen(base, precision, part)
@@ -135,15 +147,27 @@ def _named(values: Values | None) -> tuple[Array | bytes, str]:
     return (b"", FLOAT32.name) if values is None else (values.array, values.dtype.name)
 
 
-def _widen(values: Values, precision: DType, part: slice = slice(None)) -> Array:
+def _cut(values: Values) -> list[slice]:
+    size = values.array.size
+    return [slice(start, min(start + STEP, size)) for start in range(0, size, STEP)]
+
+
+def _widen(values: Values, precision: DType, part: slice) -> Array:
     return np.asarray(numbers(values.array[part], values.dtype), numpy_dtype(precision))
 
 
-def _finite_changes(values: Values, base: Values | None, precision: DType) -> Array:
+def _finite_changes(values: Values, base: Values | None, precision: DType, part: slice) -> Array:
+    origin = 0 if base is None else _widen(base, precision, part)
     with np.errstate(all="ignore"):
-        changes = _widen(values, precision) - (0 if base is None else _widen(base, precision))
+        changes: Array = _widen(values, precision, part) - origin
     changes[~np.isfinite(changes)] = 0
     return changes
+
+
+def _list_magnitudes(values: Values, base: Values, precision: DType) -> Iterator[Array]:
+    """Yield the bits of the magnitudes, part by part. They are in the order of the magnitudes."""
+    for part in _cut(values):
+        yield bits_of(np.abs(_finite_changes(values, base, precision, part)))
 
 
 def _thin(changes: Array, positions: Array, term: Term) -> Array:
@@ -167,8 +191,7 @@ def _draw(key: int, positions: Array) -> Array:
     return draws
 
 
-def _sum_in_lanes(values: Array) -> Array:
-    padded = np.zeros(values.size + -values.size % LANES)
-    padded[: values.size] = values
-    sums: Array = padded.reshape(-1, LANES).sum(axis=0)  # row by row, as it is not the last axis
-    return sums
+def _add_in_lanes(sums: Array, terms: Sequence[Array]) -> None:
+    for lanes, values in zip(sums, terms, strict=True):
+        rows = np.concatenate([lanes, values, np.zeros(-values.size % LANES)]).reshape(-1, LANES)
+        lanes[:] = rows.sum(axis=0)  # row by row, as it is not the last axis

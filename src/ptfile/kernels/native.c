@@ -474,6 +474,7 @@ static PyMethodDef methods[] = {
     {"scale", scale, METH_VARARGS, NULL},
     {"decode_blocks", decode_blocks, METH_VARARGS, NULL},
     {"count_digits", count_digits, METH_VARARGS, NULL},
+    {"find_magnitude", find_magnitude, METH_VARARGS, NULL},
     {"sum_magnitudes", sum_magnitudes, METH_VARARGS, NULL},
     {"sum_products", sum_products, METH_VARARGS, NULL},
     {"mix", mix, METH_VARARGS, NULL},

@@ -12,6 +12,7 @@ from ptfile.errors import Error, UnsupportedError
 from ptfile.losses import Accepted, Loss
 from ptfile.tensors.arithmetic import WeightedSum, add_up
 from ptfile.tensors.base import Array, Box, Cost, Tensor, box_shape, c_strides
+from ptfile.tensors.grains import evened
 from ptfile.tensors.streaming import Pass
 from ptfile.wording import option
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from ptfile.sources.reader import Reader
 
 # Elements. Sums are rounded box by box, so a first pass cuts alike on any machine and source.
-MEASURED_BOX = 1 << 19
+MEASURED_BOX = 1 << 20
 T = TypeVar("T")
 
 
@@ -74,24 +75,31 @@ class MergeInputs(NamedTuple):
         return starts
 
     def measure(
-        self, tensors: Sequence[Tensor], produce: Callable[..., T], consume: Callable[[T], object]
+        self,
+        tensors: Sequence[Tensor],
+        produce: Callable[..., T],
+        consume: Callable[[int, T], object],
+        since: int = 0,
     ) -> None:
         """Make a first pass over some of the tensors, on several threads.
 
         `produce` gets the position at which a box starts, and each tensor's values in it.
-        `consume` gets its results in C order.
+        `consume` gets that position and the result, in C order. Boxes before `since` are not read.
         """
         reading = Pass(tensors, self.threads)
 
-        def read(box: Box) -> T:
+        def read(box: Box) -> tuple[int, T] | None:
+            if (start := int(self.find_starts(box)[0])) < since:
+                return None
             values = [self.flatten(reading.values(each, box), each.dtype) for each in tensors]
-            return produce(int(self.find_starts(box)[0]), *values)
+            return start, produce(start, *values)
 
-        reading.run(reading.map(tensors, read, consume, box_size=MEASURED_BOX))
+        size = evened(tensors[0].shape, MEASURED_BOX)
+        reading.run(reading.map(tensors, read, lambda made: made and consume(*made), box_size=size))
 
     def total(self, tensors: Sequence[Tensor], produce: Callable[..., Array], zero: Array) -> Array:
         """Add to `zero` what `produce` makes of each box, as `measure` calls it."""
-        self.measure(tensors, produce, zero.__iadd__)
+        self.measure(tensors, produce, lambda _, sums: zero.__iadd__(sums))
         return zero
 
 

@@ -6,15 +6,16 @@ Exactly floor(density * n) of n values stay, and at least one. Of equal ones, th
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 import numpy as np
 
-from ptfile.dtypes import DType
+from ptfile.errors import CorruptError
 from ptfile.kernels.arrays import Array
-from ptfile.kernels.changes import DIGIT_BITS, Term, Values, count_digits, find_magnitudes
+from ptfile.kernels.changes import DIGIT_BITS, Term, Values, count_digits, find_magnitude
 from ptfile.tensors.base import Tensor
 from ptfile.tensors.merged import MergeInputs
+
+SECTIONS = 8  # a tensor is counted in so many, so that a position is looked for in only one
 
 
 class _Found(Exception):
@@ -23,63 +24,69 @@ class _Found(Exception):
 
 def find_terms(inputs: MergeInputs, weights: Sequence[float], density: float) -> Iterator[Term]:
     assert inputs.base is not None
-    size = inputs.base.size * inputs.width
-    wanted = max(int(density * size), 1)
     for tensor, weight in zip(inputs.tensors, weights, strict=True):
-        if wanted == size:
-            yield Term(weight)
-            continue
-        pair = tensor, inputs.base
-        threshold, equal, kept = _find_threshold(inputs, pair, wanted)
-        is_split = threshold and kept < equal  # a change of 0 is the same, kept or not
-        last = _find_position(inputs, pair, threshold, kept) if is_split else size
+        threshold, last = (
+            _Change(inputs, tensor, inputs.base).trim(density) if density < 1 else (0, 0)
+        )
         yield Term(weight, threshold=threshold, last=last)
 
 
-def _find_threshold(
-    inputs: MergeInputs, pair: Sequence[Tensor], wanted: int
-) -> tuple[int, int, int]:
-    """Find the bits of the least magnitude among the `wanted` largest, 16 of them in each pass.
+class _Change:
+    """One source's change. Its magnitudes are handled as their bits, in digits of 16."""
 
-    Also return how many changes have just that magnitude, and how many of those are wanted.
-    """
-    prefix = 0
-    for shift in reversed(range(0, 8 * inputs.precision.itemsize, DIGIT_BITS)):
-        count = partial(_count, inputs.precision, shift, prefix)
-        counts = inputs.total(pair, count, np.zeros(1 << DIGIT_BITS, np.int64))
-        digits = np.flatnonzero(counts != 0)[::-1]
-        from_top = np.cumsum(counts[digits])
-        index = np.searchsorted(from_top, wanted)
-        equal = int(counts[digits[index]])
-        wanted -= int(from_top[index]) - equal
-        prefix = prefix << DIGIT_BITS | int(digits[index])
-    return prefix, equal, wanted
+    def __init__(self, inputs: MergeInputs, tensor: Tensor, base: Tensor) -> None:
+        self._inputs, self._pair = inputs, (tensor, base)
+        self._size, self._precision = tensor.size * inputs.width, inputs.precision
 
+    def trim(self, density: float) -> tuple[int, int]:
+        """Find the least magnitude that stays, and the last position at which an equal one stays.
 
-def _count(
-    precision: DType, shift: int, prefix: int, _: int, values: Values, base: Values
-) -> Array:
-    return count_digits(values, base, precision, shift, prefix)
+        Each pass finds one more digit of it, and how many of those that begin so are still wanted.
+        """
+        prefix, wanted = 0, max(int(density * self._size), 1)
+        for shift in reversed(range(0, 8 * self._precision.itemsize, DIGIT_BITS)):
+            counts, sections = self._count(shift, prefix)
+            digits = np.flatnonzero(counts != 0)[::-1]
+            from_top = np.cumsum(counts[digits])
+            index = np.searchsorted(from_top, wanted)
+            digit = int(digits[index])
+            wanted -= int(from_top[index] - counts[digit])
+            prefix = prefix << DIGIT_BITS | digit
+        if wanted == counts[digit] or not prefix:  # a change of 0 is the same, kept or not
+            return prefix, self._size
+        start, before = next(each for each in reversed(sections) if each[1][digit] < wanted)
+        return prefix, self._find_position(prefix, wanted - int(before[digit]), start)
 
+    def _count(self, shift: int, prefix: int) -> tuple[Array, list[tuple[int, Array]]]:
+        """Count a digit's values. For the last digit, also list each section's start and the counts before it."""
+        counts = np.zeros(1 << DIGIT_BITS, np.min_scalar_type(max(self._size, 1 << 16)))
+        sections: list[tuple[int, Array]] = []
 
-def _find_position(inputs: MergeInputs, pair: Sequence[Tensor], magnitude: int, rank: int) -> int:
-    """Find the position of the change that is number `rank`, from 1, of those of a magnitude."""
-    prefix, digit = divmod(magnitude, 1 << DIGIT_BITS)
+        def count(_: int, values: Values, base: Values) -> Array:
+            return count_digits(values, base, self._precision, shift, prefix)
 
-    def count(start: int, values: Values, base: Values) -> tuple[int, int, Values, Values]:
-        counts = count_digits(values, base, inputs.precision, 0, prefix)
-        return int(counts[digit]), start, values, base
+        def add(start: int, more: Array) -> None:
+            if not shift and start * SECTIONS >= len(sections) * self._size:
+                sections.append((start, counts.copy()))
+            np.add(counts, more, out=counts)
 
-    def pass_over(box: tuple[int, int, Values, Values]) -> None:
-        nonlocal rank
-        equal, start, values, base = box
-        if rank <= equal:
-            places = np.flatnonzero(find_magnitudes(values, base, inputs.precision) == magnitude)
-            raise _Found(start + int(places[rank - 1]))
-        rank -= equal
+        self._inputs.measure(self._pair, count, add)
+        return counts, sections
 
-    try:
-        inputs.measure(pair, count, pass_over)
-    except _Found as found:
-        return int(found.args[0])
-    raise AssertionError("an earlier pass counted more")
+    def _find_position(self, magnitude: int, rank: int, since: int) -> int:
+        """Find the position of the change that is number `rank`, from 1, of those of a magnitude."""
+
+        def find(_: int, values: Values, base: Values) -> Array:
+            return find_magnitude(values, base, self._precision, magnitude)
+
+        def pass_over(start: int, is_equal: Array) -> None:
+            nonlocal rank
+            if rank <= (equal := int(np.count_nonzero(is_equal))):
+                raise _Found(start + int(np.flatnonzero(is_equal)[rank - 1]))
+            rank -= equal
+
+        try:
+            self._inputs.measure(self._pair, find, pass_over, since)
+        except _Found as found:
+            return int(found.args[0])
+        raise CorruptError("its values changed while it was read")
