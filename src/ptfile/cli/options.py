@@ -100,6 +100,11 @@ def _once(context: click.Context, parameter: click.Parameter, paths: tuple[str, 
     return paths[0] if paths else None
 
 
+def _join(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> str | None:
+    """Take a repeated flag as one list with commas."""
+    return ",".join(texts) if texts else None
+
+
 def _one_path(flag: str, metavar: str, help: str) -> Decorator:
     return click.option(flag, metavar=metavar, type=PATH, multiple=True, callback=_once, help=help)
 
@@ -127,7 +132,20 @@ edits = together(
         multiple=True,
         help="Change a value that is no tensor: JSON, or else text.",
     ),
-    _one_path("--lora", "ADAPTER", "Fold in a PEFT adapter's folder."),
+    click.option(
+        "--lora",
+        metavar="ADAPTER",
+        type=PATH,
+        multiple=True,
+        help="Fold in an adapter: a PEFT folder, or a single file. Repeatable.",
+    ),
+    click.option(
+        "--strength",
+        metavar="S1,S2",
+        multiple=True,
+        callback=_join,
+        help="Multiply each adapter's change by its number.",
+    ),
     click.option(
         "--drop-layers",
         metavar="PATH:8-11",

@@ -36,7 +36,7 @@ PIPELINE = (
     Stage("densify", ("densify",)),
     Stage("merges.prefixes", ("is_merged",)),
     Stage("merges.linear", ("merge",)),
-    Stage("adapters.folding", ("lora",), is_for_root=True),
+    Stage("adapters.folding", ("lora", "strength"), is_for_root=True),
     Stage("layers", ("drop_layers",), is_for_root=True),
     Stage("maps.applying", ("map",), is_for_root=True),
     Stage("flatten"),

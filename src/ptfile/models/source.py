@@ -14,7 +14,7 @@ from ptfile.formats.opener import Opener
 from ptfile.models.parts import Parts, parts_of
 from ptfile.models.shards import find_missing_shards, is_named_as_model
 from ptfile.opening.inputs import Input, name_of, opened
-from ptfile.sources.locations import child, display_name, is_url
+from ptfile.sources.locations import as_list, child, display_name, is_url
 from ptfile.trees.patterns import parse_pairs
 from ptfile.trees.selection import Key
 from ptfile.wording import either, option
@@ -91,12 +91,11 @@ class ModelSource:
         return self._for_folder or is_named_as_model(name)
 
     def is_folded_in(self, name: str) -> bool:
-        """Whether a file or subfolder of the source is the adapter that the call folds in."""
-        if not isinstance(adapter := self._options["lora"], str | os.PathLike):
-            return False
-        path, adapter = _normalise(child(self.file, name)), _normalise(display_name(adapter))
+        """Whether a file or subfolder of the source is an adapter that the call folds in."""
+        adapters = {_normalise(display_name(each)) for each in as_list(self._options["lora"])}
+        path = _normalise(child(self.file, name))
         parent, leaf = os.path.split(path)
-        return path == adapter or (parent == adapter and leaf.startswith("adapter"))
+        return path in adapters or (parent in adapters and leaf.startswith("adapter"))
 
 
 def _normalise(location: str) -> str:

@@ -48,7 +48,8 @@ def merge(
     include: Globs = None,
     exclude: Globs = None,
     strip_prefix: Globs = None,
-    lora: Location | None = None,
+    lora: Location | Sequence[Location] | None = None,
+    strength: float | Iterable[float] | None = None,
     drop_layers: Rules = None,
     map: Location | Mapping[str, Any] | None = None,
     rename: Rules = None,
@@ -90,7 +91,8 @@ def merge(
         include: Globs on dotted paths; only what they match is taken, with all below it.
         exclude: Globs for what is left out.
         strip_prefix: Text to take off the front of each source's names, before they are compared.
-        lora: The folder of a PEFT adapter, to fold into the sum.
+        lora: An adapter to fold into the sum, or a list of them: a PEFT folder, or a single file.
+        strength: One number for each adapter, by which its change is multiplied.
         drop_layers: Rules, each such as "model.layers:8-11". The rest of that list is renumbered.
         map: A JSON file, or its content as a dict, that says how each output tensor is made.
         rename: Rules for the result's names, each "REGEX=REPLACEMENT" or a pair.

@@ -93,3 +93,10 @@ def split_url(url: str) -> tuple[str, str]:
     marks = "?#" if is_web(url) else "?"
     found = re.match(rf".*?://.*?(?=[{marks}]|::\w+://|$)", url, re.DOTALL)
     return (url[: found.end()], url[found.end() :]) if found else (url, "")
+
+
+def as_list(locations: Any) -> list[Any]:
+    """Give an option that takes no location, one or several as a list."""
+    if isinstance(locations, list | tuple):
+        return list(locations)
+    return [] if locations is None else [locations]

@@ -6,6 +6,9 @@ import re
 from typing import NamedTuple
 
 from ptfile.checkpoint import Checkpoint
+from ptfile.editing.adapters.methods import LORA, parse_key
+from ptfile.editing.adapters.methods.lora import LowRank
+from ptfile.editing.adapters.methods.update import Update
 from ptfile.editing.adapters.names import is_about_vocabulary
 from ptfile.editing.adapters.settings import CONFIG, AdapterConfig
 from ptfile.errors import CorruptError, UnsupportedError, UsageError
@@ -13,23 +16,8 @@ from ptfile.formats.documents import parse_json
 from ptfile.tensors.base import Tensor
 from ptfile.text import listing, quoted
 
-_PIECE = re.compile(
-    r"(.*)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.default)?(?:\.(weight|bias))?",
-    re.DOTALL,
-)
 _ORIGINAL = re.compile(r"\.(base_layer|original_module)(?=\.)")
 _COPY = re.compile(r"\.modules_to_save(\.default)?(?=\.)")
-
-
-class Update(NamedTuple):
-    """A layer's weight gains `scale * up @ down`."""
-
-    down: Tensor  # lora_A: the rank, by the inputs and any kernel
-    up: Tensor  # lora_B: the outputs, by the rank
-    scale: float
-    is_embedding: bool
-    magnitude: Tensor | None  # DoRA's norm for each output
-    bias: Tensor | None
 
 
 class Adapter(NamedTuple):
@@ -47,9 +35,8 @@ def read_adapter(checkpoint: Checkpoint) -> Adapter:
     for key, tensor in checkpoint.items():
         spelled = key.removeprefix("base_model.model.")
         name = _COPY.sub("", _ORIGINAL.sub("", spelled))
-        if found := _PIECE.fullmatch(name):
-            role = f"{found[2]}.bias" if found[3] == "bias" else found[2]
-            if pieces.setdefault(found[1], {}).setdefault(role, tensor) is not tensor:
+        if (piece := parse_key(name)) and piece.method is LORA:
+            if pieces.setdefault(piece.layer, {}).setdefault(piece.role, tensor) is not tensor:
                 unknown.append(key)
         elif ".lora_" in name:
             unknown.append(key)
@@ -101,4 +88,4 @@ def _update(module: str, pieces: dict[str, Tensor], settings: AdapterConfig) -> 
     magnitude, bias = pieces.get("magnitude_vector"), pieces.get("B.bias")
     if any(vector and vector.size != len(up) for vector in (magnitude, bias)):
         raise CorruptError(f"the magnitude or bias of {quoted(module)} does not fit its outputs")
-    return Update(down, up, scale, is_embedding, magnitude, bias)
+    return LowRank(down, up, scale=scale, is_embedding=is_embedding, magnitude=magnitude, bias=bias)

@@ -2,66 +2,74 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 from ptfile import lazy
-from ptfile.editing.adapters.adapter import Adapter, Update, read_adapter
+from ptfile.editing.adapters.adapter import Adapter, read_adapter
 from ptfile.editing.adapters.base import Base
+from ptfile.editing.adapters.combining import Folded, Weighted, combine, parse_adapters
+from ptfile.editing.adapters.methods.update import Update
 from ptfile.editing.adapters.mismatch import Mismatches
 from ptfile.editing.adapters.names import is_about_vocabulary, is_embedding, is_head, is_in_layer
 from ptfile.editing.adapters.orientation import Orientations
+from ptfile.editing.adapters.single_file import SingleFile, is_single_file
 from ptfile.editing.adapters.untying import untying
 from ptfile.editing.draft import Draft
 from ptfile.editing.options import Options
 from ptfile.errors import Error, UnsupportedError, UsageError, warn
 from ptfile.opening.inputs import opened
 from ptfile.reports import Change
-from ptfile.tensors.arithmetic import RescaledToNorm
 from ptfile.tensors.base import Tensor
 from ptfile.text import listing, quoted
 from ptfile.wording import option
 
 
 def prepare(options: Options) -> Callable[[Draft], None]:
-    if not isinstance(options["lora"], str | os.PathLike):
-        raise UsageError(f"{option('lora')} takes the path or URL of an adapter's folder")
+    parse_adapters(options)
     return partial(_fold, options)
 
 
 @contextmanager
-def _open_adapter(options: Options, draft: Draft) -> Iterator[tuple[Adapter, str]]:
-    """Give the adapter and its file's name, which errors then carry. It stays open afterwards."""
-    files = opened(
-        options["lora"],
-        limits=options["limits"],
-        storage_options=options["storage_options"],
-    )
+def _open_adapter(
+    path: Any, options: Options, draft: Draft
+) -> Iterator[tuple[SingleFile | _Fold, str]]:
+    """Give what folds an adapter, and its file's name, which errors then carry. It stays open."""
+    files = opened(path, limits=options["limits"], storage_options=options["storage_options"])
     draft.context.held.enter_context(files)
     try:
-        yield read_adapter(files._checked()), files._file
+        if is_single_file(files._checked()):
+            yield SingleFile(files, draft), files._file
+        else:
+            yield _Fold(read_adapter(files), files._file, draft), files._file
     except Error as error:
         raise error._at(file=files._file) from None
 
 
 def _fold(options: Options, draft: Draft) -> None:
-    with _open_adapter(options, draft) as (adapter, file):
-        _Fold(adapter, file, draft).fold()
+    adapters, folds = [], []
+    for path, strength in parse_adapters(options):
+        with _open_adapter(path, options, draft) as (fold, file):
+            adapters.append(Weighted(file, strength, fold.fold()))
+            folds += [fold] if isinstance(fold, _Fold) else []
+    tensors, changes = combine(adapters, draft.tensors(), lambda name: folds[0]._base.tied(name))
+    draft.changes += changes
+    _store(draft, tensors, folds)
 
 
 def list_adapted(options: Options, draft: Draft) -> list[str]:
-    """List the base's names that an adapter changes, with those that are tied to them."""
-    with _open_adapter(options, draft) as (adapter, _):
-        base = Base(draft, adapter.updates)
-        names = [*map(base.weight_of, adapter.updates)]
-        names += map(base.own_name, [*adapter.originals, *adapter.copies])
-        return [each for name in names for each in base.tied(name) or [name]]
+    """List the base's names that the adapters change, with those that are tied to them."""
+    names = []
+    for path, _ in parse_adapters(options):
+        with _open_adapter(path, options, draft) as (fold, _file):
+            names += fold.list_adapted()
+    return names
 
 
 class _Fold:
-    """Works out the new values of a base's tensors, and puts them in the draft."""
+    """Works out what a PEFT adapter makes of a base's tensors."""
 
     def __init__(self, adapter: Adapter, file: str, draft: Draft) -> None:
         self._adapter, self._draft = adapter, draft
@@ -72,7 +80,13 @@ class _Fold:
         self._changes: dict[str, Change] = {}
         self._renormed: dict[str, str] = {}  # the DoRA module that has changed each tensor
 
-    def fold(self) -> None:
+    def list_adapted(self) -> list[str]:
+        base, adapter = self._base, self._adapter
+        names = [*map(base.weight_of, adapter.updates)]
+        names += map(base.own_name, [*adapter.originals, *adapter.copies])
+        return [each for name in names for each in base.tied(name) or [name]]
+
+    def fold(self) -> Folded:
         base, adapter, draft = self._base, self._adapter, self._draft
         self._mismatches.require_same_layers()
         for name, tensor in adapter.originals.items():
@@ -85,8 +99,7 @@ class _Fold:
         self._take_copies({name: t for name, t in copies.items() if draft.filters.passes(name)})
         if not self._exact:
             raise UsageError("the filters leave out every tensor that it changes")
-        draft.changes += self._changes.values()
-        self._store()
+        return Folded(self._exact, self._changes)
 
     def _places(self, name: str) -> list[str]:
         if not (names := self._base.tied(name)):
@@ -121,29 +134,21 @@ class _Fold:
     def _add(self, module: str, update: Update) -> None:
         name = self._base.weight_of(module)
         names = self._places(name)
-        weight, rank = self._now(names[0]), len(update.down)
+        weight = self._now(names[0])
         if weight.dtype.kind in "qp":
             problem = f"{quoted(name)} is quantized in the base, as {weight.dtype}"
             raise UnsupportedError(problem, advice=f"pass {option('densify', True)}")
         is_transposed = self._orientations.is_transposed(name, weight.shape, update)
-        shape = (len(update.up), *update.down.shape[1:])
+        shape = update.shape
         if weight.dtype.kind != "f" or weight.shape != (shape[::-1] if is_transposed else shape):
             raise self._mismatches.other_model(
                 f"{quoted(name)} is {weight!r}, and its update {list(shape)}"
             )
-        up, down = lazy.reshape(update.up, (-1, rank)), lazy.reshape(update.down, (rank, -1))
-        if is_transposed:
-            delta = lazy.matmul(lazy.permute(down, (1, 0)), lazy.permute(up, (1, 0)))
-        else:
-            delta = lazy.matmul(up, down)
-        if weight.ndim > 2:
-            delta = lazy.reshape(delta, shape)
-        total = lazy.weighted_sum([weight, delta], [1, update.scale])
         if update.magnitude is not None:
             self._require_one_norm(module, names[0])
-            total = RescaledToNorm(total, update.magnitude, int(is_transposed))
+        total = update.apply(weight, is_transposed)
         total._name = name
-        self._put(names, total, "folded", f"rank {rank}, scaled by {update.scale:.6g}")
+        self._put(names, total, "folded", update.describe())
         if names != [name] and not self._adapter.settings.keeps_ties:
             others = listing([other for other in names if other != name])
             warn(
@@ -175,26 +180,33 @@ class _Fold:
         for name, tensor in copies.items():
             self._take([name], tensor)
 
-    def _store(self) -> None:
-        """Put the new values in the draft. An added tensor takes the type of the base's first."""
-        draft, base = self._draft, self._base
-        usual = next(entry.dtype for entry in draft.entries.values() if entry.dtype.kind == "f")
-        added = [name for name in self._exact if name not in base.tensors]
-        if added:
-            draft.flatten("adding or untying a tensor")
-        for name, tensor in self._exact.items():
-            dtype = draft.entries[name].dtype if name in base.tensors else usual
-            dtype = dtype if tensor.dtype.kind == dtype.kind == "f" else tensor.dtype
-            (draft.replace if name in base.tensors else draft.add)(name, tensor, dtype)
-        if added and (prefix := base.pairing.bare_prefix):
-            # A bare base that gains a head takes the prefix by which loaders tell the two apart.
-            inner = {base.own_name(n) for n in self._adapter.copies if n.startswith(prefix)}
-            heads = set(added) - inner
 
-            def add_prefix(name: str) -> str:
-                return name if name in heads else prefix + name
+def _store(draft: Draft, tensors: dict[str, Tensor], folds: Sequence[_Fold]) -> None:
+    """Put the new values in the draft. An added tensor takes the type of the base's first."""
+    if not tensors:
+        return
+    usual = next(entry.dtype for entry in draft.entries.values() if entry.dtype.kind == "f")
+    added = [name for name in tensors if name not in draft.entries]
+    if added:
+        draft.flatten("adding or untying a tensor")
+    for name, tensor in tensors.items():
+        dtype = usual if name in added else draft.entries[name].dtype
+        dtype = dtype if tensor.dtype.kind == dtype.kind == "f" else tensor.dtype
+        (draft.add if name in added else draft.replace)(name, tensor, dtype)
+    if added and (prefix := folds[0]._base.pairing.bare_prefix):
+        # A bare base that gains a head takes the prefix by which loaders tell the two apart.
+        inner = {
+            fold._base.own_name(name)
+            for fold in folds
+            for name in fold._adapter.copies
+            if name.startswith(prefix)
+        }
+        heads = set(added) - inner
 
-            draft.restructure(lambda tree: {add_prefix(n): tree[n] for n in tree}, add_prefix)
+        def add_prefix(name: str) -> str:
+            return name if name in heads else prefix + name
+
+        draft.restructure(lambda tree: {add_prefix(n): tree[n] for n in tree}, add_prefix)
 
 
 def _maybe_renamed(new: dict[str, Tensor], base: Base) -> list[str]:

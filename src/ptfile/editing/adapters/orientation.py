@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import cached_property
 
-from ptfile.editing.adapters.adapter import Adapter, Update
+from ptfile.editing.adapters.adapter import Adapter
 from ptfile.editing.adapters.base import Base
+from ptfile.editing.adapters.methods.update import Update
 from ptfile.editing.adapters.names import is_head, is_in_layer
 from ptfile.errors import UnsupportedError
 from ptfile.tensors.base import Shape
@@ -25,7 +26,7 @@ class Orientations:
         if update.is_embedding or len(shape) != 2 or is_head(name):
             return update.is_embedding
         if shape[0] != shape[1]:
-            return shape[0] != len(update.up)
+            return shape[0] != update.shape[0]
         seen = {found for in_layer, found in self._evidence if in_layer == is_in_layer(name)}
         if len(seen) > 1:
             raise UnsupportedError(
@@ -48,7 +49,7 @@ class Orientations:
     def _outputs(self) -> Iterator[tuple[str, int]]:
         for module, update in self._adapter.updates.items():
             if not update.is_embedding:
-                yield self._base.weight_of(module), len(update.up)
+                yield self._base.weight_of(module), update.shape[0]
         for name, tensor in self._base.tensors.items():
             if name.endswith(".bias") and tensor.ndim == 1:
                 yield name.removesuffix("bias") + "weight", len(tensor)

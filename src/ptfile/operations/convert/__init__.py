@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from ptfile.editing.options import Options
@@ -27,7 +27,8 @@ def convert(
     set: Rules = None,
     include: Globs = None,
     exclude: Globs = None,
-    lora: Location | None = None,
+    lora: Location | Sequence[Location] | None = None,
+    strength: float | Iterable[float] | None = None,
     drop_layers: Rules = None,
     map: Location | Mapping[str, Any] | None = None,
     strip_prefix: Globs = None,
@@ -70,7 +71,8 @@ def convert(
             globs. VALUE is JSON or a Python literal, or else text.
         include: Globs on dotted paths; only what they match is taken, with all below it.
         exclude: Globs for what is left out.
-        lora: The folder of a PEFT adapter, to fold into the weights.
+        lora: An adapter to fold into the weights, or a list of them: a PEFT folder, or a single file.
+        strength: One number for each adapter, by which its change is multiplied.
         drop_layers: Rules, each such as "model.layers:8-11". The rest of that list is renumbered.
         map: A JSON file, or its content as a dict, that says how each output tensor is made.
         strip_prefix: Text to take off the front of names, such as "module.".

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Literal, get_args
 
@@ -36,7 +36,8 @@ def load(
     set: Rules = None,
     include: Globs = None,
     exclude: Globs = None,
-    lora: Location | None = None,
+    lora: Location | Sequence[Location] | None = None,
+    strength: float | Iterable[float] | None = None,
     drop_layers: Rules = None,
     map: Location | Mapping[str, Any] | None = None,
     strip_prefix: Globs = None,
@@ -69,7 +70,8 @@ def load(
         set: Rules, each "PATH=VALUE" or a pair, for values that are no tensors.
         include: Globs on dotted paths; only what they match is read, with all below it.
         exclude: Globs for what is left out.
-        lora: The folder of a PEFT adapter, to fold into the weights.
+        lora: An adapter to fold into the weights, or a list of them: a PEFT folder, or a single file.
+        strength: One number for each adapter, by which its change is multiplied.
         drop_layers: Rules, each such as "model.layers:8-11". The rest of that list is renumbered.
         map: A JSON file, or its content as a dict, that says how each tensor is made. The result
             is then one flat dict of tensors.
