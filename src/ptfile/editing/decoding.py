@@ -17,7 +17,7 @@ def decode_source(context: EditContext, options: Options) -> Decoding | None:
     assert source is not None
     if options["densify"] or options["is_merged"] or source._decoding:
         return decode(source)
-    decoding = Decoding() if context.part else find_decoding(source)
+    decoding = find_decoding(source)
     if not (decoding.weights or decoding.unknown):
         return None
     from ptfile.editing.adapters.folding import list_adapted

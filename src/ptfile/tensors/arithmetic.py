@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ptfile.dtypes import DType, from_numpy, numpy_dtype
+from ptfile.dtypes import FLOAT32, FLOAT64, DType, from_numpy, numpy_dtype
 from ptfile.errors import UsageError, warn
 from ptfile.losses import Accepted, Loss
 from ptfile.tensors.base import (
@@ -185,6 +185,70 @@ class Product(_Calculated):
 
     def _identity(self) -> object:
         return Product, tuple(part._identity() for part in self._inputs)
+
+
+class _OfTwoMatrices(_Calculated):
+    """Another product than that of matrices; in float32, or float64 if one of them is."""
+
+    __slots__ = ()
+
+    def __init__(self, left: Tensor, right: Tensor, shape: Shape) -> None:
+        super().__init__((left, right), FLOAT64 if FLOAT64 in (left.dtype, right.dtype) else FLOAT32, shape)
+
+    def _factor(self, side: int, box: Box, reader: Reader) -> Array:
+        from ptfile.kernels.casts import cast
+
+        tensor = self._inputs[side]
+        return cast(tensor._borrow(box, reader), tensor.dtype, self.dtype)[0]
+
+    def _identity(self) -> object:
+        return type(self), tuple(part._identity() for part in self._inputs)
+
+
+class Hadamard(_OfTwoMatrices):
+    """The product of two matrices of one shape, element by element."""
+
+    __slots__ = ()
+
+    def __init__(self, left: Tensor, right: Tensor) -> None:
+        super().__init__(left, right, left.shape)
+
+    def _read(self, box: Box, reader: Reader) -> Array:
+        import numpy as np
+
+        values = np.array(self._factor(0, box, reader), order="C")
+        with np.errstate(all="ignore"):
+            values *= self._factor(1, box, reader)
+        return values
+
+
+class Kronecker(_OfTwoMatrices):
+    """A grid of copies of the right matrix, each times an element of the left one."""
+
+    __slots__ = ()
+    _outgrows_parts = True
+
+    def __init__(self, left: Tensor, right: Tensor) -> None:
+        super().__init__(left, right, (len(left) * len(right), left.shape[1] * right.shape[1]))
+
+    def _read(self, box: Box, reader: Reader) -> Array:
+        import numpy as np
+
+        (rows, columns), (height, width) = box, self._inputs[1].shape
+        values = np.empty(box_shape(box), numpy_dtype(self.dtype))
+        if not values.size:
+            return values
+        outer, inner = np.divmod(np.array(columns), width)
+        wanted, done = range(outer[0], outer[-1] + 1), 0
+        while done < len(rows):
+            block, start = divmod(rows[done], height)
+            own = range(start, height, rows.step)[: len(rows) - done]
+            left = self._factor(0, (range(block, block + 1), wanted), reader)[:, outer - outer[0]]
+            right = self._factor(1, (own, range(width)), reader)[:, inner]
+            with np.errstate(all="ignore"):
+                np.multiply(left, right, out=values[done : done + len(own)])
+            done += len(own)
+        return values
 
 
 class RescaledToNorm(_Calculated):

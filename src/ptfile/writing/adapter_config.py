@@ -33,8 +33,8 @@ def plan_adapter_config(
 ) -> Edited:
     """Give the keys that pick layers the new numbers, then set the keys that were asked for."""
     configs.refuse_misspelt_keys(config, asked, accepted)
-    moves, keys, stale = _LayerMoves(weights), {}, []
-    for key, value in config.items() if moves.is_moved or moves.is_shorter else ():
+    moves, keys, stale = _LayerMoves(weights), dict(weights.config_changes), []
+    for key, value in {**config, **keys}.items() if moves.is_moved or moves.is_shorter else ():
         try:
             if key not in asked and (new := moves.follow(key, value)) != value:
                 keys[key] = new

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ptfile import lazy
-from ptfile.editing.adapters.methods.update import Update
+from ptfile.editing.adapters.methods.update import Update, require_roles
+from ptfile.errors import CorruptError
 from ptfile.tensors.base import Shape, Tensor
 
 _SPELLINGS = (
@@ -50,3 +52,27 @@ class LowRank(Update):
 
     def describe(self) -> str:
         return f"rank {len(self.down)}, scaled by {self.scale:.6g}"
+
+
+def build(pieces: Mapping[str, Tensor]) -> tuple[Update, int | None]:
+    is_embedding = "embedding_A" in pieces
+    factors = ("embedding_A", "embedding_B") if is_embedding else ("A", "B")
+    require_roles(pieces.keys() - {"mid", "magnitude_vector", "B.bias"}, factors)
+    down, up = (pieces[role] for role in factors)
+    if "mid" in pieces:
+        down = _absorb_core(pieces["mid"], down)
+    if min(down.ndim, up.ndim) < 2 or up.shape[1:] != (len(down), *[1] * (up.ndim - 2)):
+        raise CorruptError(f"its factors {list(down.shape)} and {list(up.shape)} do not fit")
+    magnitude, bias = pieces.get("magnitude_vector"), pieces.get("B.bias")
+    return LowRank(down, up, is_embedding=is_embedding, magnitude=magnitude, bias=bias), len(down)
+
+
+def _absorb_core(core: Tensor, down: Tensor) -> Tensor:
+    """Make one factor of a Tucker convolution's core, which has the kernel, and its 1x1 `down`."""
+    if core.ndim < 3 or down.ndim < 2 or down.size != core.shape[1] * down.shape[1]:
+        raise CorruptError(f"its factors {list(down.shape)} and {list(core.shape)} do not fit")
+    kernel, last = range(2, core.ndim), core.ndim - 1
+    rows = lazy.reshape(lazy.permute(core, (0, *kernel, 1)), (-1, core.shape[1]))
+    product = lazy.matmul(rows, lazy.reshape(down, (core.shape[1], -1)))
+    product = lazy.reshape(product, (len(core), *core.shape[2:], -1))
+    return lazy.permute(product, (0, last, *range(1, last)))

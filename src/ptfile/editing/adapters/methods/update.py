@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from ptfile import lazy
+from ptfile.errors import CorruptError
 from ptfile.tensors.arithmetic import RescaledToNorm
 from ptfile.tensors.base import Shape, Tensor
 
@@ -17,6 +19,7 @@ class Update(ABC):
     scale: float = 1
     is_embedding: bool = False
     magnitude: Tensor | None = None  # DoRA's norm for each output
+    magnitude_axis: int = 0  # or with 1, for each input
     bias: Tensor | None = None  # which the layer's bias gains, times the scale
 
     @property
@@ -40,4 +43,29 @@ class Update(ABC):
         total = lazy.weighted_sum([weight, change], [1, self.scale])
         if self.magnitude is None:
             return total
-        return RescaledToNorm(total, self.magnitude, int(is_transposed))
+        return RescaledToNorm(total, self.magnitude, self.magnitude_axis ^ is_transposed)
+
+
+@dataclass(frozen=True)
+class Computed(Update):
+    """An update whose change is one tensor, with no factors that could be joined."""
+
+    change: Tensor
+    kind: str
+
+    @property
+    def shape(self) -> Shape:
+        return self.change.shape
+
+    def compute_change(self, is_transposed: bool) -> Tensor:
+        return lazy.permute(self.change, (1, 0)) if is_transposed else self.change
+
+    def describe(self) -> str:
+        return f"{self.kind}, scaled by {self.scale:.6g}"
+
+
+def require_roles(pieces: Collection[str], due: Iterable[str]) -> None:
+    """Refuse a layer that lacks one of its tensors, or has one too many."""
+    if odd := sorted({*due} ^ {*pieces}):
+        how = "has the spare" if odd[0] in pieces else "lacks the"
+        raise CorruptError(f"it {how} factor {odd[0]}")

@@ -1,0 +1,352 @@
+"""`merge` of adapters: the adapter whose update is the weighted sum of theirs.
+
+A sum of products is one product: the `down` factors one below the other, and the `up` factors side
+by side. Each `up` takes its weight and its scale, so the result's scale is 1, its alpha its rank.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from math import isclose
+from typing import Any, NamedTuple
+
+from ptfile import lazy
+from ptfile.editing.adapters.layer_names import DENOISER, FLAT_PREFIXES, PEFT_PREFIX, flatten_path
+from ptfile.editing.adapters.methods import JOINED, LOHA, LOKR, LORA, parse_key
+from ptfile.editing.adapters.methods.lora import LowRank
+from ptfile.editing.adapters.methods.update import Computed
+from ptfile.editing.adapters.placing import is_same_layer
+from ptfile.editing.adapters.settings import CONFIG, AdapterConfig, read_settings
+from ptfile.editing.adapters.single_file import (
+    METADATA_KEY,
+    Layer,
+    is_single_file,
+    read_configs,
+    read_layers,
+)
+from ptfile.editing.draft import Draft
+from ptfile.editing.options import Options
+from ptfile.editing.pipeline import Edit
+from ptfile.errors import Error, UnsupportedError, UsageError
+from ptfile.losses import Loss
+from ptfile.tensors.adapters import as_tensor
+from ptfile.tensors.base import Tensor
+from ptfile.tensors.comparing import same_bytes
+from ptfile.text import listing, quoted
+from ptfile.wording import option
+
+# With these, PEFT's tensors mean something else than their keys say.
+_MUST_AGREE = ("ensure_weight_tying", "trainable_token_indices")
+
+
+class FoundAdapters(Exception):  # noqa: N818
+    """A merge has met adapters. It starts again from the first, whose format the result takes."""
+
+
+class Join(NamedTuple):
+    """What `merge` gives the pipeline, which runs on the first source."""
+
+    draft_others: Callable[[Draft], list[Draft]]
+    weights: Sequence[float]
+
+
+class _Source(NamedTuple):
+    file: str
+    weight: float
+    layers: list[Layer]
+    configs: Mapping[str, Mapping[str, Any]]  # by the prefix of the keys that each describes
+    is_peft: bool
+    whole: Mapping[str, Tensor]  # PEFT's copies of the base's own tensors
+
+
+Term = tuple[_Source, Layer]
+
+
+def stop_at_adapters(drafts: Sequence[Draft]) -> None:
+    """Keep the factors of an adapter from being merged as if they were weights."""
+    models = [draft for draft in drafts if not _is_adapter(draft)]
+    if not models:
+        raise FoundAdapters
+    if adapter := next((draft for draft in drafts if draft not in models), None):
+        raise UsageError(
+            f"it is an adapter, and {models[0].context.file} is not",
+            advice=f"fold it into a model with {option('lora')}",
+            file=adapter.context.file,
+        )
+    pieces = filter(None, map(parse_key, drafts[-1].entries))
+    if found := next((piece for piece in pieces if piece.method in (LORA, LOHA, LOKR)), None):
+        problem = (
+            f"it holds an adapter's factors among other tensors, as in {quoted(found.layer)}, and "
+            "a sum of factors is not the sum of their updates"
+        )
+        loss = Loss("mismatch", problem, "fold each adapter into its model, and merge the results")
+        drafts[-1].context.accepted.require(loss)
+
+
+def _is_adapter(draft: Draft) -> bool:
+    pieces = list(map(parse_key, draft.entries))
+    if all(pieces):
+        return any(piece and piece.role != "alpha" for piece in pieces)
+    opened = draft.context.opened
+    if opened is None or not all(n.startswith((PEFT_PREFIX, "prompt_")) for n in draft.entries):
+        return False
+    folder = opened._folder()
+    return bool(folder and folder.record(CONFIG))
+
+
+def prepare(options: Options) -> Edit:
+    return partial(_join, options["join"])
+
+
+def _join(join: Join, draft: Draft) -> None:
+    drafts = [draft, *join.draft_others(draft)]
+    first, *_ = sources = list(map(_read, drafts, join.weights))
+    target = draft.context.target
+    if first.is_peft and target and target.folder is None:
+        problem = f"the result needs an {CONFIG} of its own, and the target is one file"
+        raise UsageError(problem, advice="give a folder, with a final slash")
+    for source in sources[1:]:
+        _require_same_kind(source, first)
+    groups: dict[tuple[str, ...], list[Term]] = {}
+    for source in sources:
+        for layer in source.layers:
+            identity = (layer.name.part, flatten_path(layer.name.path), layer.method.target)
+            groups.setdefault(identity, []).append((source, layer))
+    tensors, joined, speller = _sum_whole(sources), [], _Speller(first)
+    for terms in groups.values():
+        if counted := [(source, layer) for source, layer in terms if source.weight]:
+            joined.append(_join_layer(speller.spell(terms), counted))
+    if not joined:
+        raise UsageError(f"{option('weights')} of 0 leave no adapter")
+    has_alphas = any(name.endswith(".alpha") for name in draft.entries)
+    alphas = {}
+    for layer in joined:
+        tensors |= _list_tensors(layer)
+        if isinstance(layer.update, LowRank) and (has_alphas or layer.name.is_flat):
+            alphas[f"{layer.spelled}.alpha"] = _make_scalar(len(layer.update.down))
+    _store(draft, tensors, alphas)
+    _describe(draft, first, joined)
+
+
+def _refuse(problem: str, file: str) -> UnsupportedError:
+    advice = f"fold them into their base instead, with {option('lora')} and {option('strength')}"
+    return UnsupportedError(problem, advice=advice, file=file)
+
+
+def _read(draft: Draft, weight: float) -> _Source:
+    file, opened, tensors = draft.context.file, draft.context.opened, draft.tensors()
+    assert opened is not None
+    is_peft, whole = not is_single_file(opened), {}
+    try:
+        configs = {"": read_settings(opened)} if is_peft else read_configs(draft.metadata)
+        if is_peft:
+            if configs[""].get("peft_type") != "LORA" or configs[""].get("target_parameters"):
+                raise _refuse("of PEFT's adapters, only a LoRA on modules can be joined", file)
+            whole = {key: tensors.pop(key) for key in list(tensors) if not parse_key(key)}
+        layers = read_layers(tensors, configs)
+    except Error as error:
+        raise error._at(file=file) from None
+    for layer in layers:
+        if layer.update.magnitude is not None or layer.method not in JOINED:
+            kind = "DoRA" if layer.update.magnitude is not None else layer.method.name
+            raise _refuse(f"it uses {kind}, and a sum of such updates is no such adapter", file)
+    return _Source(file, weight, layers, configs, is_peft, whole)
+
+
+def _require_same_kind(source: _Source, first: _Source) -> None:
+    for key in _MUST_AGREE:
+        ours, theirs = (each.configs.get("", {}).get(key) or None for each in (source, first))
+        if ours != theirs:
+            raise _refuse(f"its {key} differs from that of {first.file}", source.file)
+    prefixes = [{layer.name.prefix for layer in each.layers} for each in (source, first)]
+    ours, theirs = (
+        {re.split("[0-9]", flatten_path(x.name.path))[0] for x in each.layers if x.name.part == DENOISER}
+        for each in (source, first)
+    )
+    if prefixes[0].isdisjoint(prefixes[1]) and ours and theirs and ours.isdisjoint(theirs):
+        raise UsageError(
+            f"it and {first.file} follow different namings, or are for different models: they have "
+            f"keys such as {quoted(source.layers[0].key)} and {quoted(first.layers[0].key)}",
+            file=source.file,
+        )
+
+
+def _sum_whole(sources: Sequence[_Source]) -> dict[str, Tensor]:
+    """Merge the tensors that replace the base's. Only in a mean does the base itself cancel."""
+    tensors = {}
+    weights = [source.weight for source in sources]
+    saves = [AdapterConfig(each.configs[""]).saves for each in sources if each.is_peft]
+    for key in dict.fromkeys(key for source in sources for key in source.whole):
+        holders = [source for source in sources if key in source.whole]
+        first, *others = parts = [source.whole[key] for source in holders]
+        is_alike = all(other.shape == first.shape for other in others)
+        # PEFT saves an embedding that it has not trained, in case it was resized.
+        is_frozen = key.endswith(".weight") and not any(is_saved(key) for is_saved in saves)
+        is_mean = len(holders) == len(sources) and isclose(sum(weights), 1, abs_tol=1e-6)
+        is_same = is_alike and all(same_bytes(other, first) for other in others)
+        if sources[0].is_peft and is_same and (is_frozen or is_mean):
+            tensors[key] = first
+        elif is_mean and is_alike and first.dtype.kind == "f":
+            tensors[key] = lazy.weighted_sum(parts, weights)
+        else:
+            raise _refuse(
+                f"its {quoted(key)} replaces a tensor of the base, which can be merged only if "
+                "every source has it in one shape and the weights add up to 1",
+                holders[0].file,
+            )
+    return tensors
+
+
+class _Speller:
+    """Names a layer as the first source would."""
+
+    def __init__(self, first: _Source) -> None:
+        self._first, self._is_flat = first, first.layers[0].name.is_flat
+        self._prefixes = {layer.name.part: layer.name.prefix for layer in first.layers}
+        self._suffixes = {layer.name.part: layer.suffixes for layer in first.layers if "A" in layer.suffixes}
+
+    def spell(self, terms: Sequence[Term]) -> Layer:
+        if terms[0][0] is self._first:
+            return terms[0][1]
+        source, layer = min(terms, key=lambda term: term[1].name.is_flat)
+        part, path = layer.name.part, layer.name.path
+        prefix = self._prefixes.get(part, self._choose_prefix(part))
+        usual = self._suffixes.get(part) or next(iter(self._suffixes.values()), {})
+        suffixes = {role: usual.get(role, suffix) for role, suffix in layer.suffixes.items()}
+        if prefix == layer.name.prefix and suffixes == layer.suffixes:
+            return layer
+        is_early = suffixes.get("A", "").startswith("_")  # which names no layer, but a processor
+        if prefix is None or is_early or (layer.name.is_flat and not self._is_flat):
+            raise UsageError(
+                f"its {quoted(layer.key)} cannot be named in the format of {self._first.file}",
+                advice="make it the first source",
+                file=source.file,
+            )
+        path = path.replace(".", "_") if self._is_flat else path
+        name = layer.name._replace(prefix=prefix, path=path)
+        return layer._replace(spelled=prefix + path, name=name, suffixes=suffixes)
+
+    def _choose_prefix(self, part: str) -> str | None:
+        """Choose the prefix of a part that the first source leaves alone."""
+        if self._is_flat:
+            return next((prefix for prefix, own in FLAT_PREFIXES.items() if own == part), None)
+        is_of_one_model = not {"", PEFT_PREFIX}.isdisjoint(self._prefixes.values())
+        return None if is_of_one_model or part == DENOISER else f"{part}."
+
+
+def _join_layer(model: Layer, terms: Sequence[Term]) -> Layer:
+    """Give `model` the sum of the updates, in its own shape."""
+    shape = model.update.shape
+    for source, layer in terms:
+        if layer.method is not model.method:
+            kinds = f"{layer.method.name} in it, and {model.method.name} in another source"
+            raise _refuse(f"{quoted(layer.spelled)} is {kinds}", source.file)
+        if layer.update.shape != shape and not is_same_layer(layer.update.shape, shape):
+            raise UsageError(
+                f"it is for another model than the other sources: {quoted(layer.spelled)} is "
+                f"{list(layer.update.shape)} in it, against {list(shape)}",
+                file=source.file,
+            )
+    update, updates = model.update, [layer.update for _, layer in terms]
+    weights = [source.weight * layer.update.scale for source, layer in terms]
+    if not isinstance(update, LowRank):
+        changes = [lazy.reshape(each.compute_change(False), shape) for each in updates]
+        return model._replace(update=Computed(lazy.weighted_sum(changes, weights), model.method.name))
+    downs, ups, biases = [], [], []
+    for each, weight in zip(updates, weights, strict=True):
+        assert isinstance(each, LowRank)
+        downs.append(_scale(lazy.reshape(each.down, (-1, *shape[1:])), 1))
+        ups.append(_scale(lazy.reshape(each.up, (shape[0], -1, *update.up.shape[2:])), weight))
+        biases += [] if each.bias is None else [_scale(each.bias, weight)]
+    bias = lazy.weighted_sum(biases, [1] * len(biases)) if biases else None
+    total = LowRank(_concat(downs, 0), _concat(ups, 1), is_embedding=update.is_embedding, bias=bias)
+    return model._replace(update=total)
+
+
+def _scale(tensor: Tensor, factor: float) -> Tensor:
+    return lazy.weighted_sum([tensor], [factor])
+
+
+def _concat(tensors: Sequence[Tensor], axis: int) -> Tensor:
+    widest = max((tensor.dtype for tensor in tensors), key=lambda dtype: dtype.itemsize)
+    return lazy.concat([lazy.cast(tensor, widest) for tensor in tensors], axis)
+
+
+def _list_tensors(layer: Layer) -> dict[str, Tensor]:
+    update, suffixes = layer.update, {"B.bias": ".lora_B.bias", **layer.suffixes}
+    if not isinstance(update, LowRank):
+        return {layer.key: update.compute_change(False)}
+    down, up = ("embedding_A", "embedding_B") if update.is_embedding else ("A", "B")
+    roles = {down: update.down, up: update.up, "B.bias": update.bias}
+    return {layer.spelled + suffixes[role]: t for role, t in roles.items() if t is not None}
+
+
+def _make_scalar(number: int) -> Tensor:
+    import numpy as np
+
+    return as_tensor(np.array(number, "float32"))
+
+
+def _store(draft: Draft, tensors: Mapping[str, Tensor], alphas: Mapping[str, Tensor]) -> None:
+    """Make these the draft's tensors. A new one takes the type of the first source's factors."""
+    usual = next(e.dtype for e in draft.entries.values() if e.dtype.kind == "f" and e.tensor.ndim)
+    draft.flatten("joining adapters")
+    draft.remove(draft.entries.keys() - tensors.keys() - alphas.keys())
+    for name, tensor in {**tensors, **alphas}.items():
+        own = tensor.dtype if name in alphas or tensor.dtype.kind != "f" else None
+        if name in draft.entries:
+            draft.replace(name, tensor, own)
+        else:
+            draft.add(name, tensor, own or usual)
+
+
+def _describe(draft: Draft, first: _Source, joined: Sequence[Layer]) -> None:
+    """Bring the config or the metadata up to date, and report the new ranks."""
+    by_prefix: dict[str, dict[str, LowRank]] = {}
+    for layer in joined:
+        draft.report("joined", layer.spelled, layer.update.describe())
+        if isinstance(layer.update, LowRank):
+            by_prefix.setdefault(layer.name.prefix, {})[layer.name.path] = layer.update
+    updates = [update for own in by_prefix.values() for update in own.values()]
+    if len({update.bias is None for update in updates}) > 1:
+        raise _refuse("only some layers would have a lora_bias, which no config can say", first.file)
+    if first.is_peft:
+        if any(layer.method is not LORA for layer in joined):
+            raise _refuse("PEFT's format cannot hold whole differences", first.file)
+        (own,) = by_prefix.values()
+        is_same = own.keys() == {layer.name.path for layer in first.layers}
+        draft.config_changes |= _make_settings(own, keeps_targets=is_same)
+    elif first.configs:
+        configs = {}
+        for prefix, own in by_prefix.items():
+            prefix = "" if "" in first.configs else prefix
+            settings = {**first.configs.get(prefix, {}), **_make_settings(own, keeps_targets=False)}
+            configs |= {prefix + key: value for key, value in settings.items()}
+        draft.metadata[METADATA_KEY] = json.dumps(configs, indent=2, sort_keys=True)
+    ranks = {len(update.down) for update in updates}
+    for key in draft.metadata.keys() & {"ss_network_dim", "ss_network_alpha"}:  # kohya's
+        draft.metadata[key] = str(min(ranks)) if len(ranks) == 1 else "Dynamic"
+
+
+def _make_settings(updates: Mapping[str, LowRank], *, keeps_targets: bool) -> dict[str, Any]:
+    """Make PEFT's settings for these modules, each with an alpha that equals its rank."""
+    ranks = {module: len(update.down) for module, update in updates.items()}
+    usual = Counter(ranks.values()).most_common(1)[0][0]
+    pattern = {f"^{module}": rank for module, rank in ranks.items() if rank != usual}
+    settings = {
+        "r": usual,
+        "lora_alpha": usual,
+        "rank_pattern": pattern,
+        "alpha_pattern": pattern,
+        "use_rslora": False,
+        "lora_bias": any(update.bias is not None for update in updates.values()),
+    }
+    if keeps_targets:
+        return settings
+    # A name also picks the modules that end in it. PEFT's usual start leaves those unchanged.
+    narrowing = dict.fromkeys(("exclude_modules", "layers_to_transform", "layers_pattern"))
+    return {**settings, **narrowing, "target_modules": sorted(ranks), "init_lora_weights": True}
