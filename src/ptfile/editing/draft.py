@@ -36,6 +36,7 @@ from ptfile.writing import fit
 if TYPE_CHECKING:
     from ptfile.models.source import ModelSource
     from ptfile.opening.damage import Damage
+    from ptfile.sources.records import Record
     from ptfile.writing.target import WriteOptions
 
 
@@ -108,6 +109,8 @@ class Draft:
         self.transposed: list[str] = []
         self.config_changes: dict[str, Any] = {}  # the keys that must change with the tensors
         self.obsolete_files: tuple[str, ...] = ()  # side files that no longer describe the tensors
+        self.trained_files: dict[str, Record] = {}  # an adapter's, which replace the source's
+        self.unneeded: set[str] = set()  # the source's tensors that the edited model does not have
         self.cast_dtype: DType | None = None
         self.rounding = Rounding(context.accepted)
         self.damage: Damage | None = None

@@ -56,6 +56,8 @@ def describe_weights(draft: Draft, finished: Finished, plan: Plan) -> WrittenWei
         excluded=draft.excluded,
         config_changes=draft.config_changes,
         obsolete_files=draft.obsolete_files,
+        trained_files=draft.trained_files,
+        unneeded=draft.unneeded,
         cast_dtype=draft.cast_dtype,
         file_name=os.path.basename(display_name(plan.files[-1].target)),
     )

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import re
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -103,6 +103,7 @@ def find_side_files(
     opener: Opener,
     copy: Sequence[str],
     weights: Collection[str] = (),
+    is_wanted: Callable[[str], bool] = lambda _: True,
 ) -> SideFiles:
     """Sort a folder's files. `parts` are the subfolders that a loader reads; the root is ""."""
     homes = {f"{part}/" if part else "" for part in parts} | ({""} if parts else set())
@@ -123,7 +124,7 @@ def find_side_files(
         above = homes.intersection(members.parents_of(name))
         return any(is_loader_file(name.removeprefix(home)) for home in above)
 
-    needed = set(filter(is_read_by_loader, names))
+    needed = {name for name in names if is_read_by_loader(name) and is_wanted(name)}
     configs = [name for name in needed if name.endswith(("config.json", PIPELINE, MODULES))]
     needed.update(find_code(folder, filter(has, configs), has, opener) if homes else ())
     asked = _match_globs(copy, names, folder.name)

@@ -55,6 +55,8 @@ class WrittenWeights(NamedTuple):
     cast_dtype: DType | None
     file_name: str  # by which a loader finds them
     obsolete_files: Collection[str] = ()  # side files that describe `before` alone
+    trained_files: Mapping[str, Record] = {}  # an adapter's side files, which replace the source's
+    unneeded: Collection[str] = ()  # the names in `before` that the edited model does not have
 
 
 class ModelFiles(NamedTuple):
@@ -63,6 +65,7 @@ class ModelFiles(NamedTuple):
     config: Mapping[str, Any]
     tokenizer: Mapping[str, Record]  # by file name, such as tokenizer.json
     is_from_source: bool  # whether both came with `before`, so that their own misfits are not ours
+    old_tokenizer: Mapping[str, Record] | None = None  # the source's, if an adapter's replaces it
 
 
 def plan_config(
@@ -86,7 +89,7 @@ def plan_config(
     edited = configs.edited(config, {**wanted, **weights.config_changes, **asked})
     if is_model_config(config):
         losses += _find_lost_ties(weights, edited.config)
-    if is_reshaped or asked or not files.is_from_source:
+    if is_reshaped or asked or not files.is_from_source or files.old_tokenizer is not None:
         losses += _find_new_misfits(weights, files, edited.config)
     for loss in losses:
         accepted.require(loss)
@@ -179,7 +182,7 @@ def _list_lost_weights(
     )
     # Where one tensor may now stand for several, only those that a filter took are known to be lost.
     candidates = weights.excluded if is_remade or configs.quantization_method(config) else before
-    accounted = {*sources.values(), *weights.ties}
+    accounted = {*sources.values(), *weights.ties, *weights.unneeded}
     for path, kept in traced.items():
         layers, shared = list(lists[path].layers.values()), find_shared_tensors(lists[path])
         for position in set(range(len(layers))).difference(kept):
@@ -260,11 +263,13 @@ def _find_new_misfits(
     weights: WrittenWeights, files: ModelFiles, config: Mapping[str, Any]
 ) -> list[Loss]:
     before, after, tokenizer = weights.before, weights.after, files.tokenizer
-    if files.is_from_source and before and find_embeddings(before) == find_embeddings(after):
+    is_same = files.is_from_source and before and find_embeddings(before) == find_embeddings(after)
+    if is_same and files.old_tokenizer is None:
         tokenizer = {}  # which spares reading it
     misfits = find_misfits(config, after, tokenizer)
     if misfits and files.is_from_source and before:
-        known = {misfit.subject for misfit in find_misfits(files.config, before, tokenizer)}
+        old = tokenizer if files.old_tokenizer is None else files.old_tokenizer
+        known = {misfit.subject for misfit in find_misfits(files.config, before, old)}
         misfits = [misfit for misfit in misfits if misfit.subject not in known]
     usual = "" if files.is_from_source else "choose a folder that holds no other model's files"
     return [Loss(misfit.kind, misfit.problem, misfit.advice or usual) for misfit in misfits]

@@ -20,6 +20,7 @@ from ptfile.models.folders import ADAPTER_CONFIG, CONFIG, MODULES, PIPELINE, ste
 from ptfile.models.loader_files import TEMPLATES, find_group
 from ptfile.models.parts import find_part_config
 from ptfile.models.side_files import SideFiles
+from ptfile.models.trained_files import GENERATION, add_end_token, find_new_token, list_superseded
 from ptfile.reports import Change
 from ptfile.sources.locations import child, display_name, is_url, local_path
 from ptfile.sources.locks import lock_folder
@@ -145,15 +146,52 @@ class ModelFolderWriter:
             if self._records.pop(name, None):
                 self._left_out[name] = "the model is no longer quantized"
         self._refuse_link_to_input(str(located.folder))
+        old = self._take_trained_files(weights.trained_files)
         own, theirs = self._replace_loader_files(part)
         self._clear_old_weights(part, located, files)
-        self._configure(part, weights, asked, self._read_tokenizer(part, own, theirs))
+        beside = self._read_tokenizer(part, own, theirs)
+        if "tokenizer" in map(find_group, weights.trained_files):
+            beside = beside._replace(old_tokenizer=old)
+            keys = self._follow_special_tokens(old, weights.trained_files)
+            weights = weights._replace(config_changes={**keys, **weights.config_changes})
+        self._configure(part, weights, asked, beside)
         if self._config_names[part] == CONFIG and not asked:
             kept = self.read_kept_config(part)
             try:
                 compare_with_old_weights(weights, kept, located, self._opener.limits)
             except Error as error:
                 raise error._at(file=display_name(child(str(located.folder), CONFIG))) from None
+
+    def _take_trained_files(self, trained: Mapping[str, Record]) -> dict[str, Record]:
+        """Put an adapter's side files in the place of the source's, and return the source's."""
+        old = dict(self._records)
+        for name in list_superseded(old, trained, self._opener):
+            del self._records[name]
+            self._left_out[name] = "the adapter's files replace it"
+        for name, record in trained.items():
+            self._records[name] = record
+            self._left_out.pop(name, None)
+            self.changes.append(Change("replaced", name, "taken from the adapter"))
+        return old
+
+    def _follow_special_tokens(
+        self, old: Mapping[str, Record], trained: Mapping[str, Record]
+    ) -> dict[str, Any]:
+        """Make generation stop at an end token that training chose, and give the config's keys.
+
+        Trainer sets these ids in the model's configs, which PEFT then does not save.
+        """
+        records, opener, keys = self._records, self._opener, dict[str, Any]()
+        end, pad = (find_new_token(f"{role}_token", old, records, opener) for role in ("eos", "pad"))
+        config = configs.parsed(records[CONFIG], opener) if CONFIG in records else {}
+        if end is not None and GENERATION not in records:
+            keys = add_end_token(config, end)
+        elif end is not None and GENERATION not in trained:
+            generation = configs.parsed(records[GENERATION], opener)
+            self._keep_edits("", GENERATION, configs.edited(generation, add_end_token(generation, end)))
+        if pad is not None and config.get("pad_token_id") is None:
+            keys["pad_token_id"] = pad  # by which a classifier finds the end of a text
+        return keys
 
     def _refuse_link_to_input(self, folder: str) -> None:
         """Refuse a folder that is a link to a model which is being read."""
