@@ -22,7 +22,7 @@ from ptfile.dtypes import DTYPES
 from ptfile.models.quantization.schemes.gptq import SymmetricZeros
 from ptfile.sources.reader import Reader
 from ptfile.tensors.adapters import DeviceTensor, as_tensor
-from ptfile.tensors.arithmetic import CheckedSum, RescaledToNorm
+from ptfile.tensors.arithmetic import CheckedSum, Hadamard, Kronecker, RescaledToNorm
 from ptfile.tensors.base import Chunk, Tensor, box_slices, whole
 from ptfile.tensors.blocks import EncodedTensor, Encoding
 from ptfile.tensors.chunked import ChunkedTensor, DeferredTensor, concatenated
@@ -109,6 +109,8 @@ def kinds():
         "summed": (lazy.weighted_sum([plain, plain], [2, 0.5]), cube * 2.5),
         "merged": (CheckedSum([plain, plain], [3.0, -1.0], plain.dtype), cube * 2),
         "product": (lazy.matmul(square, square), cube[0, :, :4] @ cube[0, :, :4]),
+        "elementwise": (Hadamard(square, square), cube[0, :, :4] ** 2),
+        "Kronecker": (Kronecker(square, square), np.kron(cube[0, :, :4], cube[0, :, :4])),
         "called": (lazy.call(np.negative, plain, shape=plain.shape, dtype="float32"), -cube),
         "renormed": (
             RescaledToNorm(
@@ -184,7 +186,7 @@ def test_every_kind_is_held_to_the_contract_or_has_no_box_to_read():
     assert {kind.__name__ for kind in untested} == {
         *("Tensor", "Computed", "Unreadable", "Unread", "MetaTensor", "EncodedChunk"),
         *("SparseTensor", "NestedTensor", "PackedTensor", "_Unpacked", "_Calculated"),
-        *("_Blocks", "_Bits", "UndecodedTensor"),
+        *("_Blocks", "_Bits", "_OfTwoMatrices", "UndecodedTensor"),
     }
 
 

@@ -193,7 +193,9 @@ class _OfTwoMatrices(_Calculated):
     __slots__ = ()
 
     def __init__(self, left: Tensor, right: Tensor, shape: Shape) -> None:
-        super().__init__((left, right), FLOAT64 if FLOAT64 in (left.dtype, right.dtype) else FLOAT32, shape)
+        super().__init__(
+            (left, right), FLOAT64 if FLOAT64 in (left.dtype, right.dtype) else FLOAT32, shape
+        )
 
     def _factor(self, side: int, box: Box, reader: Reader) -> Array:
         from ptfile.kernels.casts import cast

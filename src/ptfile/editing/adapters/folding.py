@@ -15,7 +15,8 @@ from ptfile.editing.adapters.methods.update import Update
 from ptfile.editing.adapters.mismatch import Mismatches
 from ptfile.editing.adapters.names import is_about_vocabulary, is_embedding, is_head, is_in_layer
 from ptfile.editing.adapters.orientation import Orientations
-from ptfile.editing.adapters.single_file import SingleFile, is_single_file
+from ptfile.editing.adapters.placing import SingleFile
+from ptfile.editing.adapters.single_file import is_single_file
 from ptfile.editing.adapters.untying import untying
 from ptfile.editing.draft import Draft
 from ptfile.editing.options import Options
@@ -35,24 +36,36 @@ def prepare(options: Options) -> Callable[[Draft], None]:
 @contextmanager
 def _open_adapter(
     path: Any, options: Options, draft: Draft
-) -> Iterator[tuple[SingleFile | _Fold, str]]:
+) -> Iterator[tuple[SingleFile | _Fold | None, str]]:
     """Give what folds an adapter, and its file's name, which errors then carry. It stays open."""
     files = opened(path, limits=options["limits"], storage_options=options["storage_options"])
     draft.context.held.enter_context(files)
     try:
         if is_single_file(files._checked()):
             yield SingleFile(files, draft), files._file
+        elif not _is_root(draft):
+            yield None, files._file
         else:
             yield _Fold(read_adapter(files), files._file, draft), files._file
     except Error as error:
         raise error._at(file=files._file) from None
 
 
+def _is_root(draft: Draft) -> bool:
+    """Whether this is the model that a PEFT folder is for, among parts of which it names none."""
+    parts = draft.context.model and draft.context.model.parts
+    if parts and "" not in parts.weights:
+        several = f"this folder has parts ({listing(list(parts.weights), 10)})"
+        problem = f"{option('lora')} is for one model, and {several}; give one as the source"
+        raise UsageError(problem, file=parts.folder.name)
+    return not draft.context.part
+
+
 def _fold(options: Options, draft: Draft) -> None:
     adapters, folds = [], []
     for path, strength in parse_adapters(options):
         with _open_adapter(path, options, draft) as (fold, file):
-            adapters.append(Weighted(file, strength, fold.fold()))
+            adapters += [Weighted(file, strength, fold.fold())] if fold else []
             folds += [fold] if isinstance(fold, _Fold) else []
     tensors, changes = combine(adapters, draft.tensors(), lambda name: folds[0]._base.tied(name))
     draft.changes += changes
@@ -64,7 +77,7 @@ def list_adapted(options: Options, draft: Draft) -> list[str]:
     names = []
     for path, _ in parse_adapters(options):
         with _open_adapter(path, options, draft) as (fold, _file):
-            names += fold.list_adapted()
+            names += fold.list_adapted() if fold else []
     return names
 
 

@@ -15,7 +15,7 @@ from ptfile.editing.adapters.settings import CONFIG, AdapterConfig
 from ptfile.errors import CorruptError, Error, UnsupportedError, UsageError
 from ptfile.models.quantization.parts import parse_object
 from ptfile.tensors.base import Tensor
-from ptfile.text import listing, quoted
+from ptfile.text import listing
 
 METADATA_KEY = "lora_adapter_metadata"  # where diffusers keeps PEFT's config
 
@@ -31,7 +31,11 @@ class Layer(NamedTuple):
 
     @property
     def key(self) -> str:
-        return self.spelled + next(iter(self.suffixes.values()))
+        return self.keys[0]
+
+    @property
+    def keys(self) -> list[str]:
+        return [self.spelled + suffix for suffix in self.suffixes.values()]
 
 
 def is_single_file(checkpoint: Checkpoint) -> bool:

@@ -9,18 +9,18 @@ from __future__ import annotations
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from math import isclose
 from typing import Any, NamedTuple
 
 from ptfile import lazy
+from ptfile.editing.adapters.adapter import _config_of
 from ptfile.editing.adapters.layer_names import DENOISER, FLAT_PREFIXES, PEFT_PREFIX, flatten_path
 from ptfile.editing.adapters.methods import JOINED, LOHA, LOKR, LORA, parse_key
 from ptfile.editing.adapters.methods.lora import LowRank
 from ptfile.editing.adapters.methods.update import Computed
 from ptfile.editing.adapters.placing import is_same_layer
-from ptfile.editing.adapters.settings import CONFIG, AdapterConfig, read_settings
+from ptfile.editing.adapters.settings import CONFIG, AdapterConfig
 from ptfile.editing.adapters.single_file import (
     METADATA_KEY,
     Layer,
@@ -29,8 +29,10 @@ from ptfile.editing.adapters.single_file import (
     read_layers,
 )
 from ptfile.editing.draft import Draft
-from ptfile.editing.options import Options
-from ptfile.editing.pipeline import Edit
+from ptfile.editing.merges.methods import Method
+from ptfile.editing.merges.mismatches import FirstMustBeMain
+from ptfile.editing.merges.sources import Drafts
+from ptfile.editing.merges.weights import Weights
 from ptfile.errors import Error, UnsupportedError, UsageError
 from ptfile.losses import Loss
 from ptfile.tensors.adapters import as_tensor
@@ -43,34 +45,25 @@ from ptfile.wording import option
 _MUST_AGREE = ("ensure_weight_tying", "trainable_token_indices")
 
 
-class FoundAdapters(Exception):  # noqa: N818
-    """A merge has met adapters. It starts again from the first, whose format the result takes."""
-
-
-class Join(NamedTuple):
-    """What `merge` gives the pipeline, which runs on the first source."""
-
-    draft_others: Callable[[Draft], list[Draft]]
-    weights: Sequence[float]
-
-
 class _Source(NamedTuple):
     file: str
-    weight: float
     layers: list[Layer]
     configs: Mapping[str, Mapping[str, Any]]  # by the prefix of the keys that each describes
     is_peft: bool
     whole: Mapping[str, Tensor]  # PEFT's copies of the base's own tensors
 
 
-Term = tuple[_Source, Layer]
+class _Term(NamedTuple):
+    source: _Source
+    layer: Layer
+    index: int  # of the source
 
 
-def stop_at_adapters(drafts: Sequence[Draft]) -> None:
-    """Keep the factors of an adapter from being merged as if they were weights."""
+def are_adapters(drafts: Sequence[Draft]) -> bool:
+    """Tell whether the sources are adapters. Factors are never merged as if they were weights."""
     models = [draft for draft in drafts if not _is_adapter(draft)]
     if not models:
-        raise FoundAdapters
+        return True
     if adapter := next((draft for draft in drafts if draft not in models), None):
         raise UsageError(
             f"it is an adapter, and {models[0].context.file} is not",
@@ -84,7 +77,8 @@ def stop_at_adapters(drafts: Sequence[Draft]) -> None:
             "a sum of factors is not the sum of their updates"
         )
         loss = Loss("mismatch", problem, "fold each adapter into its model, and merge the results")
-        drafts[-1].context.accepted.require(loss)
+        drafts[-1].context.accepted.require(loss, file=drafts[-1].context.file)
+    return False
 
 
 def _is_adapter(draft: Draft) -> bool:
@@ -98,28 +92,41 @@ def _is_adapter(draft: Draft) -> bool:
     return bool(folder and folder.record(CONFIG))
 
 
-def prepare(options: Options) -> Edit:
-    return partial(_join, options["join"])
-
-
-def _join(join: Join, draft: Draft) -> None:
-    drafts = [draft, *join.draft_others(draft)]
-    first, *_ = sources = list(map(_read, drafts, join.weights))
+def join_adapters(drafts: Drafts, draft: Draft, method: Method, weights: Weights) -> None:
+    """Make the main draft the weighted sum of the adapters."""
+    if method.name != "linear" or drafts.base:
+        raise UsageError(
+            f"adapters can only be summed, with the method linear and no {option('base')}",
+            advice=f"fold each into its base with {option('lora')}, and merge the results",
+        )
+    if draft is not drafts.models[0]:
+        raise FirstMustBeMain
+    first, *_ = sources = list(map(_read, drafts.models))
     target = draft.context.target
     if first.is_peft and target and target.folder is None:
         problem = f"the result needs an {CONFIG} of its own, and the target is one file"
         raise UsageError(problem, advice="give a folder, with a final slash")
     for source in sources[1:]:
         _require_same_kind(source, first)
-    groups: dict[tuple[str, ...], list[Term]] = {}
-    for source in sources:
+    groups: dict[tuple[str, ...], list[_Term]] = {}
+    for index, source in enumerate(sources):
         for layer in source.layers:
             identity = (layer.name.part, flatten_path(layer.name.path), layer.method.target)
-            groups.setdefault(identity, []).append((source, layer))
-    tensors, joined, speller = _sum_whole(sources), [], _Speller(first)
-    for terms in groups.values():
-        if counted := [(source, layer) for source, layer in terms if source.weight]:
-            joined.append(_join_layer(speller.spell(terms), counted))
+            if (terms := groups.setdefault(identity, [])) and terms[-1].source is source:
+                both = listing([terms[-1].layer.key, layer.key])
+                raise UsageError(f"its {both} may be for one layer", file=source.file)
+            terms.append(_Term(source, layer, index))
+    whole = list(dict.fromkeys(key for source in sources for key in source.whole))
+    keys = [[key for term in terms for key in term.layer.keys] for terms in groups.values()]
+    chosen = weights.choose([*keys, *([key] for key in whole)], draft.context)
+    tensors = {
+        key: _sum_whole(key, sources, own)
+        for key, own in zip(whole, chosen[len(groups) :], strict=True)
+    }
+    joined, speller = [], _Speller(first)
+    for terms, own in zip(groups.values(), chosen, strict=False):
+        if counted := [term for term in terms if own[term.index]]:
+            joined.append(_join_layer(speller.spell(terms), counted, own))
     if not joined:
         raise UsageError(f"{option('weights')} of 0 leave no adapter")
     has_alphas = any(name.endswith(".alpha") for name in draft.entries)
@@ -137,12 +144,12 @@ def _refuse(problem: str, file: str) -> UnsupportedError:
     return UnsupportedError(problem, advice=advice, file=file)
 
 
-def _read(draft: Draft, weight: float) -> _Source:
+def _read(draft: Draft) -> _Source:
     file, opened, tensors = draft.context.file, draft.context.opened, draft.tensors()
     assert opened is not None
     is_peft, whole = not is_single_file(opened), {}
     try:
-        configs = {"": read_settings(opened)} if is_peft else read_configs(draft.metadata)
+        configs = {"": _config_of(opened)} if is_peft else read_configs(draft.metadata)
         if is_peft:
             if configs[""].get("peft_type") != "LORA" or configs[""].get("target_parameters"):
                 raise _refuse("of PEFT's adapters, only a LoRA on modules can be joined", file)
@@ -154,7 +161,7 @@ def _read(draft: Draft, weight: float) -> _Source:
         if layer.update.magnitude is not None or layer.method not in JOINED:
             kind = "DoRA" if layer.update.magnitude is not None else layer.method.name
             raise _refuse(f"it uses {kind}, and a sum of such updates is no such adapter", file)
-    return _Source(file, weight, layers, configs, is_peft, whole)
+    return _Source(file, layers, configs, is_peft, whole)
 
 
 def _require_same_kind(source: _Source, first: _Source) -> None:
@@ -164,7 +171,11 @@ def _require_same_kind(source: _Source, first: _Source) -> None:
             raise _refuse(f"its {key} differs from that of {first.file}", source.file)
     prefixes = [{layer.name.prefix for layer in each.layers} for each in (source, first)]
     ours, theirs = (
-        {re.split("[0-9]", flatten_path(x.name.path))[0] for x in each.layers if x.name.part == DENOISER}
+        {
+            re.split("[0-9]", flatten_path(x.name.path))[0]
+            for x in each.layers
+            if x.name.part == DENOISER
+        }
         for each in (source, first)
     )
     if prefixes[0].isdisjoint(prefixes[1]) and ours and theirs and ours.isdisjoint(theirs):
@@ -175,30 +186,26 @@ def _require_same_kind(source: _Source, first: _Source) -> None:
         )
 
 
-def _sum_whole(sources: Sequence[_Source]) -> dict[str, Tensor]:
-    """Merge the tensors that replace the base's. Only in a mean does the base itself cancel."""
-    tensors = {}
-    weights = [source.weight for source in sources]
-    saves = [AdapterConfig(each.configs[""]).saves for each in sources if each.is_peft]
-    for key in dict.fromkeys(key for source in sources for key in source.whole):
-        holders = [source for source in sources if key in source.whole]
-        first, *others = parts = [source.whole[key] for source in holders]
-        is_alike = all(other.shape == first.shape for other in others)
-        # PEFT saves an embedding that it has not trained, in case it was resized.
-        is_frozen = key.endswith(".weight") and not any(is_saved(key) for is_saved in saves)
-        is_mean = len(holders) == len(sources) and isclose(sum(weights), 1, abs_tol=1e-6)
-        is_same = is_alike and all(same_bytes(other, first) for other in others)
-        if sources[0].is_peft and is_same and (is_frozen or is_mean):
-            tensors[key] = first
-        elif is_mean and is_alike and first.dtype.kind == "f":
-            tensors[key] = lazy.weighted_sum(parts, weights)
-        else:
-            raise _refuse(
-                f"its {quoted(key)} replaces a tensor of the base, which can be merged only if "
-                "every source has it in one shape and the weights add up to 1",
-                holders[0].file,
-            )
-    return tensors
+def _sum_whole(key: str, sources: Sequence[_Source], weights: Sequence[float]) -> Tensor:
+    """Merge a tensor that replaces the base's. Only in a mean does the base itself cancel."""
+    holders = [source for source in sources if key in source.whole]
+    first, *others = parts = [source.whole[key] for source in holders]
+    is_alike = all(other.shape == first.shape for other in others)
+    is_mean = len(holders) == len(sources) and isclose(sum(weights), 1, abs_tol=1e-6)
+    # PEFT also saves an embedding that it has not trained, in case it was resized.
+    is_frozen = key.endswith(".weight") and not any(
+        AdapterConfig(source.configs[""]).saves(key) for source in holders
+    )
+    if is_alike and (is_mean or (is_frozen and sources[0].is_peft)):
+        if all(same_bytes(other, first) for other in others):
+            return first
+        if is_mean and first.dtype.kind == "f":
+            return lazy.weighted_sum(parts, weights)
+    raise _refuse(
+        f"its {quoted(key)} replaces a tensor of the base, which can be merged only if every "
+        "source has it in one shape and the weights add up to 1",
+        holders[0].file,
+    )
 
 
 class _Speller:
@@ -207,12 +214,14 @@ class _Speller:
     def __init__(self, first: _Source) -> None:
         self._first, self._is_flat = first, first.layers[0].name.is_flat
         self._prefixes = {layer.name.part: layer.name.prefix for layer in first.layers}
-        self._suffixes = {layer.name.part: layer.suffixes for layer in first.layers if "A" in layer.suffixes}
+        self._suffixes = {
+            layer.name.part: layer.suffixes for layer in first.layers if "A" in layer.suffixes
+        }
 
-    def spell(self, terms: Sequence[Term]) -> Layer:
-        if terms[0][0] is self._first:
-            return terms[0][1]
-        source, layer = min(terms, key=lambda term: term[1].name.is_flat)
+    def spell(self, terms: Sequence[_Term]) -> Layer:
+        if terms[0].source is self._first:
+            return terms[0].layer
+        source, layer, _ = min(terms, key=lambda term: term.layer.name.is_flat)
         part, path = layer.name.part, layer.name.path
         prefix = self._prefixes.get(part, self._choose_prefix(part))
         usual = self._suffixes.get(part) or next(iter(self._suffixes.values()), {})
@@ -238,10 +247,10 @@ class _Speller:
         return None if is_of_one_model or part == DENOISER else f"{part}."
 
 
-def _join_layer(model: Layer, terms: Sequence[Term]) -> Layer:
+def _join_layer(model: Layer, terms: Sequence[_Term], weights: Sequence[float]) -> Layer:
     """Give `model` the sum of the updates, in its own shape."""
     shape = model.update.shape
-    for source, layer in terms:
+    for source, layer, _ in terms:
         if layer.method is not model.method:
             kinds = f"{layer.method.name} in it, and {model.method.name} in another source"
             raise _refuse(f"{quoted(layer.spelled)} is {kinds}", source.file)
@@ -251,11 +260,13 @@ def _join_layer(model: Layer, terms: Sequence[Term]) -> Layer:
                 f"{list(layer.update.shape)} in it, against {list(shape)}",
                 file=source.file,
             )
-    update, updates = model.update, [layer.update for _, layer in terms]
-    weights = [source.weight * layer.update.scale for source, layer in terms]
+    update, updates = model.update, [term.layer.update for term in terms]
+    weights = [weights[term.index] * term.layer.update.scale for term in terms]
     if not isinstance(update, LowRank):
         changes = [lazy.reshape(each.compute_change(False), shape) for each in updates]
-        return model._replace(update=Computed(lazy.weighted_sum(changes, weights), model.method.name))
+        return model._replace(
+            update=Computed(lazy.weighted_sum(changes, weights), model.method.name)
+        )
     downs, ups, biases = [], [], []
     for each, weight in zip(updates, weights, strict=True):
         assert isinstance(each, LowRank)
@@ -313,7 +324,9 @@ def _describe(draft: Draft, first: _Source, joined: Sequence[Layer]) -> None:
             by_prefix.setdefault(layer.name.prefix, {})[layer.name.path] = layer.update
     updates = [update for own in by_prefix.values() for update in own.values()]
     if len({update.bias is None for update in updates}) > 1:
-        raise _refuse("only some layers would have a lora_bias, which no config can say", first.file)
+        raise _refuse(
+            "only some layers would have a lora_bias, which no config can say", first.file
+        )
     if first.is_peft:
         if any(layer.method is not LORA for layer in joined):
             raise _refuse("PEFT's format cannot hold whole differences", first.file)
