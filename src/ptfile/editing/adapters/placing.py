@@ -164,19 +164,21 @@ class SingleFile:
         kinds = {_blank_numbers(path) for path, _ in self._index}
         if all(_blank_numbers(flatten_path(layer.name.path)) in kinds for layer in absent):
             return UsageError(f"{problem}. It is for another model, whose layers are other ones")
+        if name.part != DENOISER:
+            return UsageError(
+                f"{problem}. They are for the {name.part}, which the base lacks, or holds under a "
+                "different naming, such as OpenCLIP's",
+                advice="give the whole pipeline's folder as the source; or, to do without them, "
+                f"first convert the adapter with {option('exclude', name.prefix + '*')}",
+            )
         matrices = [own for own, tensor in self._tensors.items() if tensor.ndim == 2]
         example = next(filter(is_in_layer, matrices), next(iter(self._tensors), ""))
-        way_on = "fold it into the model in the layout that it was trained on"
-        if name.prefix:
-            way_on += (
-                ", or into the whole pipeline if this is one part; to do without these updates, "
-                f"first convert the adapter with {option('exclude', name.prefix + '*')}"
-            )
         return UsageError(
-            f"{problem}. The adapter and the base follow different namings, as diffusers' and an "
-            f"original checkpoint's do, or are of different models; the base has names such as "
+            f"{problem}. The adapter and the base follow different namings, as diffusers and an "
+            "original checkpoint do, or are of different models: the base has names such as "
             f"{quoted(example)}",
-            advice=way_on,
+            advice="give the whole model in the layout that the adapter was trained on, or fold it "
+            "with diffusers' load_lora_weights and fuse_lora, which translate names",
         )
 
 

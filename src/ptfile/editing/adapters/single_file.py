@@ -40,9 +40,9 @@ class Layer(NamedTuple):
 
 def is_single_file(checkpoint: Checkpoint) -> bool:
     """Whether an adapter stands alone. PEFT's does not, since its scale is in a config."""
-    if METADATA_KEY in checkpoint.metadata or any(key.endswith(".alpha") for key in checkpoint):
-        if any(piece and piece.method is not SHARED for piece in map(parse_key, checkpoint)):
-            return True
+    layers = {piece.layer for piece in map(parse_key, checkpoint) if piece and piece.method.build}
+    if METADATA_KEY in checkpoint.metadata or any(f"{x}.alpha" in checkpoint for x in layers):
+        return True
     if any(key.startswith(PEFT_PREFIX) for key in checkpoint):
         return False
     if any(key.startswith("lora_") for key in checkpoint):  # kohya's, wherever it lies

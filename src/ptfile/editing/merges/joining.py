@@ -56,7 +56,7 @@ class _Source(NamedTuple):
 class _Term(NamedTuple):
     source: _Source
     layer: Layer
-    index: int  # of the source
+    position: int  # of the source
 
 
 def are_adapters(drafts: Sequence[Draft]) -> bool:
@@ -109,13 +109,13 @@ def join_adapters(drafts: Drafts, draft: Draft, method: Method, weights: Weights
     for source in sources[1:]:
         _require_same_kind(source, first)
     groups: dict[tuple[str, ...], list[_Term]] = {}
-    for index, source in enumerate(sources):
+    for position, source in enumerate(sources):
         for layer in source.layers:
             identity = (layer.name.part, flatten_path(layer.name.path), layer.method.target)
             if (terms := groups.setdefault(identity, [])) and terms[-1].source is source:
                 both = listing([terms[-1].layer.key, layer.key])
                 raise UsageError(f"its {both} may be for one layer", file=source.file)
-            terms.append(_Term(source, layer, index))
+            terms.append(_Term(source, layer, position))
     whole = list(dict.fromkeys(key for source in sources for key in source.whole))
     keys = [[key for term in terms for key in term.layer.keys] for terms in groups.values()]
     chosen = weights.choose([*keys, *([key] for key in whole)], draft.context)
@@ -125,7 +125,7 @@ def join_adapters(drafts: Drafts, draft: Draft, method: Method, weights: Weights
     }
     joined, speller = [], _Speller(first)
     for terms, own in zip(groups.values(), chosen, strict=False):
-        if counted := [term for term in terms if own[term.index]]:
+        if counted := [term for term in terms if own[term.position]]:
             joined.append(_join_layer(speller.spell(terms), counted, own))
     if not joined:
         raise UsageError(f"{option('weights')} of 0 leave no adapter")
@@ -261,7 +261,7 @@ def _join_layer(model: Layer, terms: Sequence[_Term], weights: Sequence[float]) 
                 file=source.file,
             )
     update, updates = model.update, [term.layer.update for term in terms]
-    weights = [weights[term.index] * term.layer.update.scale for term in terms]
+    weights = [weights[term.position] * term.layer.update.scale for term in terms]
     if not isinstance(update, LowRank):
         changes = [lazy.reshape(each.compute_change(False), shape) for each in updates]
         return model._replace(
@@ -334,7 +334,7 @@ def _describe(draft: Draft, first: _Source, joined: Sequence[Layer]) -> None:
         is_same = own.keys() == {layer.name.path for layer in first.layers}
         draft.config_changes |= _make_settings(own, keeps_targets=is_same)
     elif first.configs:
-        configs = {}
+        configs: dict[str, Any] = {}
         for prefix, own in by_prefix.items():
             prefix = "" if "" in first.configs else prefix
             settings = {**first.configs.get(prefix, {}), **_make_settings(own, keeps_targets=False)}

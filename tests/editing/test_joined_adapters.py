@@ -1,0 +1,157 @@
+"""Several adapters at once: merged into one adapter, or folded together."""
+
+import copy
+import json
+from collections import OrderedDict
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+import ptfile
+from tests.support import run
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture
+def base():
+    torch.manual_seed(0)
+    layers = {"embed": nn.Embedding(9, 8), "q": nn.Linear(8, 6), "conv": nn.Conv2d(4, 6, 3)}
+    model = nn.Sequential(OrderedDict(**layers, v=nn.Linear(8, 5), head=nn.Linear(5, 3)))
+    save_file(model.state_dict(), "base.safetensors")
+    return model.requires_grad_(False)
+
+
+def train(base, folder, targets, **settings):
+    model = get_peft_model(copy.deepcopy(base), LoraConfig(target_modules=targets, **settings))
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += torch.randn_like(parameter) / 4
+    model.save_pretrained(folder)
+    return folder
+
+
+def flatten(tensors):
+    return torch.cat([tensor.flatten() for _, tensor in sorted(tensors.items())])
+
+
+def change(base, folder):
+    trained = PeftModel.from_pretrained(copy.deepcopy(base), folder).merge_and_unload()
+    return flatten(trained.state_dict()) - flatten(base.state_dict())
+
+
+def kohya(path, rank, alpha, *layers):
+    shapes = {"lora_down.weight": (rank, 8), "lora_up.weight": (6, rank)}
+    tensors = {f"lora_unet_{x}.{end}": torch.randn(s) for x in layers for end, s in shapes.items()}
+    save_file(tensors | {f"lora_unet_{x}.alpha": torch.tensor(alpha) for x in layers}, path)
+    return path
+
+
+def kohya_change(path, layer):
+    tensors = load_file(path)
+    ends = ("lora_down.weight", "lora_up.weight", "alpha")
+    down, up, alpha = (tensors[f"lora_unet_{layer}.{end}"] for end in ends)
+    return up @ down * alpha / len(down)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({"targets": ["q"]}, {"targets": ["q"]}),
+        (
+            {"targets": ["q", "conv"], "r": 2, "use_rslora": True, "alpha_pattern": {"q": 5}},
+            {"targets": ["q", "v", "conv", "embed"], "r": 3, "rank_pattern": {"conv": 1}},
+        ),
+        ({"targets": ["q"], "lora_bias": True}, {"targets": ["q"], "r": 1}),
+        (
+            {"targets": ["q"], "modules_to_save": ["head"]},
+            {"targets": ["v"], "modules_to_save": ["head"]},
+        ),
+    ],
+)
+def test_peft_loads_the_merge_as_the_sum_of_the_updates(base, first, second):
+    ptfile.merge([train(base, "a", **first), train(base, "b", **second)], "out/", [-0.5, 1.5])
+    wanted = -0.5 * change(base, "a") + 1.5 * change(base, "b")
+    torch.testing.assert_close(change(base, "out"), wanted)
+    folded = ptfile.load("base.safetensors", lora="out", framework="torch")
+    torch.testing.assert_close(flatten(folded) - flatten(base.state_dict()), wanted)
+
+
+def test_strengths_also_scale_dora_and_replaced_tensors(base):
+    train(base, "a", ["q"], use_dora=True, modules_to_save=["head"])
+    train(base, "b", ["q", "v"], modules_to_save=["head"])
+    folded = ptfile.load(
+        "base.safetensors", lora=["a", "b"], strength=[0.8, -0.5], framework="torch"
+    )
+    wanted = flatten(base.state_dict()) + 0.8 * change(base, "a") - 0.5 * change(base, "b")
+    torch.testing.assert_close(flatten(folded), wanted)
+
+
+def test_a_tensor_that_the_base_lacks_has_no_strength_and_no_sum(base):
+    for folder in "ab":
+        train(base, folder, ["q"], modules_to_save=["head"])
+    ptfile.convert("base.safetensors", "bare.safetensors", exclude="head.*")
+    with pytest.raises(ptfile.UsageError, match="cannot be scaled"):
+        ptfile.load("bare.safetensors", lora="a", strength=0.5)
+    with pytest.raises(ptfile.UsageError, match="cannot be added"):
+        ptfile.load("bare.safetensors", lora=["a", "b"])
+
+
+def test_single_files_of_other_ranks_alphas_and_layers_are_joined():
+    a, b = kohya("a.safetensors", 2, 1.0, "q", "k"), kohya("b.safetensors", 3, 6.0, "q", "v")
+    run("merge", a, b, "-o", "out.safetensors", "--weights", "0.5,2", "--weights", "*_v.*=0,-1")
+    wanted = {
+        "q": 0.5 * kohya_change(a, "q") + 2 * kohya_change(b, "q"),
+        "k": 0.5 * kohya_change(a, "k"),
+        "v": -kohya_change(b, "v"),
+    }
+    torch.testing.assert_close({x: kohya_change("out.safetensors", x) for x in wanted}, wanted)
+
+
+def test_the_result_has_the_first_source_s_format(base):
+    train(base, "peft", ["q", "v"])
+    kohya("k.safetensors", 2, 1.0, "q")
+    ptfile.merge(["peft", "k.safetensors"], "out/", [1, 2])
+    ptfile.merge(["k.safetensors", "peft"], "out.safetensors", [2, 1])
+    assert "lora_unet_v.lora_up.weight" in load_file("out.safetensors")
+    folded = ptfile.load("base.safetensors", lora="out.safetensors", framework="torch")
+    torch.testing.assert_close(flatten(folded) - flatten(base.state_dict()), change(base, "out"))
+
+
+def test_diffusers_metadata_follows_the_new_ranks():
+    down, up = torch.randn(2, 8), torch.randn(6, 2)
+    metadata = {"lora_adapter_metadata": json.dumps({"unet.r": 2, "unet.lora_alpha": 6})}
+    save_file({"unet.q.lora_A.weight": down, "unet.q.lora_B.weight": up}, "a.safetensors", metadata)
+    ptfile.merge(["a.safetensors"] * 2, "out.safetensors", [1, 1])
+    with ptfile.open("out.safetensors") as out:
+        config = json.loads(out.metadata["lora_adapter_metadata"])
+    new_down, new_up = (load_file("out.safetensors")[f"unet.q.lora_{x}.weight"] for x in "AB")
+    assert config["unet.r"] == config["unet.lora_alpha"] == 4
+    torch.testing.assert_close(new_up @ new_down, 6 * up @ down)
+
+
+@pytest.mark.parametrize(
+    ("settings", "flags", "words"),
+    [
+        ({"use_dora": True}, ["-o", "out/"], "uses DoRA"),
+        ({"modules_to_save": ["head"]}, ["-o", "out/"], "replaces a tensor of the base"),
+        ({}, ["-o", "out/", "--method", "slerp"], "can only be summed"),
+        ({}, ["-o", "out.safetensors"], "give a folder"),
+        ({}, ["-o", "out/", "base.safetensors"], "is an adapter, and base.safetensors is not"),
+    ],
+)
+def test_what_cannot_be_joined_is_refused(base, settings, flags, words):
+    sources = train(base, "a", ["q"]), train(base, "b", ["q"], **settings)
+    assert words in run("merge", *sources, *flags, status=2)[1]
+
+
+def test_lokr_and_factors_inside_a_model_are_refused():
+    lokr = {"q.lokr_w1": torch.ones(2, 2), "q.lokr_w2": torch.ones(2, 2)}
+    with pytest.raises(ptfile.UnsupportedError, match="uses LoKr"):
+        ptfile.merge([lokr, lokr], "out.safetensors")
+    model = {**lokr, "q.weight": torch.ones(4, 4)}
+    with pytest.raises(ptfile.Error, match="not the sum of their updates"):
+        ptfile.merge([model, model], "out.safetensors")
