@@ -28,6 +28,7 @@ _SUMMARIES = {
     "config": "config keys set",
     "folded": "folded",
     "replaced": "taken from the adapter",
+    "unneeded": "of the base's head left out",
     "source": "sources taken whole",
     "last": "taken from the last source",
     "densified": "made dense",

@@ -25,6 +25,7 @@ from ptfile.formats.opener import Opener
 from ptfile.formats.table import OWN_WEIGHTS
 from ptfile.losses import Loss
 from ptfile.models.folders import (
+    ADAPTER_CONFIG,
     CONFIG,
     MODULES,
     PIPELINE,
@@ -281,6 +282,15 @@ def without_own_weights(found: SideFiles, entries: Collection[str]) -> SideFiles
     own = [family(name) for name in entries]
     left_out = {name: why for name, why in found.left_out.items() if family(name) not in own}
     return found._replace(left_out=left_out)
+
+
+def without_adapter_config(found: SideFiles) -> SideFiles:
+    """Leave out the file by which a loader would add an adapter to a model that has it folded in."""
+    records = dict(found.records)
+    if records.pop(ADAPTER_CONFIG, None) is None:
+        return found
+    left_out = {**found.left_out, ADAPTER_CONFIG: "it would make loaders look for an adapter"}
+    return found._replace(records=records, left_out=left_out)
 
 
 def warn_of_unread(names: Collection[str], file: str) -> None:

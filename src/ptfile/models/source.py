@@ -29,6 +29,7 @@ class ModelSource:
         self._source, self._options, self._held = source, options, held
         self._for_folder, self._concat = for_folder, _parse_concat(source, options)
         self.file, self.is_open = name_of(source), isinstance(source, Checkpoint)
+        self.has_adapters = bool(as_list(options["lora"]))
         self.missed_key: UnknownNameError | None = None  # if it is taken whole for want of the key
         limits, storage = options["limits"], options["storage_options"]
         if isinstance(source, Checkpoint):

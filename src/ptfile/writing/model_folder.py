@@ -182,13 +182,17 @@ class ModelFolderWriter:
         Trainer sets these ids in the model's configs, which PEFT then does not save.
         """
         records, opener, keys = self._records, self._opener, dict[str, Any]()
-        end, pad = (find_new_token(f"{role}_token", old, records, opener) for role in ("eos", "pad"))
+        end, pad = (
+            find_new_token(f"{role}_token", old, records, opener) for role in ("eos", "pad")
+        )
         config = configs.parsed(records[CONFIG], opener) if CONFIG in records else {}
         if end is not None and GENERATION not in records:
             keys = add_end_token(config, end)
         elif end is not None and GENERATION not in trained:
             generation = configs.parsed(records[GENERATION], opener)
-            self._keep_edits("", GENERATION, configs.edited(generation, add_end_token(generation, end)))
+            self._keep_edits(
+                "", GENERATION, configs.edited(generation, add_end_token(generation, end))
+            )
         if pad is not None and config.get("pad_token_id") is None:
             keys["pad_token_id"] = pad  # by which a classifier finds the end of a text
         return keys

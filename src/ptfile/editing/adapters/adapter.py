@@ -1,11 +1,14 @@
-"""A PEFT adapter's files, as what each of its tensors does to which layer."""
+"""Reads a PEFT adapter: what each of its tensors does, and to which layer."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from ptfile.checkpoint import Checkpoint
+from ptfile.editing.adapters import mlx
+from ptfile.editing.adapters.keys import COPY, ORIGINAL, simplify_keys, unwrap_name
 from ptfile.editing.adapters.methods import LORA, parse_key
 from ptfile.editing.adapters.methods.lora import LowRank
 from ptfile.editing.adapters.methods.update import Update
@@ -13,51 +16,62 @@ from ptfile.editing.adapters.names import is_about_vocabulary
 from ptfile.editing.adapters.settings import CONFIG, AdapterConfig
 from ptfile.errors import CorruptError, UnsupportedError, UsageError
 from ptfile.formats.documents import parse_json
+from ptfile.losses import Accepted
 from ptfile.tensors.base import Tensor
 from ptfile.text import listing, quoted
 
-_ORIGINAL = re.compile(r"\.(base_layer|original_module)(?=\.)")
-_COPY = re.compile(r"\.modules_to_save(\.default)?(?=\.)")
+_TOKENS = ".trainable_tokens_delta"
+_FROZEN_PARAMETER = re.compile(r"\.base_layer\.(?!weight$|bias$)\w+$")
+
+
+class Factors(NamedTuple):
+    """LoRA's two tensors for one of `target_parameters`, which may be a stack of experts."""
+
+    down: Tensor
+    up: Tensor
 
 
 class Adapter(NamedTuple):
     settings: AdapterConfig
     updates: dict[str, Update]  # by module
+    parameters: dict[str, list[Factors]]  # by module, in the order of the module's parameters
+    tokens: dict[str, Tensor]  # the trained rows of an embedding, by module
     originals: dict[str, Tensor]  # new values for the base's own tensors, and all tied to them
     copies: dict[str, Tensor]  # of `modules_to_save`, which are tied to nothing
+    is_whole: bool = False  # whether `originals` are all of the model
 
 
-def read_adapter(checkpoint: Checkpoint) -> Adapter:
-    settings = AdapterConfig(_config_of(checkpoint))
-    adapter = Adapter(settings, {}, {}, {})
+def read_adapter(checkpoint: Checkpoint, accepted: Accepted | None = None) -> Adapter:
+    """Sort an adapter's tensors by what they do, and refuse one that nothing explains."""
+    config, tensors = _read_config(checkpoint), simplify_keys(checkpoint)
+    if mlx.is_config(config):
+        config, tensors = mlx.translate(config, tensors)
+    settings = AdapterConfig(config, accepted or Accepted())
     pieces: dict[str, dict[str, Tensor]] = {}
-    unknown = []
-    for key, tensor in checkpoint.items():
-        spelled = key.removeprefix("base_model.model.")
-        name = _COPY.sub("", _ORIGINAL.sub("", spelled))
-        if (piece := parse_key(name)) and piece.method is LORA:
-            if pieces.setdefault(piece.layer, {}).setdefault(piece.role, tensor) is not tensor:
-                unknown.append(key)
-        elif ".lora_" in name:
-            unknown.append(key)
-        elif settings.saves(name) and not _ORIGINAL.search(spelled):
-            stays_tied = settings.keeps_ties and is_about_vocabulary(name)
-            (adapter.originals if stays_tied else adapter.copies)[name] = tensor
-        elif is_about_vocabulary(name) or (settings.trains_biases and name.endswith("bias")):
-            adapter.originals[name] = tensor
-        else:
-            unknown.append(key)
-    if unknown:
-        raise UnsupportedError(
-            f"neither LoRA nor its {CONFIG} explains {listing(unknown)}; merge it with PEFT"
-        )
+    rest = {}
+    for key, tensor in tensors.items():
+        if not ((piece := parse_key(key)) and piece.method is LORA):
+            rest[key] = tensor
+        elif pieces.setdefault(piece.layer, {}).setdefault(piece.role, tensor) is not tensor:
+            raise _describe_unknown([key])
     if not pieces:
         raise UsageError("it holds no lora_A or lora_B tensor, so it is no LoRA adapter")
-    adapter.updates.update({name: _update(name, held, settings) for name, held in pieces.items()})
+    adapter = Adapter(settings, {}, {}, {}, {}, {}, _is_whole(pieces, rest))
+    # Each targeted parameter wraps its module once more, so the first has the longest name.
+    for layer in sorted(pieces, key=lambda layer: -layer.count(".base_layer")):
+        module, held = unwrap_name(layer), pieces[layer]
+        _require_roles(module, held, settings)
+        if "A" in held and settings.list_parameters(module):
+            adapter.parameters.setdefault(module, []).append(Factors(held["A"], held["B"]))
+        elif module in adapter.updates:
+            raise _describe_unknown([f"{layer}.lora_A"])
+        else:
+            adapter.updates[module] = _make_update(module, held, settings)
+    _sort_whole_tensors(rest, adapter)
     return adapter
 
 
-def _config_of(checkpoint: Checkpoint) -> dict[str, object]:
+def _read_config(checkpoint: Checkpoint) -> Mapping[str, object]:
     folder = checkpoint._folder()
     record = folder.record(CONFIG) if folder else None
     if record is None:
@@ -68,10 +82,44 @@ def _config_of(checkpoint: Checkpoint) -> dict[str, object]:
     return config
 
 
-def _update(module: str, pieces: dict[str, Tensor], settings: AdapterConfig) -> Update:
-    is_embedding = "embedding_A" in pieces or "embedding_B" in pieces
-    factors = ["embedding_A", "embedding_B"] if is_embedding else ["A", "B"]
-    due = {*factors}
+def _is_whole(pieces: Mapping[str, object], rest: Mapping[str, Tensor]) -> bool:
+    """Tell whether the frozen weights were saved too. PEFT itself saves only an embedding's."""
+    weights = {unwrap_name(key) for key in rest if not is_about_vocabulary(unwrap_name(key))}
+    has_weights = any(f"{unwrap_name(layer)}.weight" in weights for layer in pieces)
+    return has_weights or any(map(_FROZEN_PARAMETER.search, rest))
+
+
+def _sort_whole_tensors(tensors: Mapping[str, Tensor], adapter: Adapter) -> None:
+    settings, unknown = adapter.settings, []
+    for key, tensor in tensors.items():
+        name = unwrap_name(key)
+        is_trained_bias = settings.trains_biases and name.endswith("bias")
+        if ".lora_" in name:
+            unknown.append(key)
+        elif name.endswith(_TOKENS):
+            adapter.tokens[name.removesuffix(_TOKENS)] = tensor
+        elif COPY.search(key) or (settings.saves(name) and not ORIGINAL.search(key)):
+            adapter.copies[name] = tensor
+        elif adapter.is_whole or is_about_vocabulary(name) or is_trained_bias:
+            adapter.originals[name] = tensor
+        elif not settings.saves(name):  # or else it is the frozen twin of a copy
+            unknown.append(key)
+    if unknown:
+        raise _describe_unknown(unknown)
+
+
+def _describe_unknown(keys: list[str]) -> UnsupportedError:
+    problem = f"neither LoRA nor its {CONFIG} explains {listing(keys)}"
+    return UnsupportedError(problem, advice="merge it with the program that trained it")
+
+
+def _is_embedding(pieces: Mapping[str, Tensor]) -> bool:
+    return "embedding_A" in pieces or "embedding_B" in pieces
+
+
+def _require_roles(module: str, pieces: Mapping[str, Tensor], settings: AdapterConfig) -> None:
+    """Refuse a layer that has other tensors than the settings call for."""
+    due = {"embedding_A", "embedding_B"} if _is_embedding(pieces) else {"A", "B"}
     if settings.is_dora:
         due.add("magnitude_vector")
     if settings.has_lora_bias:
@@ -79,7 +127,18 @@ def _update(module: str, pieces: dict[str, Tensor], settings: AdapterConfig) -> 
     if odd := sorted(due ^ pieces.keys()):
         how = "lacks" if odd[0] in due else f"has, though its {CONFIG} does not call for it,"
         raise UnsupportedError(f"it {how} {quoted(f'{module}.lora_{odd[0]}')}")
-    (down, up), (rank, scale) = (pieces[f] for f in factors), settings.rank_and_scale(module)
+    if not all(tensor.size for tensor in pieces.values()):
+        raise UnsupportedError(
+            f"the factors of {quoted(module)} are empty, as ZeRO stage 3 and FSDP leave them "
+            "when they are saved without being gathered",
+            advice="fold the whole checkpoint of that step, or save the adapter again",
+        )
+
+
+def _make_update(module: str, pieces: Mapping[str, Tensor], settings: AdapterConfig) -> Update:
+    is_embedding = _is_embedding(pieces)
+    down, up = (pieces[f"embedding_{side}" if is_embedding else side] for side in "AB")
+    rank, scale = settings.rank_and_scale(module)
     if down.ndim < 2 or down.shape[0] != rank or up.shape[1:] != (rank, *[1] * (down.ndim - 2)):
         raise UnsupportedError(
             f"the factors of {quoted(module)} are {list(down.shape)} and {list(up.shape)}, which "

@@ -6,9 +6,10 @@ from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any
 
-from ptfile.editing.adapters.names import NamePairing, is_embedding, is_head, is_in_layer
+from ptfile.editing.adapters.names import NamePairing, is_embedding, is_head, is_in_layer, is_shared
 from ptfile.editing.draft import Draft
 from ptfile.errors import UnsupportedError
+from ptfile.tensors.base import Tensor
 from ptfile.tensors.comparing import same_bytes
 from ptfile.text import listing, quoted
 
@@ -16,10 +17,17 @@ TIE = "tie_word_embeddings"
 
 
 class Base:
-    """The base's tensors, and their names and ties. `modules` are those that the adapter changes."""
+    """The base's tensors, and their names and ties. `modules` are those that the adapter changes.
 
-    def __init__(self, draft: Draft, modules: Collection[str]) -> None:
+    `holders` are those of which it changes parameters, such as a layer's experts.
+    """
+
+    def __init__(
+        self, draft: Draft, modules: Collection[str], holders: Collection[str] = ()
+    ) -> None:
         self.tensors, self.excluded = draft.tensors(), set(draft.excluded)
+        source = draft.context.source or {}
+        self.unfiltered = {n: source[n] for n in draft.excluded if n in source} | self.tensors
         self.config, self._aliases = draft.context.config, draft.tie_notes
         self._by_identity: dict[object, list[str]] = {}
         for name, tensor in self.tensors.items():
@@ -28,7 +36,7 @@ class Base:
         heads = [name for name in self.like_embedding if is_head(name)]
         heads += filter(is_head, draft.excluded)
         names = dict.fromkeys([*self.tensors, *draft.excluded])
-        self.pairing = NamePairing(modules, names, heads)
+        self.pairing = NamePairing(modules, holders, names, heads)
         self.own_name = self.pairing.own_name
 
     def weight_of(self, module: str) -> str:
@@ -60,6 +68,21 @@ class Base:
         own = self._by_identity[self.tensors[name]._identity()]
         return next((group for group in groups if name in group), own)
 
+    def list_aliases(self, stored: str) -> list[str]:
+        """List the names that the file leaves out, and notes as tied to this tensor."""
+        return [alias for alias, name in self._aliases.items() if name == stored]
+
+    def tied_by_shape(self, name: str, tensor: Tensor) -> list[str]:
+        """Find the embedding of a left-out output layer whose name is not a usual one."""
+        if not self.may_be_tied or not self.is_output_layer(name):
+            return []
+        alike = (each for each in self.embeddings if self.tensors[each].shape == tensor.shape)
+        return next(map(self.tied, alike), [])
+
+    def is_output_layer(self, name: str) -> bool:
+        """Of the tensors with the embedding's shape, tell the output layer from the embeddings."""
+        return not (is_embedding(name) or name in self.embeddings or is_in_layer(name))
+
     def _stored_as(self, name: str) -> str:
         if name in self._aliases:  # which safetensors notes in its header
             return self._aliases[name]
@@ -78,7 +101,8 @@ class Base:
     def embeddings(self) -> list[str]:
         """Those of the input tokens: by their names, or as the one matrix with a row for each."""
         if named := list(filter(is_embedding, self.tensors)):
-            return named
+            # A layer for multi-token prediction has an embedding of its own.
+            return [name for name in named if not is_in_layer(name)] or named
         sized = [
             name
             for name, tensor in self.tensors.items()
@@ -94,7 +118,7 @@ class Base:
         return dict.fromkeys(
             name
             for name, tensor in self.tensors.items()
-            if tensor.shape in shapes and (is_embedding(name) or not is_in_layer(name))
+            if tensor.shape in shapes and (name in self.embeddings or not is_in_layer(name))
         )
 
     def _group(self, embedding: str) -> list[str]:
@@ -102,7 +126,9 @@ class Base:
         if embedding not in self._groups:
             tensor = self.tensors[embedding]
             names = self._by_identity[tensor._identity()]
-            others = self.like_embedding if self.config and self.may_be_tied else ()
+            others: Collection[str] = self.like_embedding if self.config else ()
+            if not self.may_be_tied:  # an encoder and its decoder still share theirs
+                others = self.embeddings if any(map(is_shared, self.embeddings)) else ()
             names = names + [
                 name
                 for name in others

@@ -9,6 +9,7 @@ from ptfile.editing.adapters.adapter import Adapter
 from ptfile.editing.adapters.base import Base
 from ptfile.editing.adapters.names import list_path, without_numbers
 from ptfile.errors import UsageError
+from ptfile.models.layer_counts import LAYER_NUMBER
 from ptfile.text import listing, quoted, suggestion
 from ptfile.wording import either
 
@@ -66,10 +67,15 @@ class Mismatches:
             module
             for module in modules
             if module not in weights and without_numbers(module) in kinds
-            if adapter.settings.surely_targets(module)
+            if adapter.settings.surely_targets(module) and not self._is_for_prediction(module)
         ]
         if missed:
             raise self.other_model(f"it targets {listing(missed)}, and holds nothing for them")
+
+    def _is_for_prediction(self, module: str) -> bool:
+        """Tell a layer for multi-token prediction, which lies past those that transformers loads."""
+        count, number = self._base.setting("num_hidden_layers"), LAYER_NUMBER.search(module)
+        return isinstance(count, int) and number is not None and int(number[0]) >= count
 
     def _require_one_to_one(self, pairs: Iterable[tuple[str, str]]) -> None:
         forth: dict[str, str] = {}

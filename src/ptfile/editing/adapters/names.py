@@ -16,9 +16,12 @@ from ptfile.text import listing, quoted
 from ptfile.wording import option
 
 MOST_ALIKE = 8  # names that differ only in their wrappers; among more, none is singled out
+MOST_PREFIXES = 100  # that are tried
 # transformers leaves a tied tensor out of the file, and only a name tells which it was.
 _EMBEDDING = re.compile(
-    r"(.*\.)?(embed_tokens|wte|word_embeddings|shared|embed_in|tok_embeddings)\.weight", re.DOTALL
+    r"(.*\.)?(embed_tokens|wte|word_embeddings|shared|embed_in|tok_embeddings"
+    r"|(backbone|model)\.embeddings)\.weight",
+    re.DOTALL,
 )
 _HEAD = re.compile(
     r"(.*\.)?(lm_head(\.decoder)?|embed_out|predictions\.decoder|vocab_projector|proj_out"
@@ -26,10 +29,24 @@ _HEAD = re.compile(
     re.DOTALL,
 )
 _WRAPPER = re.compile(r"(?<![^.])((?:[a-z]+_)?model)\.")  # a step that only holds a model
+# Steps of a mixture of experts as transformers names them, and as some files do.
+_BLOCK = (".mlp.", ".block_sparse_moe.")
+_IN_BLOCK = (
+    (".router.", ".gate."),
+    (".router.", ".router.layer."),
+    (".gate.", ".router.gate."),
+    (".shared_experts.", ".shared_expert."),
+    (".shared_experts.", ".shared_mlp."),
+)
 
 
 def is_embedding(name: str) -> bool:
     return bool(_EMBEDDING.fullmatch(name))
+
+
+def is_shared(name: str) -> bool:
+    """Tell whether this is the embedding that an encoder and its decoder both use."""
+    return f".{name}".endswith(".shared.weight")
 
 
 def is_head(name: str) -> bool:
@@ -54,28 +71,45 @@ def without_numbers(name: str) -> str:
 
 
 class NamePairing:
-    """`modules` are the adapter's. Either side may have a prefix that the other lacks.
+    """Finds the base's name for each of an adapter's. Their first steps may differ.
 
+    `modules` are those whose weights the adapter changes, and `holders` those with parameters.
     `heads` are the base's output layers. Where there is just one, it is the adapter's too.
     """
 
     def __init__(
-        self, modules: Collection[str], names: Collection[str], heads: Collection[str]
+        self,
+        modules: Collection[str],
+        holders: Collection[str],
+        names: Collection[str],
+        heads: Collection[str],
     ) -> None:
         self._names, self._heads = names, heads
-        self._lacking, self._extra = _prefixes(modules, names)
+        if modules:
+            self._prefixes = _choose_prefixes([f"{module}.weight" for module in modules], names)
+        else:  # a holder's parameters have other names in the file, but its layer does not
+            self._prefixes = _choose_prefixes(_list_layers(holders), _list_layers(names))
 
     @property
     def bare_prefix(self) -> str:
         """The first step of the model's names, if the base is the model without it."""
-        is_moved = any(f".{self._lacking}" in f".{name}" for name in self._names)
-        return "" if is_moved and _WRAPPER.fullmatch(self._lacking) else self._lacking
+        lacking, extra = self._prefixes
+        is_moved = any(f".{lacking}" in f".{name}" for name in self._names)
+        return "" if extra or (is_moved and _WRAPPER.fullmatch(lacking)) else lacking
 
     def own_name(self, name: str) -> str:
-        plain = self._extra + name.removeprefix(self._lacking)
+        """Give the base's name for one of the adapter's, or the one that a new tensor would get."""
+        blocks = (name, name.replace(*_BLOCK))
+        spellings = [*blocks, *(each.replace(*steps) for steps in _IN_BLOCK for each in blocks)]
+        found = map(self._pair, dict.fromkeys(spellings))
+        return next((own for own in found if own in self._names), None) or self._pair(name)
+
+    def _pair(self, name: str) -> str:
+        lacking, extra = self._prefixes
+        plain = extra + name.removeprefix(lacking) if name.startswith(lacking) else name
         if plain in self._names:
             return plain
-        core, wrappers = _unwrapped(self._extra + name)
+        core, wrappers = _unwrapped(plain if extra else name)
         alike = self._by_core.get(core, {})
         found = list(alike)
         if len(alike) <= MOST_ALIKE:
@@ -110,14 +144,23 @@ def _unwrapped(name: str) -> tuple[str, set[str]]:
     return _WRAPPER.sub("", front) + name[len(front) :], set(_WRAPPER.findall(front)) - {"model"}
 
 
-def _prefixes(modules: Collection[str], names: Collection[str]) -> tuple[str, str]:
-    """What the base's names lack at the front, and what they have there instead."""
-    weights = [f"{module}.weight" for module in modules]
-    sample = max(weights, key=lambda name: (is_in_layer(name), len(name)))
+def _list_layers(names: Collection[str]) -> set[str]:
+    """Cut each name after its first layer number, if it has one."""
+    return {name[: found.end()] if (found := LAYER_NUMBER.search(name)) else name for name in names}
+
+
+def _choose_prefixes(wanted: Collection[str], names: Collection[str]) -> tuple[str, str]:
+    """Find what the base's names lack at the front, and what they have there instead."""
+    sample = max(wanted, key=lambda name: (is_in_layer(name), len(name), name))
+    first, dot, rest = sample.partition(".")
     extras = sorted(name.removesuffix(sample) for name in names if name.endswith(f".{sample}"))
-    choices = [("", ""), (sample[: sample.index(".") + 1], ""), *(("", x) for x in extras[:100])]
+    choices = [("", ""), (first + dot, ""), *(("", extra) for extra in extras[:MOST_PREFIXES])]
+    if not extras and is_in_layer(rest):
+        steps = sorted(name.removesuffix(rest) for name in names if name.partition(".")[2] == rest)
+        others = (step for step in steps[:MOST_PREFIXES] if not _WRAPPER.fullmatch(step))
+        choices += ((first + dot, step) for step in others if step != first + dot)
     scores = [
-        sum(extra + name.removeprefix(lacking) in names for name in weights)
+        sum(extra + name.removeprefix(lacking) in names for name in wanted)
         for lacking, extra in choices
     ]
     best = [choice for choice, score in zip(choices, scores, strict=True) if score == max(scores)]

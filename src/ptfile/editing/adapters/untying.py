@@ -1,101 +1,79 @@
-"""What must be written when `modules_to_save` parts an embedding from what is tied to it.
+"""What must be written when an adapter changes only some of the tensors that are tied together.
 
-A model folder holds tied tensors once, under the embedding's name. The loader fills in the others
-from it, so it may change alone only if the names of all of them are known.
+A model folder holds tied tensors once, under the embedding's name, and the loader fills in the
+others from it. So they can be parted only if the names of all of them are known.
 """
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Collection
 
+from ptfile import lazy
 from ptfile.editing.adapters.base import TIE, Base
-from ptfile.editing.adapters.names import beside, is_embedding, is_head, is_in_layer
-from ptfile.errors import UnsupportedError, warn
-from ptfile.tensors.base import Tensor
+from ptfile.editing.adapters.names import is_embedding, is_shared
+from ptfile.editing.draft import Draft
+from ptfile.errors import UnsupportedError
 from ptfile.text import quoted
 from ptfile.wording import option
 
 _PREDICTS_TOKENS = re.compile(
     "CAUSAL_LM|SEQ_2_SEQ_LM|(Causal|Masked)LM|LMHead|Generation|PreTraining|DoubleHeads|MTModel"
 )
-# In each of transformers' causal models whose embedding has such a name, the head is `lm_head`.
-_TIED_TO_LM_HEAD = (
-    "model.embed_tokens.weight",
-    "transformer.wte.weight",
-    "transformer.word_embeddings.weight",
-    "wte.weight",
+_GENERATES = re.compile("CAUSAL_LM|SEQ_2_SEQ_LM|CausalLM|LMHead|Generation|MTModel")
+# In each of transformers' generating models whose embedding has such a name, the head is `lm_head`.
+_TIED_TO_LM_HEAD = re.compile(
+    r"(((model|language_model|text_model)\.)+embed_tokens|transformer\.(wte|word_embeddings)|wte"
+    r"|(model\.)?shared)\.weight"
 )
+# These divide their logits by the root of their width, but only while the config ties their head.
+SCALE_IF_TIED = ("t5", "umt5", "longt5", "switch_transformers", "pop2piano")
+_SCALES = "scale_decoder_outputs"
 
 
-class Untying(NamedTuple):
-    config: dict[str, bool]
-    written: dict[str, str]  # tensors that were left out as tied, and what each was tied to
+def list_left_out(base: Base, stored: str, known: Collection[str], kind: object) -> list[str]:
+    """List the names that the model ties to its stored embedding, other than the `known` ones.
+
+    `kind` is the adapter's task or class, if it has one.
+    """
+    names, kind = [], str(kind or base.config.get("architectures"))
+    if is_shared(stored):
+        for half in (
+            stored.removesuffix("shared.weight") + side for side in ("encoder.", "decoder.")
+        ):
+            is_named = any(n.startswith(half) and is_embedding(n) for n in (*known, *base.tensors))
+            if not is_named and any(name.startswith(half) for name in base.tensors):
+                names.append(f"{half}embed_tokens.weight")
+    has_head = any(map(base.is_output_layer, (*known, *base.like_embedding)))
+    if has_head or not (base.may_be_tied and _PREDICTS_TOKENS.search(kind)):
+        return names
+    is_usual = _TIED_TO_LM_HEAD.fullmatch(stored) or base.config.get("model_type") == "opt"
+    if not (is_usual and _GENERATES.search(kind)):
+        raise _describe_nameless_head(stored)
+    return [*names, "lm_head.weight"]
 
 
-def untying(base: Base, copies: Mapping[str, Tensor], kind: object) -> Untying:
-    """`copies` have the base's names. `kind` is the adapter's task or class, if it has one."""
-    stored = next((name for name in base.embeddings if name in copies), None)
-    names = [*base.like_embedding, *copies]
-    heads = [name for name in names if _is_output(name, base, copies)]
-    left_out: dict[str, str] = {}
-    if stored:
-        kind = kind or base.config.get("architectures")
-        if _is_shared(stored) and not any(is_embedding(n) and n != stored for n in names):
-            raise _nameless(stored, "the encoder's and the decoder's embeddings")
-        if not heads and base.may_be_tied and _PREDICTS_TOKENS.search(str(kind)):
-            if stored not in _TIED_TO_LM_HEAD or not re.search("CAUSAL|Causal|LMHead", str(kind)):
-                raise _nameless(stored, "the output layer")
-            heads = ["lm_head.weight"]
-            left_out["lm_head.weight"] = stored
-    tied = [
-        name
-        for name in heads
-        if (stored or name in copies) and not {*base.embeddings}.isdisjoint(_ties(name, base))
-    ]
-    if not tied:
-        return Untying({}, {})
-    if base.config.get("is_encoder_decoder") or any(map(_is_shared, base.embeddings)):
-        # T5 also reads the key to scale its logits.
-        warn(
-            f"{quoted(tied[0])} is no longer tied to the embedding, but {TIE} stays, since it also "
-            "governs other parts of an encoder-decoder; load the result with transformers 5 or "
-            "later, as earlier versions tie the two again"
-        )
-        return Untying({}, {})
-    biases = (beside(name, "bias") for name in tied)
-    return Untying(
-        {prefix + TIE: False for prefix in base.sections()},
-        left_out | {n: base.tied(n)[0] for n in biases if n not in base.tensors and base.tied(n)},
-    )
-
-
-def _is_shared(name: str) -> bool:
-    return f".{name}".endswith(".shared.weight")
-
-
-def _is_output(name: str, base: Base, copies: Mapping[str, Tensor]) -> bool:
-    """One of an unusual name is known by being tied, or by coming new in the embedding's shape."""
-    if is_head(name) or is_embedding(name) or name in base.embeddings or is_in_layer(name):
-        return is_head(name)
-    if name in base.tensors:
-        return not {*base.embeddings}.isdisjoint(base.tied(name))
-    return any(copies[name].shape == base.tensors[other].shape for other in base.embeddings)
-
-
-def _ties(head: str, base: Base) -> list[str]:
-    if head in base.tensors:
-        return base.tied(head)
-    return base.embeddings if base.may_be_tied else []
-
-
-def _nameless(stored: str, others: str) -> UnsupportedError:
+def _describe_nameless_head(stored: str) -> UnsupportedError:
     entries = [{"to": name, "from": stored} for name in (stored, "NAME.weight")]
     return UnsupportedError(
-        f"its modules_to_save unties {quoted(stored)} from {others}, which the base leaves out and "
+        f"it unties {quoted(stored)} from the output layer, which the base leaves out and "
         f"neither file names. First add what is left out, in a conversion of the base with "
         f"{option('map')} and an entry for each name in the model's state_dict(): "
         f"{json.dumps({'version': 1, 'tensors': entries})}; then fold into that"
     )
+
+
+def untie_in_config(draft: Draft, base: Base) -> None:
+    """Keep loaders from tying the embedding and the output layer again."""
+    config = base.config
+    if not (config and base.may_be_tied):
+        return
+    draft.config_changes |= {prefix + TIE: False for prefix in base.sections()}
+    head = draft.entries.get("lm_head.weight")
+    if head and config.get("model_type") in SCALE_IF_TIED and config.get(_SCALES, True):
+        factor = head.tensor.shape[-1] ** -0.5
+        draft.replace("lm_head.weight", lazy.weighted_sum([head.tensor], [factor]))
+        detail = f"multiplied by {factor:.6g}, which the model does to its logits only when tied"
+        draft.report("tie", "lm_head.weight", detail)
+        draft.config_changes |= {_SCALES: False} if _SCALES in config else {}

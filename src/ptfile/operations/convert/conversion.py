@@ -106,11 +106,14 @@ def _start_folder(
     else:
         found, name = side_files.find_beside(original, target.copy)
         names = {"": name}
+    if model.has_adapters:
+        found = side_files.without_adapter_config(found)
     folder = ModelFolderWriter(target, found, model.list_files(), model.opener.limits, held)
     for source, context in opened:
         context.target_config = folder.read_kept_config(context.part)
         config = context.target_config or context.config
-        context.target = folder.locate_weights(context.part, names[context.part], config, source)
+        tensors = () if model.has_adapters else source  # whose names may tell an adapter
+        context.target = folder.locate_weights(context.part, names[context.part], config, tensors)
     return folder, passed_over
 
 

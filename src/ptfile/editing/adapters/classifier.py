@@ -1,0 +1,89 @@
+"""Makes the config describe a classifier whose head an adapter brings."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ptfile.editing.adapters.settings import AdapterConfig
+from ptfile.editing.draft import Draft
+from ptfile.losses import Loss
+from ptfile.tensors.base import Tensor
+from ptfile.text import quoted
+
+_CLASSES = {
+    "SEQ_CLS": "ForSequenceClassification",
+    "TOKEN_CLS": "ForTokenClassification",
+    "QUESTION_ANS": "ForQuestionAnswering",
+}
+_TASK_IN_CLASS = re.compile(r"(For[A-Z]\w*|WithLMHeadModel|LMHeadModel|Model)$")
+_LAST_LAYER = re.compile(
+    r"(score|qa_outputs|(classifier|classification_head)(\.out_proj|\.[0-9]+)?)\.weight"
+)
+_LANGUAGE_HEAD = re.compile(
+    r"((language_model\.)?lm_head|embed_out|cls|vocab_\w+|lm_predictions|generator_\w+"
+    r"|discriminator_predictions)\.|decoder\.(weight|bias)$|final_logits_bias$"
+)
+_FROM_TRAINING = ("problem_type", "pad_token_id")
+
+
+def follow_classifier(
+    draft: Draft,
+    settings: AdapterConfig,
+    brought: Mapping[str, Tensor],
+    trained_config: Mapping[str, Any],
+) -> None:
+    """Set the class and the labels, and leave out the head that the base had for another task.
+
+    `brought` are the adapter's whole tensors, and `trained_config` a config.json beside it.
+    """
+    config, suffix = draft.context.config, _CLASSES.get(str(settings.task))
+    heads = sorted(filter(_LAST_LAYER.fullmatch, brought))
+    classes = config.get("architectures")
+    old = str(classes[0]) if isinstance(classes, list) and classes else ""
+    if not heads:
+        has_head = any(map(_LAST_LAYER.fullmatch, (*draft.entries, *draft.excluded)))
+        if suffix and old and not (old.endswith(suffix) or has_head):
+            problem = (
+                f"its task_type is {quoted(str(settings.task))}, and neither it nor the base holds "
+                "the head that was trained"
+            )
+            advice = "save it again with the head in modules_to_save"
+            draft.context.accepted.require(Loss("incomplete", problem, advice))
+        return
+    if not config:
+        return
+    keys = {key: trained_config[key] for key in _FROM_TRAINING if key in trained_config}
+    draft.config_changes |= keys | _choose_labels(len(brought[heads[-1]]), config, trained_config)
+    new = _TASK_IN_CLASS.sub("", old) + suffix if suffix and old else settings.model_class
+    if isinstance(new, str) and new != old:
+        draft.config_changes["architectures"] = [new]
+        if new.endswith(("Classification", "QuestionAnswering")):
+            _drop_language_head(draft, brought)
+
+
+def _choose_labels(
+    count: int, config: Mapping[str, Any], trained_config: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Take the first labels that there are enough of, or else transformers' default names."""
+    known = (each.get("id2label") for each in (trained_config, config))
+    default = {str(number): f"LABEL_{number}" for number in range(count)}
+    labels = next(
+        (each for each in known if isinstance(each, dict) and each.keys() == default.keys()),
+        default,
+    )
+    keys: dict[str, Any] = {key: count for key in ("num_labels", "_num_labels") if key in config}
+    if labels is not config.get("id2label"):
+        keys |= {"id2label": labels, "label2id": {str(text): int(n) for n, text in labels.items()}}
+    return keys
+
+
+def _drop_language_head(draft: Draft, brought: Mapping[str, Tensor]) -> None:
+    names = [name for name in draft.entries if _LANGUAGE_HEAD.match(name) and name not in brought]
+    if names:
+        draft.flatten("replacing a model's head")
+    for name in names:
+        draft.unneeded.add(draft.entries[name].source_name)
+        draft.report("unneeded", name, "left out: a classifier has no use for it")
+    draft.remove(names)

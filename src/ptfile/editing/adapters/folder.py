@@ -1,0 +1,114 @@
+"""An adapter's folder: which file is the adapter, and what else was saved with it."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any
+
+from ptfile.checkpoint import Checkpoint
+from ptfile.editing.adapters.keys import simplify_keys, unwrap_name
+from ptfile.editing.draft import Draft, EditContext
+from ptfile.editing.options import Options
+from ptfile.errors import UsageError
+from ptfile.formats import sniffing
+from ptfile.formats.opener import Opener
+from ptfile.losses import Loss
+from ptfile.models.config import parsed
+from ptfile.models.folders import ADAPTER_CONFIG, CONFIG, stem_of
+from ptfile.models.shards import is_named_as_model
+from ptfile.models.trained_files import find_trained_files
+from ptfile.opening.inputs import opened
+from ptfile.sources import places
+from ptfile.sources.locations import child, display_name
+from ptfile.sources.reader import Reader
+from ptfile.tensors.base import Tensor
+from ptfile.text import quoted
+
+_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
+# Where LLaVA, LongLoRA and the trainers that follow them save what they train besides the adapter.
+_USUAL_EXTRAS = ("non_lora_trainables.bin", "non_lora_state_dict.bin", "trainable_params.bin")
+_EXTRAS = re.compile(r"(non_lora\w*|trainable_params|mm_projector)\.(bin|pth?|safetensors)")
+
+
+def open_adapter(path: Any, options: Options, context: EditContext) -> Checkpoint:
+    """Open an adapter until the call ends. In a folder that also holds a model, it is not that."""
+    location = os.fspath(path)
+    if os.path.isdir(location) or sniffing.by_name(display_name(location)) == "other":
+        opener = Opener(None, options["limits"], options["storage_options"])
+        with closing(opener.open_files) as open_files:
+            around = open_files.folder_around(child(location, ADAPTER_CONFIG))
+            if around and (name := next(filter(around[0].has, _ADAPTER_FILES), None)):
+                location = child(location, name)
+    return _open(location, options, context)
+
+
+def _open(location: str, options: Options, context: EditContext) -> Checkpoint:
+    files = opened(
+        location,
+        limits=options["limits"],
+        storage_options=options["storage_options"],
+        is_expected=lambda name: bool(stem_of(name) or _EXTRAS.fullmatch(name)),
+    )
+    return context.held.enter_context(files)._checked()
+
+
+def read_extra_tensors(
+    adapter: Checkpoint, options: Options, context: EditContext
+) -> dict[str, Tensor]:
+    """Read the tensors that were trained whole, and saved in a file beside the adapter."""
+    folder, tensors = adapter._folder(), dict[str, Tensor]()
+    if folder is None:
+        return tensors
+    names = filter(_EXTRAS.fullmatch, folder.top_files() or filter(folder.has, _USUAL_EXTRAS))
+    for name in sorted(names):
+        extra = simplify_keys(_open(child(folder.name, name), options, context))
+        tensors |= {unwrap_name(key): tensor for key, tensor in extra.items()}
+    return tensors
+
+
+def read_trained_config(adapter: Checkpoint) -> Mapping[str, Any]:
+    """Read the model's config, which some trainers save beside the adapter."""
+    folder = adapter._folder()
+    record = folder.record(CONFIG) if folder else None
+    return parsed(record, adapter._opener) if record else {}
+
+
+def take_trained_files(adapter: Checkpoint, draft: Draft) -> None:
+    """Give a target folder the tokenizer and the other files that were saved with the adapter."""
+    folder, target = adapter._folder(), draft.context.target
+    if folder is None or target is None or target.folder is None:
+        return
+    found, read = find_trained_files(folder, adapter._opener), Reader().read_all
+    losses = list(found.losses)
+    for name, record in found.records.items():
+        if (other := draft.trained_files.get(name)) and read(other) != read(record):
+            problem = (
+                f"an earlier adapter has another {quoted(name)}, which this one's would replace"
+            )
+            losses.append(Loss("mismatch", problem, "remove the one that is not wanted"))
+    for loss in losses:
+        draft.context.accepted.require(loss)
+    draft.trained_files |= found.records
+
+
+def refuse_target_beside_adapter(context: EditContext) -> None:
+    """Refuse one file of weights to which transformers would apply an adapter again."""
+    target = context.target
+    if (
+        target is None
+        or target.folder is not None
+        or not isinstance(target.target, str | os.PathLike)
+    ):
+        return
+    path = os.fspath(target.target)
+    name = os.path.basename(path)
+    config = path.removesuffix(name) + ADAPTER_CONFIG
+    if is_named_as_model(name) and places.exists(config, target.storage_options):
+        raise UsageError(
+            f"an {ADAPTER_CONFIG} lies beside it, so loaders would add an adapter to it again",
+            advice="write it to another folder",
+            file=display_name(path),
+        )
