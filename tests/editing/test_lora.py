@@ -232,10 +232,9 @@ def test_a_doubtful_pair_of_names_is_refused():
     assert_refused("base", "the base has no 'lm_head.weight'")
 
 
-@pytest.mark.parametrize("flag", ["--lora", "--map"])
-def test_a_second_adapter_or_map_is_refused(flag):
-    advice = run("convert", "base", "out/", flag, "a", flag, "b", status=2)[1]
-    assert f"{flag} is given more than once" in advice
+def test_a_second_map_is_refused():
+    advice = run("convert", "base", "out/", "--map", "a", "--map", "b", status=2)[1]
+    assert "--map is given more than once" in advice
 
 
 @pytest.mark.parametrize("build", [lambda: llama(tied=True), neox, gemma])

@@ -46,7 +46,7 @@ def read_adapter(checkpoint: Checkpoint, accepted: Accepted | None = None) -> Ad
     config, tensors = _read_config(checkpoint), simplify_keys(checkpoint)
     if mlx.is_config(config):
         config, tensors = mlx.translate(config, tensors)
-    settings = AdapterConfig(config, accepted or Accepted())
+    settings = AdapterConfig(config, accepted)
     pieces: dict[str, dict[str, Tensor]] = {}
     rest = {}
     for key, tensor in tensors.items():

@@ -15,7 +15,8 @@ from ptfile.editing.adapters.classifier import follow_classifier
 from ptfile.editing.adapters.combining import Weighted, combine, parse_adapters
 from ptfile.editing.adapters.names import is_embedding
 from ptfile.editing.adapters.peft_fold import PeftFold
-from ptfile.editing.adapters.single_file import SingleFile, is_single_file
+from ptfile.editing.adapters.placing import SingleFile
+from ptfile.editing.adapters.single_file import is_single_file
 from ptfile.editing.adapters.untying import untie_in_config
 from ptfile.editing.adapters.wrapped import unwrap
 from ptfile.editing.draft import Draft
@@ -106,8 +107,8 @@ def _fold(options: Options, draft: Draft) -> None:
     if not tensors:
         return
     stored = {name: next(iter(list_stored(name)), "") for name in tensors}
-    with _blame(adapters[0].files):
-        survival.require_change((base.get(stored[name]), new) for name, new in tensors.items())
+    pairs = ((base.get(stored[name]), new) for name, new in tensors.items())
+    survival.note_change(draft, pairs, adapters[0].files._file)
     draft.changes += changes
     _store(draft, tensors, stored)
     folded = [

@@ -44,8 +44,8 @@ MOST_WAYS = 1 << 24  # in which a pattern may try to match one name
 
 
 class AdapterConfig:
-    def __init__(self, config: Mapping[str, Any], accepted: Accepted) -> None:
-        _refuse_unknown(config, accepted)
+    def __init__(self, config: Mapping[str, Any], accepted: Accepted | None = None) -> None:
+        _refuse_unknown(config, accepted or Accepted())
         self._rank, self._alpha = config.get("r", 8), config.get("lora_alpha", 8)
         self._ranks = _by_pattern(config, "rank_pattern")
         self._alphas = _by_pattern(config, "alpha_pattern")

@@ -8,6 +8,8 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import starmap
 from typing import NamedTuple
 
 from ptfile import lazy
@@ -32,18 +34,26 @@ class Folded(NamedTuple):
     after: Tensor  # not yet rounded
 
 
-def require_change(pairs: Iterable[tuple[Tensor | None, Tensor]]) -> None:
-    """Refuse new values that all equal the old. It stops reading at the first that differs."""
-    for old, new in pairs:
-        if old is None or old.shape != new.shape:
-            return
-        if not same_bytes(lazy.cast(old, FLOAT64), lazy.cast(new, FLOAT64)):
-            return
-    raise UsageError(
+def note_change(draft: Draft, pairs: Iterable[tuple[Tensor | None, Tensor]], file: str) -> None:
+    """Note whether any new value differs from the old. The call fails if none does, in any part."""
+    error = partial(
+        UsageError,
         "folding it changes no value: its factors are zero, as they are before training, or its "
-        "scale is",
-        advice="give an adapter that was saved after training, and check its alpha and strength",
+        "updates cancel out",
+        advice="give an adapter that was saved after training",
+        file=file,
     )
+    draft.context.matches.note("lora", "", any(starmap(_differs, pairs)), error)
+
+
+def _differs(old: Tensor | None, new: Tensor) -> bool:
+    """Compare two tensors' values. It stops reading at the first that differs."""
+    if old is None or old.shape != new.shape:
+        return True
+    box, reader = _choose_box(new), Reader(check=False)
+    if (_read(old, box, reader) != _read(new, box, reader)).any():
+        return True
+    return not same_bytes(lazy.cast(old, FLOAT64), lazy.cast(new, FLOAT64))
 
 
 def require_survival(draft: Draft, folded: Sequence[Folded]) -> None:
