@@ -1,4 +1,4 @@
-"""`lora` against PEFT's `merge_and_unload`."""
+"""`lora` against the base with its adapter loaded by PEFT."""
 
 import copy
 import json
@@ -57,6 +57,7 @@ vit = maker("ViTForImageClassification", **VISION)
 llava = maker("LlavaForConditionalGeneration", text_config=TEXT, vision_config=VISION)
 gemma = maker("Gemma3ForConditionalGeneration", text_config=TEXT | {"num_key_value_heads": 2, "head_dim": 8}, vision_config=VISION, mm_tokens_per_image=4)  # fmt: skip
 bart = maker("BartForConditionalGeneration", **SIZES, d_model=16, encoder_layers=1, decoder_layers=1, encoder_ffn_dim=8, decoder_ffn_dim=8)  # fmt: skip
+t5 = maker("T5ForConditionalGeneration", vocab_size=24, d_model=16, d_ff=8, num_layers=1)
 
 
 class Mixed(torch.nn.Module):
@@ -84,14 +85,19 @@ def merged_by_peft(model):
     return PeftModel.from_pretrained(copy.deepcopy(model), "adapter").merge_and_unload().eval()
 
 
-def assert_folds_as_peft(model, base="base"):
-    expected = merged_by_peft(model)
+def logits(model):
+    is_paired = model.config.is_encoder_decoder
+    return model(input_ids=TOKENS, **{"decoder_input_ids": TOKENS} if is_paired else {}).logits
+
+
+def assert_folds_as_loaded(model, base="base"):
+    expected = PeftModel.from_pretrained(copy.deepcopy(model), "adapter").eval()
     ptfile.convert(base, "out/", lora="adapter")
     config = transformers.AutoConfig.from_pretrained("out")  # a default one would be of 7B weights
     found, report = type(model).from_pretrained("out", config=config, output_loading_info=True)
     assert not any(report.values())
-    torch.testing.assert_close(found.state_dict(), expected.state_dict())
-    torch.testing.assert_close(found(TOKENS).logits, expected(TOKENS).logits)
+    torch.testing.assert_close(logits(found), logits(expected), atol=1e-4, rtol=1e-4)
+    return found
 
 
 ATTENTION = ["q_proj", "k_proj", "down_proj"]
@@ -118,6 +124,15 @@ CASES = {
     "tied bias": (bert, {"bias": "all"}),
     "encoder-decoder's head": (bart, {"modules_to_save": ["lm_head"]}),
     "encoder-decoder's embeddings": (bart, {"modules_to_save": ["embed_tokens"]}),
+    "encoder-decoder's shared embedding": (bart, {"modules_to_save": ["shared", "lm_head"]}),
+    "a head that scales when tied": (t5, {"modules_to_save": ["lm_head"]}),
+    "embeddings of a model that scales when tied": (t5, {"target_modules": ["embed_tokens"]}),
+    "dora on both tied": (lambda: llama(True), {"target_modules": ["embed_tokens", "lm_head"], "use_dora": True}),
+    "tokens": (llama, {"target_modules": ATTENTION, "trainable_token_indices": [5, 6, 2, 23]}),
+    "tied tokens": (lambda: llama(True), {"target_modules": ATTENTION, "trainable_token_indices": [0, 4]}),
+    "other tokens for a tied head": (lambda: llama(True), {"target_modules": ATTENTION, "trainable_token_indices": {"embed_tokens": [3], "lm_head": [4]}}),
+    "encoder-decoder's tokens": (t5, {"trainable_token_indices": [3]}),
+    "a start that leaves the base": (llama, {"target_modules": ATTENTION, "init_lora_weights": "mica"}),
     "renamed towers": (gemma, {"target_modules": ["q_proj"]}),
     "one renamed tower, and a tied head": (gemma, {"target_modules": ".*vision.*q_proj", "modules_to_save": ["lm_head"]}),
     "renamed tower and head": (llava, {"target_modules": ".*language.*q_proj", "modules_to_save": ["lm_head", "embed_tokens", "multi_modal_projector"]}),
@@ -125,12 +140,12 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_folded_model_loads_and_is_pefts(case):
+def test_a_folded_model_loads_and_is_the_trained_one(case):
     build, settings = CASES[case]
     model = build()
     model.save_pretrained("base")
     trained(model, **settings)
-    assert_folds_as_peft(model)
+    assert_folds_as_loaded(model)
 
 
 @pytest.mark.parametrize("case", ["square conv1d, and a tied head", "saved head"])
@@ -144,7 +159,7 @@ def test_ties_and_prefixes_are_found_however_the_base_holds_them(case, form):
     else:
         ptfile.save((model.transformer if form == "bare" else model).state_dict(), "base/")
     trained(model, **CASES[case][1])
-    assert_folds_as_peft(model)
+    assert_folds_as_loaded(model)
 
 
 @pytest.mark.parametrize(
@@ -153,7 +168,6 @@ def test_ties_and_prefixes_are_found_however_the_base_holds_them(case, form):
         (biogpt, "embed_tokens", ["output_projection"]),
         (bert, "word_embeddings", ["cls.predictions.decoder"]),
         (electra, "word_embeddings", ["generator_lm_head"]),
-        (bart, "shared", ["lm_head", "model.encoder.embed_tokens", "model.decoder.embed_tokens"]),
     ],
 )
 def test_an_embedding_is_untied_only_from_what_the_files_name(build, saved, left_out):
@@ -165,7 +179,7 @@ def test_an_embedding_is_untied_only_from_what_the_files_name(build, saved, left
     kept, blank = json.loads(advice[advice.index("{") : advice.rindex("}") + 1])["tensors"]
     entries = [kept, *(blank | {"to": f"{name}.weight"} for name in left_out)]
     ptfile.convert("base", "whole/", map={"version": 1, "tensors": entries})
-    assert_folds_as_peft(model, "whole")
+    assert_folds_as_loaded(model, "whole")
 
 
 @pytest.mark.parametrize("is_bare", [False, True])
@@ -176,28 +190,27 @@ def test_a_saved_embedding_leaves_a_causal_model_its_old_head(is_bare):
     state = (model.transformer if is_bare else model).state_dict()
     ptfile.save({name: value for name, value in state.items() if "lm_head" not in name}, "base/")
     trained(model, target_modules=["c_attn"], modules_to_save=["wte"])
-    assert_folds_as_peft(model)
+    assert_folds_as_loaded(model)
 
 
-def test_untying_leaves_the_key_by_which_t5_scales_its_logits():
-    model = maker("T5ForConditionalGeneration", vocab_size=24, d_model=16, d_ff=8, num_layers=1)()
+def test_an_untied_t5_still_scales_its_logits():
+    model = t5()
     model.save_pretrained("base")
     config = json.loads(Path("base/config.json").read_bytes())
     del config["scale_decoder_outputs"]  # which published models lack
     Path("base/config.json").write_text(json.dumps(config))
     trained(model, modules_to_save=["lm_head"])
-    with pytest.warns(ptfile.FileWarning, match="transformers 5"):
-        ptfile.convert("base", "out/", lora="adapter")
-    inputs = {"input_ids": TOKENS, "decoder_input_ids": TOKENS}
-    found = type(model).from_pretrained("out")(**inputs).logits
-    torch.testing.assert_close(found, merged_by_peft(model)(**inputs).logits)
+    assert_folds_as_loaded(model)
+    assert json.loads(Path("out/config.json").read_bytes())["tie_word_embeddings"] is False
 
 
-def test_dora_on_two_tied_layers_is_refused():
+@pytest.mark.parametrize("case", ["tied adapters", "saved and tied", "tied tokens"])
+def test_layers_that_share_their_training_stay_tied(case):
     model = llama(tied=True)
     model.save_pretrained("base")
-    trained(model, target_modules=["embed_tokens", "lm_head"], use_dora=True)
-    assert_refused("base", "DoRA on both .* order of the model's modules")
+    trained(model, **CASES[case][1])
+    assert assert_folds_as_loaded(model).config.tie_word_embeddings
+    assert "lm_head.weight" not in load_file("out/model.safetensors")
 
 
 def test_names_that_shapes_cannot_pair_get_the_cause_and_ways_out_that_work():
@@ -206,7 +219,7 @@ def test_names_that_shapes_cannot_pair_get_the_cause_and_ways_out_that_work():
     trained(model, target_modules=["q_proj", "v_proj"])
     advice = run("convert", "base", "out/", "--lora", "adapter", status=2)[1]
     assert "another model" not in advice and "the nearest: 'vit.encoder.layer.0." in advice
-    rule = re.search("--rename ('.*')", (ROOT / "docs/editing.md").read_text("utf-8"))[1]
+    rule = re.search("--rename ('.*')", (ROOT / "docs/adapters.md").read_text("utf-8"))[1]
     for command in re.findall("`ptfile (.*?)`", advice.replace("'OLD=NEW'", rule)):
         run(*shlex.split(command))
     type(model).from_pretrained("base").save_pretrained("resaved", save_original_format=False)
@@ -246,15 +259,14 @@ def test_a_grown_vocabulary_comes_with_the_adapter(build):
         model,
         target_modules=["embed_tokens", "q_proj"] if build is not neox else ["embed_in", "lm_head"],
     )
-    assert_folds_as_peft(model)
+    assert_folds_as_loaded(model)
 
 
 def test_a_new_classifier_is_added_to_a_bare_base():
     model = gpt2(kind=transformers.GPT2ForSequenceClassification)
     model.transformer.save_pretrained("base")
     trained(model, target_modules=["c_attn"], task_type="SEQ_CLS")
-    with pytest.warns(ptfile.FileWarning, match="'score.weight' with 2 outputs"):
-        assert_folds_as_peft(model)
+    assert_folds_as_loaded(model)
 
 
 @pytest.mark.parametrize("settings", [{}, {"use_dora": True}])
@@ -300,12 +312,13 @@ def assert_refused(base, message):
 
 
 def test_a_setting_is_refused_if_it_is_on_and_not_followed(base):
-    edit_config(use_new=False, new_config=None, new_list=[])
+    edit_config(use_new=False, new_config=None, new_list=[], trained_by="me")
     with warnings.catch_warnings(action="error"):
         assert ptfile.convert(base, "fine.pt", lora="adapter").ok
     good = Path("adapter/adapter_config.json").read_bytes()
     for message, changes in {
         "use_new": {"use_new": True},
+        "alpha 0": {"lora_alpha": 0},
         "layer_replication": {"layer_replication": [[0, 1]]},
         "pissa": {"init_lora_weights": "pissa_niter_4"},
         "IA3": {"peft_type": "IA3"},

@@ -70,15 +70,11 @@ RIGHT = {
     "writing/container:plan_in_container": ["torch.load reads the zip as it read the source"],
     "writing/provenance:current_tensors": ["all the tensors are saved, as for any Checkpoint"],
 }
-# Those of merge and --lora can still mark a wrong result, and are left to the work on those two.
+# Those of merge can still mark a wrong result, and are left to the work on it.
 # match has none.
 UNDECIDED = {
-    "editing/adapters/folding:_take": ["a new classifier, which the config does not describe"],
-    "editing/adapters/folding:_add": ["an adapted layer that is tied"],
-    "editing/adapters/untying:untying": ["an encoder-decoder's tie, which its config keeps"],
     "editing/merges/combining:_merge": ["a sum of adapters' factors"],
     "tensors/arithmetic:_read": ["a sum that is not finite"],
-    "tensors/arithmetic:_factors": ["DoRA's norm of a slice that is all zero"],
 }
 
 

@@ -5,31 +5,40 @@ They are the ones that the model was trained with, so in a folded model they rep
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from ptfile.formats.opener import Opener
 from ptfile.models.config import parsed
 from ptfile.models.consistency import read_tokens
-from ptfile.models.loader_files import find_group, is_card_or_licence
+from ptfile.models.folders import CONFIG
+from ptfile.models.loader_files import find_group
 from ptfile.models.side_files import SideFiles, find_side_files
 from ptfile.sources.folders import Folder
 from ptfile.sources.records import Record
 
 GENERATION = "generation_config.json"
+# Where LLaVA, LongLoRA and the trainers that follow them save what they train besides the adapter.
+EXTRA_WEIGHTS = re.compile(r"(non_lora\w*|trainable_params|mm_projector)\.(bin|pth?|safetensors)")
 _SETTINGS, _SPECIAL_TOKENS = "tokenizer_config.json", "special_tokens_map.json"
 _WITHOUT_VOCABULARY = (_SETTINGS, _SPECIAL_TOKENS, "added_tokens.json")
+_GROUPS = ("tokenizer", "template", "processor")
 _PROCESSORS_TEMPLATE = "chat_template.json"
 
 
 def find_trained_files(folder: Folder, opener: Opener) -> SideFiles:
     """Find those files in an adapter's folder, with the code that they name."""
-    return find_side_files(folder, [""], opener, (), is_wanted=_is_trained)
+    return find_side_files(folder, [""], opener, (), is_wanted=_is_side_file)
 
 
-def _is_trained(name: str) -> bool:
-    is_config = find_group(name) in ("config", "adapter")
-    return name == GENERATION or not (is_config or is_card_or_licence(name))
+def _is_side_file(name: str) -> bool:
+    return name == GENERATION or find_group(name) in _GROUPS
+
+
+def is_trained_file(name: str) -> bool:
+    """Tell whether a fold reads a file of this name beside an adapter."""
+    return name == CONFIG or _is_side_file(name) or bool(EXTRA_WEIGHTS.fullmatch(name))
 
 
 def list_superseded(
@@ -41,7 +50,7 @@ def list_superseded(
 
     def is_superseded(name: str) -> bool:
         group = find_group(name)
-        if group in ("tokenizer", "template", "processor") and group in groups:
+        if group in _GROUPS and group in groups:
             return name != _SETTINGS or _SETTINGS in trained
         if group == "template":
             return bool(has_template) and name != _PROCESSORS_TEMPLATE

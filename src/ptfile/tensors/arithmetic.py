@@ -265,32 +265,40 @@ class RescaledToNorm(_Calculated):
     def _read(self, box: Box, reader: Reader) -> Array:
         import numpy as np
 
-        work_out = partial(self._factors, reader)
-        factors = work_out() if reader.kept is None else reader.kept.get(self, 0, work_out)
-        wanted = box_slices(box)[self._axis]
+        if reader.kept is None:
+            factors = self._factors(box[self._axis], reader)
+        else:
+            work_out = partial(self._factors, range(self.shape[self._axis]), reader)
+            factors = reader.kept.get(self, 0, work_out)[box_slices(box)[self._axis]]
         values = self._inputs[0]._read(box, reader)
         with np.errstate(all="ignore"):
-            values *= factors[wanted].reshape(-1, *[1] * (self.ndim - self._axis - 1))
+            values *= factors.reshape(-1, *[1] * (self.ndim - self._axis - 1))
         return values
 
     def _identity(self) -> object:
         return RescaledToNorm, tuple(part._identity() for part in self._inputs), self._axis
 
-    def _factors(self, reader: Reader) -> Array:
+    def _factors(self, span: range, reader: Reader) -> Array:
+        """Work out the factors of the slices in a span."""
         import numpy as np
 
         from ptfile.kernels.casts import numbers
 
         (inner, norms), axis = self._inputs, self._axis
-        squares, others = np.zeros(self.shape[axis]), tuple({*range(self.ndim)} - {axis})
+        squares, others = np.zeros(len(span)), tuple({*range(self.ndim)} - {axis})
         with np.errstate(all="ignore"):
-            for box in boxes(self.shape, INNER_STEP):
-                squared = np.square(inner._borrow(box, reader), dtype=np.float64)
+            for box in boxes((*self.shape[:axis], len(span), *self.shape[axis + 1 :]), INNER_STEP):
+                place = (*box[:axis], span[box_slices(box)[axis]], *box[axis + 1 :])
+                squared = np.square(inner._borrow(place, reader), dtype=np.float64)
                 squares[box_slices(box)[axis]] += squared.sum(others)
             wanted = numbers(norms._borrow(whole(norms.shape), reader), norms.dtype).reshape(-1)
-            factors: Array = (wanted / np.sqrt(squares)).astype(numpy_dtype(self.dtype))
+            factors: Array = (wanted[list(span)] / np.sqrt(squares)).astype(numpy_dtype(self.dtype))
         if not squares.all():
-            warn(f"{self._name}: a slice of it is all zero, and scaling that to a norm gives NaN")
+            raise UsageError(
+                "DoRA divides by the norm of a slice of it that is all zero, which gives NaN",
+                advice="give the base that the adapter was trained on",
+                tensor=self._name,
+            )
         return factors
 
 

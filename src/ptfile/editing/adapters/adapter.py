@@ -43,7 +43,7 @@ class Adapter(NamedTuple):
 
 def read_adapter(checkpoint: Checkpoint, accepted: Accepted | None = None) -> Adapter:
     """Sort an adapter's tensors by what they do, and refuse one that nothing explains."""
-    config, tensors = _read_config(checkpoint), simplify_keys(checkpoint)
+    config, tensors = read_adapter_config(checkpoint), simplify_keys(checkpoint)
     if mlx.is_config(config):
         config, tensors = mlx.translate(config, tensors)
     settings = AdapterConfig(config, accepted)
@@ -71,7 +71,7 @@ def read_adapter(checkpoint: Checkpoint, accepted: Accepted | None = None) -> Ad
     return adapter
 
 
-def _read_config(checkpoint: Checkpoint) -> Mapping[str, object]:
+def read_adapter_config(checkpoint: Checkpoint) -> dict[str, object]:
     folder = checkpoint._folder()
     record = folder.record(CONFIG) if folder else None
     if record is None:

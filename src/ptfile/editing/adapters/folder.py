@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
@@ -19,7 +18,7 @@ from ptfile.losses import Loss
 from ptfile.models.config import parsed
 from ptfile.models.folders import ADAPTER_CONFIG, CONFIG, stem_of
 from ptfile.models.shards import is_named_as_model
-from ptfile.models.trained_files import find_trained_files
+from ptfile.models.trained_files import EXTRA_WEIGHTS, find_trained_files
 from ptfile.opening.inputs import opened
 from ptfile.sources import places
 from ptfile.sources.locations import child, display_name
@@ -28,9 +27,7 @@ from ptfile.tensors.base import Tensor
 from ptfile.text import quoted
 
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
-# Where LLaVA, LongLoRA and the trainers that follow them save what they train besides the adapter.
 _USUAL_EXTRAS = ("non_lora_trainables.bin", "non_lora_state_dict.bin", "trainable_params.bin")
-_EXTRAS = re.compile(r"(non_lora\w*|trainable_params|mm_projector)\.(bin|pth?|safetensors)")
 
 
 def open_adapter(path: Any, options: Options, context: EditContext) -> Checkpoint:
@@ -50,7 +47,7 @@ def _open(location: str, options: Options, context: EditContext) -> Checkpoint:
         location,
         limits=options["limits"],
         storage_options=options["storage_options"],
-        is_expected=lambda name: bool(stem_of(name) or _EXTRAS.fullmatch(name)),
+        is_expected=lambda name: bool(stem_of(name) or EXTRA_WEIGHTS.fullmatch(name)),
     )
     return context.held.enter_context(files)._checked()
 
@@ -62,7 +59,7 @@ def read_extra_tensors(
     folder, tensors = adapter._folder(), dict[str, Tensor]()
     if folder is None:
         return tensors
-    names = filter(_EXTRAS.fullmatch, folder.top_files() or filter(folder.has, _USUAL_EXTRAS))
+    names = filter(EXTRA_WEIGHTS.fullmatch, folder.top_files() or filter(folder.has, _USUAL_EXTRAS))
     for name in sorted(names):
         extra = simplify_keys(_open(child(folder.name, name), options, context))
         tensors |= {unwrap_name(key): tensor for key, tensor in extra.items()}

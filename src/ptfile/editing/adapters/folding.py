@@ -22,9 +22,11 @@ from ptfile.editing.adapters.wrapped import unwrap
 from ptfile.editing.draft import Draft
 from ptfile.editing.options import Options
 from ptfile.editing.roles import WEIGHT
-from ptfile.errors import Error
+from ptfile.errors import Error, UsageError
 from ptfile.models.config import MODEL_DTYPES
 from ptfile.tensors.base import Tensor
+from ptfile.text import listing
+from ptfile.wording import option
 
 # These keys of a trained model's config tell how training held the weights, not how they are written.
 _OF_TRAINING = ("dtype", "torch_dtype", "quantization_config", "use_cache", "_name_or_path")
@@ -70,11 +72,21 @@ def _open_adapters(options: Options, draft: Draft) -> list[_Opened]:
         with _blame(files):
             if is_single_file(files):
                 found.append(_Opened(files, strength, SingleFile(files, draft)))
-            else:
+            elif _is_root(draft):
                 found.append(
                     _Opened(files, strength, _plan_peft(files, options, draft, was_wrapped))
                 )
     return found
+
+
+def _is_root(draft: Draft) -> bool:
+    """Tell whether this is the model that a PEFT folder is for, among parts of which it names none."""
+    parts = draft.context.model and draft.context.model.parts
+    if parts and "" not in parts.weights:
+        several = f"this folder has parts ({listing(list(parts.weights), 10)})"
+        problem = f"{option('lora')} is for one model, and {several}; give one as the source"
+        raise UsageError(problem, file=parts.folder.name)
+    return not draft.context.part
 
 
 def _plan_peft(files: Checkpoint, options: Options, draft: Draft, was_wrapped: bool) -> PeftFold:

@@ -14,7 +14,7 @@ from math import isclose
 from typing import Any, NamedTuple
 
 from ptfile import lazy
-from ptfile.editing.adapters.adapter import _config_of
+from ptfile.editing.adapters.adapter import read_adapter_config
 from ptfile.editing.adapters.layer_names import DENOISER, FLAT_PREFIXES, PEFT_PREFIX, flatten_path
 from ptfile.editing.adapters.methods import JOINED, LOHA, LOKR, LORA, parse_key
 from ptfile.editing.adapters.methods.lora import LowRank
@@ -149,7 +149,7 @@ def _read(draft: Draft) -> _Source:
     assert opened is not None
     is_peft, whole = not is_single_file(opened), {}
     try:
-        configs = {"": _config_of(opened)} if is_peft else read_configs(draft.metadata)
+        configs = {"": read_adapter_config(opened)} if is_peft else read_configs(draft.metadata)
         if is_peft:
             if configs[""].get("peft_type") != "LORA" or configs[""].get("target_parameters"):
                 raise _refuse("of PEFT's adapters, only a LoRA on modules can be joined", file)

@@ -22,6 +22,7 @@ from ptfile.formats.table import MODEL_FILES
 from ptfile.models.folders import ADAPTER_CONFIG, MODULES, PIPELINE, stem_of
 from ptfile.models.parts import parts_of
 from ptfile.models.side_files import find_beside
+from ptfile.models.trained_files import is_trained_file
 from ptfile.sources import places
 from ptfile.sources.base import Source
 from ptfile.sources.compression import codec_of
@@ -120,7 +121,8 @@ def _files_named(
         found = open_files.resolve(location)
         around = open_files.folder_around(location) if isinstance(found, Source) else (found, "")
         if with_folder and around:
-            listed = filter(stem_of, around[0].top_files())
+            names = around[0].top_files()
+            listed = (n for n in names if stem_of(n) or is_trained_file(n))
             for name in filter(around[0].has, (ADAPTER_CONFIG, *MODEL_FILES, *listed)):
                 around[0].record(name)
         return _stamps(open_files.sources)
