@@ -34,7 +34,12 @@ EXPORT_PEERS = {"cp": "cp", "ztensor + save_file": "ztensor_convert"}
 PLAIN_PEER = {"ptfile, plain convert": "ptfile_convert@dense"}
 MEAN_PEER = {"ptfile, mean of three": "ptfile_mean_of_three"}
 BLOCK_PEERS = {"gguf.dequantize + save_file": "gguf_convert"} | PLAIN_PEER
-LIBRARIES = {"bnb_densify": "bitsandbytes", "awq_densify": "awq", "gptqmodel_densify": "gptqmodel", "mergekit_method": "mergekit"}
+LIBRARIES = {
+    "bnb_densify": "bitsandbytes",
+    "awq_densify": "awq",
+    "gptqmodel_densify": "gptqmodel",
+    "mergekit_method": "mergekit",
+}
 NUMPY = "ptfile with NumPy kernels"
 
 

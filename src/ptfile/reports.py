@@ -61,7 +61,7 @@ class Change:
     """Something that `convert` changed, left out or spared.
 
     `kind` is object, value, unnamed, tie, device, cast, spared, overflow, underflow, densified,
-    metadata, set, folded, replaced, accepted, source, last (from a merge's main source), mismatch,
+    metadata, set, folded, joined, replaced, accepted, source, last (from a merge's main source), mismatch,
     file, config, decoded or quantizer.
     `detail` is for people; `reason` is a fixed word for programs, where changes of one kind have
     several causes.

@@ -3,6 +3,7 @@
 import copy
 import json
 from collections import OrderedDict
+from pathlib import Path
 
 import pytest
 import torch
@@ -146,6 +147,15 @@ def test_diffusers_metadata_follows_the_new_ranks():
 def test_what_cannot_be_joined_is_refused(base, settings, flags, words):
     sources = train(base, "a", ["q"]), train(base, "b", ["q"], **settings)
     assert words in run("merge", *sources, *flags, status=2)[1]
+
+
+def test_mlx_lm_s_factors_are_not_summed():
+    ptfile.save(
+        {"q.lora_a": torch.ones(4, 2), "q.lora_b": torch.ones(2, 4)}, "adapters.safetensors"
+    )
+    Path("adapter_config.json").write_text('{"lora_parameters": {"rank": 2, "scale": 20}}')
+    with pytest.raises(ptfile.UnsupportedError, match="can be joined"):
+        ptfile.merge(["adapters.safetensors"] * 2, "out/")
 
 
 def test_lokr_and_factors_inside_a_model_are_refused():

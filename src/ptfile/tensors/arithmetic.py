@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ptfile.dtypes import FLOAT32, FLOAT64, DType, from_numpy, numpy_dtype
-from ptfile.errors import UsageError, warn
+from ptfile.errors import UsageError
 from ptfile.losses import Accepted, Loss
 from ptfile.tensors.base import (
     Array,

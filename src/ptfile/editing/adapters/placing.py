@@ -37,7 +37,7 @@ class SingleFile:
         for name in [*self._tensors, *draft.excluded]:
             self._add_to_index(name)
         by_part: dict[str, list[Layer]] = {}
-        for layer in read_layers(adapter, read_configs(adapter.metadata)):
+        for layer in read_layers(adapter, read_configs(adapter.metadata), draft.context.accepted):
             if self._find_part(layer) == draft.context.part:
                 by_part.setdefault(layer.name.part, []).append(layer)
         self._places: dict[str, Layer] = {}

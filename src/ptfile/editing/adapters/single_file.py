@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from math import isfinite
@@ -9,10 +10,11 @@ from typing import Any, NamedTuple
 
 from ptfile.checkpoint import Checkpoint
 from ptfile.editing.adapters.layer_names import PEFT_PREFIX, LayerName, parse_layer
-from ptfile.editing.adapters.methods import LORA, SHARED, Method, Piece, parse_key
+from ptfile.editing.adapters.methods import LORA, MLX, SHARED, Method, Piece, parse_key
 from ptfile.editing.adapters.methods.update import Update
 from ptfile.editing.adapters.settings import CONFIG, AdapterConfig
 from ptfile.errors import CorruptError, Error, UnsupportedError, UsageError
+from ptfile.losses import Accepted
 from ptfile.models.quantization.parts import parse_object
 from ptfile.tensors.base import Tensor
 from ptfile.text import listing
@@ -40,10 +42,15 @@ class Layer(NamedTuple):
 
 def is_single_file(checkpoint: Checkpoint) -> bool:
     """Whether an adapter stands alone. PEFT's does not, since its scale is in a config."""
-    layers = {piece.layer for piece in map(parse_key, checkpoint) if piece and piece.method.build}
-    if METADATA_KEY in checkpoint.metadata or any(f"{x}.alpha" in checkpoint for x in layers):
+    pieces = list(filter(None, map(parse_key, checkpoint)))
+    has_alphas = any(f"{piece.layer}.alpha" in checkpoint for piece in pieces if piece.method.build)
+    if has_alphas or METADATA_KEY in checkpoint.metadata:
         return True
-    if any(key.startswith(PEFT_PREFIX) for key in checkpoint):
+    if (
+        os.path.basename(checkpoint._file).startswith("adapter_model.")
+        or any(key.startswith(PEFT_PREFIX) for key in checkpoint)
+        or any(piece.method is MLX for piece in pieces)
+    ):
         return False
     if any(key.startswith("lora_") for key in checkpoint):  # kohya's, wherever it lies
         return True
@@ -60,7 +67,9 @@ def read_configs(metadata: Mapping[str, str]) -> dict[str, dict[str, Any]]:
     return configs
 
 
-def read_layers(tensors: Mapping[str, Tensor], configs: Mapping[str, Any]) -> list[Layer]:
+def read_layers(
+    tensors: Mapping[str, Tensor], configs: Mapping[str, Any], accepted: Accepted
+) -> list[Layer]:
     """Group an adapter's tensors by layer, and work out each update. All must be explained."""
     groups: dict[str, list[tuple[Piece, Tensor]]] = {}
     if unknown := [key for key in tensors if not parse_key(key)]:
@@ -75,7 +84,7 @@ def read_layers(tensors: Mapping[str, Tensor], configs: Mapping[str, Any]) -> li
             groups.setdefault(piece.layer, []).append((piece, tensor))
     if not groups:
         raise UsageError("it is no adapter: it holds no tensor")
-    settings = {prefix: AdapterConfig(config) for prefix, config in configs.items()}
+    settings = {prefix: AdapterConfig(config, accepted) for prefix, config in configs.items()}
     layers: list[Layer] = []
     for spelled, pieces in groups.items():
         try:

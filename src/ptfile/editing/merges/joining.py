@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from ptfile import lazy
 from ptfile.editing.adapters.adapter import read_adapter_config
 from ptfile.editing.adapters.layer_names import DENOISER, FLAT_PREFIXES, PEFT_PREFIX, flatten_path
-from ptfile.editing.adapters.methods import JOINED, LOHA, LOKR, LORA, parse_key
+from ptfile.editing.adapters.methods import JOINED, LOHA, LOKR, LORA, MLX, parse_key
 from ptfile.editing.adapters.methods.lora import LowRank
 from ptfile.editing.adapters.methods.update import Computed
 from ptfile.editing.adapters.placing import is_same_layer
@@ -29,6 +29,7 @@ from ptfile.editing.adapters.single_file import (
     read_layers,
 )
 from ptfile.editing.draft import Draft
+from ptfile.editing.merges.likeness import require_same_numbering
 from ptfile.editing.merges.methods import Method
 from ptfile.editing.merges.mismatches import FirstMustBeMain
 from ptfile.editing.merges.sources import Drafts
@@ -51,6 +52,7 @@ class _Source(NamedTuple):
     configs: Mapping[str, Mapping[str, Any]]  # by the prefix of the keys that each describes
     is_peft: bool
     whole: Mapping[str, Tensor]  # PEFT's copies of the base's own tensors
+    frozen: set[str]  # those of them that were not trained
 
 
 class _Term(NamedTuple):
@@ -70,15 +72,20 @@ def are_adapters(drafts: Sequence[Draft]) -> bool:
             advice=f"fold it into a model with {option('lora')}",
             file=adapter.context.file,
         )
-    pieces = filter(None, map(parse_key, drafts[-1].entries))
-    if found := next((piece for piece in pieces if piece.method in (LORA, LOHA, LOKR)), None):
+    if found := next(filter(_is_factor, drafts[-1].entries), None):
         problem = (
-            f"it holds an adapter's factors among other tensors, as in {quoted(found.layer)}, and "
+            f"it holds an adapter's factors among other tensors, as in {quoted(found)}, and "
             "a sum of factors is not the sum of their updates"
         )
         loss = Loss("mismatch", problem, "fold each adapter into its model, and merge the results")
         drafts[-1].context.accepted.require(loss, file=drafts[-1].context.file)
     return False
+
+
+def _is_factor(key: str) -> bool:
+    """PEFT may put any name of an adapter after `lora_A`, which no suffix then matches."""
+    piece = parse_key(key)
+    return bool(piece and piece.method in (LORA, LOHA, LOKR, MLX)) or ".lora_A." in key
 
 
 def _is_adapter(draft: Draft) -> bool:
@@ -117,6 +124,8 @@ def join_adapters(drafts: Drafts, draft: Draft, method: Method, weights: Weights
                 raise UsageError(f"its {both} may be for one layer", file=source.file)
             terms.append(_Term(source, layer, position))
     whole = list(dict.fromkeys(key for source in sources for key in source.whole))
+    if whole:  # of which most have a row for each token
+        require_same_numbering([each.context for each in drafts.models])
     keys = [[key for term in terms for key in term.layer.keys] for terms in groups.values()]
     chosen = weights.choose([*keys, *([key] for key in whole)], draft.context)
     tensors = {
@@ -147,21 +156,28 @@ def _refuse(problem: str, file: str) -> UnsupportedError:
 def _read(draft: Draft) -> _Source:
     file, opened, tensors = draft.context.file, draft.context.opened, draft.tensors()
     assert opened is not None
-    is_peft, whole = not is_single_file(opened), {}
+    is_peft, whole, frozen = not is_single_file(opened), {}, set()
     try:
         configs = {"": read_adapter_config(opened)} if is_peft else read_configs(draft.metadata)
         if is_peft:
             if configs[""].get("peft_type") != "LORA" or configs[""].get("target_parameters"):
-                raise _refuse("of PEFT's adapters, only a LoRA on modules can be joined", file)
-            whole = {key: tensors.pop(key) for key in list(tensors) if not parse_key(key)}
-        layers = read_layers(tensors, configs)
+                raise _refuse(
+                    "of adapters with a config, only PEFT's LoRA on modules can be joined", file
+                )
+            whole = {
+                k: tensors.pop(k) for k in list(tensors) if not (parse_key(k) or _is_factor(k))
+            }
+            saves = AdapterConfig(configs[""], draft.context.accepted).saves
+            # PEFT also saves an embedding that it has not trained, in case it was resized.
+            frozen = {key for key in whole if key.endswith(".weight") and not saves(key)}
+        layers = read_layers(tensors, configs, draft.context.accepted)
     except Error as error:
         raise error._at(file=file) from None
     for layer in layers:
         if layer.update.magnitude is not None or layer.method not in JOINED:
             kind = "DoRA" if layer.update.magnitude is not None else layer.method.name
             raise _refuse(f"it uses {kind}, and a sum of such updates is no such adapter", file)
-    return _Source(file, layers, configs, is_peft, whole)
+    return _Source(file, layers, configs, is_peft, whole, frozen)
 
 
 def _require_same_kind(source: _Source, first: _Source) -> None:
@@ -192,10 +208,7 @@ def _sum_whole(key: str, sources: Sequence[_Source], weights: Sequence[float]) -
     first, *others = parts = [source.whole[key] for source in holders]
     is_alike = all(other.shape == first.shape for other in others)
     is_mean = len(holders) == len(sources) and isclose(sum(weights), 1, abs_tol=1e-6)
-    # PEFT also saves an embedding that it has not trained, in case it was resized.
-    is_frozen = key.endswith(".weight") and not any(
-        AdapterConfig(source.configs[""]).saves(key) for source in holders
-    )
+    is_frozen = all(key in source.frozen for source in holders)
     if is_alike and (is_mean or (is_frozen and sources[0].is_peft)):
         if all(same_bytes(other, first) for other in others):
             return first
@@ -330,8 +343,12 @@ def _describe(draft: Draft, first: _Source, joined: Sequence[Layer]) -> None:
     if first.is_peft:
         if any(layer.method is not LORA for layer in joined):
             raise _refuse("PEFT's format cannot hold whole differences", first.file)
-        (own,) = by_prefix.values()
-        is_same = own.keys() == {layer.name.path for layer in first.layers}
+        own = {
+            (prefix + path).removeprefix(PEFT_PREFIX): update
+            for prefix, paths in by_prefix.items()
+            for path, update in paths.items()
+        }
+        is_same = {layer.spelled for layer in joined} == {layer.spelled for layer in first.layers}
         draft.config_changes |= _make_settings(own, keeps_targets=is_same)
     elif first.configs:
         configs: dict[str, Any] = {}

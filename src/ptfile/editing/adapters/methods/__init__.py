@@ -37,8 +37,9 @@ LOKR = Method("LoKr", lokr.SUFFIXES, lokr.build)
 DIFFERENCE = Method("a whole difference", difference.SUFFIXES, difference.build)
 BIAS_DIFFERENCE = Method("a bias's difference", difference.BIAS_SUFFIXES, difference.build, "bias")
 SHARED = _name_only("any method", "alpha", "dora_scale")
+MLX = _name_only("mlx-lm's LoRA", "lora_a", "lora_b")  # which is read with its config, as PEFT's is
 METHODS = (
-    *(LORA, LOHA, LOKR, DIFFERENCE, BIAS_DIFFERENCE, SHARED),
+    *(LORA, LOHA, LOKR, DIFFERENCE, BIAS_DIFFERENCE, SHARED, MLX),
     # These are known so that they can be refused by name.
     _name_only("OFT", "oft_blocks", "oft_diag", "rescale"),
     _name_only("GLoRA", "a1.weight", "a2.weight", "b1.weight", "b2.weight"),
