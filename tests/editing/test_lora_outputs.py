@@ -187,7 +187,8 @@ def test_an_adapter_of_mlx_lm_folds_as_its_layers_compute(kind):
         "lora_parameters": {"rank": 2, "scale": 20.0},
     }
     save_adapter(config, tensors, "adapters.safetensors")
-    found = ptfile.load(base, lora="adapter")
+    save_file(base, "base.safetensors")
+    found = ptfile.load("base.safetensors", lora="adapter")
     assert found.keys() == wanted.keys()
     for name, tensor in wanted.items():
         np.testing.assert_allclose(found[name], tensor, atol=1e-4)

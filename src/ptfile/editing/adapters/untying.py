@@ -12,7 +12,7 @@ from collections.abc import Collection
 
 from ptfile import lazy
 from ptfile.editing.adapters.base import TIE, Base
-from ptfile.editing.adapters.names import is_embedding, is_shared
+from ptfile.editing.adapters.names import is_embedding, is_head, is_shared
 from ptfile.editing.draft import Draft
 from ptfile.errors import UnsupportedError
 from ptfile.text import quoted
@@ -45,7 +45,7 @@ def list_left_out(base: Base, stored: str, known: Collection[str], kind: object)
             is_named = any(n.startswith(half) and is_embedding(n) for n in (*known, *base.tensors))
             if not is_named and any(name.startswith(half) for name in base.tensors):
                 names.append(f"{half}embed_tokens.weight")
-    has_head = any(map(base.is_output_layer, (*known, *base.like_embedding)))
+    has_head = any(map(base.is_output_layer, known)) or any(map(is_head, base.unfiltered))
     if has_head or not (base.may_be_tied and _PREDICTS_TOKENS.search(kind)):
         return names
     is_usual = _TIED_TO_LM_HEAD.fullmatch(stored) or base.config.get("model_type") == "opt"
