@@ -446,6 +446,29 @@ def bnb_densify(source, out):
     return _densify(source, out, "weight", decode)
 
 
+def ptfile_qlora(source, out):
+    convert = _ptfile("convert")
+    return lambda: convert(source, f"{out}/", lora=f"{source}/adapter")
+
+
+def bnb_qlora(source, out):
+    from bitsandbytes.functional import QuantState, dequantize_4bit
+    from safetensors.torch import load_file, save_file
+
+    def fold():
+        tensors, dense = load_file(f"{source}/model.safetensors"), {}
+        factors = load_file(f"{source}/adapter/adapter_model.safetensors")
+        for name in [name for name in tensors if name.endswith(".weight")]:
+            parts = {n: t for n, t in tensors.items() if n.startswith(f"{name}.")}
+            weight = dequantize_4bit(tensors[name], QuantState.from_dict(parts, "cpu")).float()
+            layer = "base_model.model." + name.removesuffix("weight")
+            down, up = (factors[f"{layer}lora_{side}.weight"] for side in "AB")
+            dense[name] = weight.addmm_(up, down).bfloat16()
+        save_file(dense, f"{out}/model")
+
+    return fold
+
+
 def mxfp4_densify(source, out):
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 

@@ -86,6 +86,22 @@ def write_llama(make_parts, settings, folder):
     write_folder(folder, tensors, "llama", settings)
 
 
+def write_qlora(folder):
+    """An NF4 base, and inside its folder an adapter of rank 16 on every layer."""
+    write_llama(nf4, NF4, folder)
+    factors = {
+        f"base_model.model.model.layers.{layer}.{linear}.lora_{side}.weight": torch.randn(shape)
+        / 50
+        for layer in range(LAYERS)
+        for linear, (rows, columns) in LINEARS.items()
+        for side, shape in (("A", (16, columns)), ("B", (rows, 16)))
+    }
+    (adapter := folder / "adapter").mkdir()
+    save_file(factors, adapter / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 16, "lora_alpha": 16, "target_modules": "all-linear"}
+    (adapter / "adapter_config.json").write_text(json.dumps(config))
+
+
 def write_gpt_oss(folder):
     """Five layers of four experts, of gpt-oss's size."""
     tensors = {}
@@ -108,5 +124,6 @@ FOLDERS = {
     "desc_act": partial(write_llama, partial(gptq, desc_act=True), GPTQ | {"desc_act": True}),
     "awq": partial(write_llama, awq, AWQ),
     "nf4": partial(write_llama, nf4, NF4),
+    "qlora": write_qlora,
     "mxfp4": write_gpt_oss,
 }

@@ -34,7 +34,13 @@ EXPORT_PEERS = {"cp": "cp", "ztensor + save_file": "ztensor_convert"}
 PLAIN_PEER = {"ptfile, plain convert": "ptfile_convert@dense"}
 MEAN_PEER = {"ptfile, mean of three": "ptfile_mean_of_three"}
 BLOCK_PEERS = {"gguf.dequantize + save_file": "gguf_convert"} | PLAIN_PEER
-LIBRARIES = {"bnb_densify": "bitsandbytes", "awq_densify": "awq", "gptqmodel_densify": "gptqmodel", "mergekit_method": "mergekit"}
+LIBRARIES = {
+    "bnb_densify": "bitsandbytes",
+    "bnb_qlora": "bitsandbytes",
+    "awq_densify": "awq",
+    "gptqmodel_densify": "gptqmodel",
+    "mergekit_method": "mergekit",
+}
 NUMPY = "ptfile with NumPy kernels"
 
 
@@ -74,6 +80,7 @@ ROWS = [
     ("merge by dare, two of 1 GB and a base", "tuned", "ptfile_method dare", {"mergekit": "mergekit_method dare"} | MEAN_PEER),
     *[(f"merge by {method}, one tensor of 10 GB", "tuned-10GB", f"ptfile_method {method}", MEAN_PEER) for method in ("ties", "slerp", "dare")],
     ("--lora, rank 16, 1 GB", "base", "ptfile_lora", {"PEFT: load, merge, save": "peft_lora", NUMPY: "ptfile_lora" + REFERENCE}),
+    ("--lora, rank 16, NF4 base, to 1 GB", "qlora", "ptfile_qlora", {"bitsandbytes + addmm + save_file": "bnb_qlora"}),
     ("save, 1 GB", "llama.pt", "ptfile_save", {"torch.save": "torch_save", "bare write": "bare_write"}),
     ("save, 50,000 tensors", "experts50000.pt", "ptfile_save", {"torch.save": "torch_save"}),
     ("verify, 1 GB", "llama.pt", "ptfile_verify", {"zipfile.testzip": "zipfile_test"}),

@@ -44,6 +44,7 @@ CASES = {
     "square, with the inputs first": (oss, parameters("down_proj")),
     "square, with the outputs first": (square, parameters("down_proj")),
     "with no gate, and another first step": (nemotron, parameters("up_proj", "down_proj")),
+    "another first step, which the head lacks": (nemotron, {"target_modules": ["q_proj", "lm_head"]}),
 }  # fmt: skip
 
 

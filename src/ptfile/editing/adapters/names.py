@@ -105,11 +105,10 @@ class NamePairing:
         return next((own for own in found if own in self._names), None) or self._pair(name)
 
     def _pair(self, name: str) -> str:
-        lacking, extra = self._prefixes
-        plain = extra + name.removeprefix(lacking) if name.startswith(lacking) else name
+        plain = _change_prefix(name, *self._prefixes)
         if plain in self._names:
             return plain
-        core, wrappers = _unwrapped(plain if extra else name)
+        core, wrappers = _unwrapped(plain if self._prefixes[1] else name)
         alike = self._by_core.get(core, {})
         found = list(alike)
         if len(alike) <= MOST_ALIKE:
@@ -149,6 +148,10 @@ def _list_layers(names: Collection[str]) -> set[str]:
     return {name[: found.end()] if (found := LAYER_NUMBER.search(name)) else name for name in names}
 
 
+def _change_prefix(name: str, old: str, new: str) -> str:
+    return new + name.removeprefix(old) if name.startswith(old) else name
+
+
 def _choose_prefixes(wanted: Collection[str], names: Collection[str]) -> tuple[str, str]:
     """Find what the base's names lack at the front, and what they have there instead."""
     sample = max(wanted, key=lambda name: (is_in_layer(name), len(name), name))
@@ -159,10 +162,7 @@ def _choose_prefixes(wanted: Collection[str], names: Collection[str]) -> tuple[s
         steps = sorted(name.removesuffix(rest) for name in names if name.partition(".")[2] == rest)
         others = (step for step in steps[:MOST_PREFIXES] if not _WRAPPER.fullmatch(step))
         choices += ((first + dot, step) for step in others if step != first + dot)
-    scores = [
-        sum(extra + name.removeprefix(lacking) in names for name in wanted)
-        for lacking, extra in choices
-    ]
+    scores = [sum(_change_prefix(name, *choice) in names for name in wanted) for choice in choices]
     best = [choice for choice, score in zip(choices, scores, strict=True) if score == max(scores)]
     if best[0][1] and best[1:]:
         places = listing([extra[:-1] for _, extra in best])
