@@ -14,6 +14,7 @@ from math import isclose
 from typing import Any, NamedTuple
 
 from ptfile import lazy
+from ptfile.editing.adapters import mlx
 from ptfile.editing.adapters.adapter import read_adapter_config
 from ptfile.editing.adapters.layer_names import DENOISER, FLAT_PREFIXES, PEFT_PREFIX, flatten_path
 from ptfile.editing.adapters.methods import JOINED, LOHA, LOKR, LORA, MLX, parse_key
@@ -160,7 +161,8 @@ def _read(draft: Draft) -> _Source:
     try:
         configs = {"": read_adapter_config(opened)} if is_peft else read_configs(draft.metadata)
         if is_peft:
-            if configs[""].get("peft_type") != "LORA" or configs[""].get("target_parameters"):
+            is_other = configs[""].get("peft_type", "LORA") != "LORA" or mlx.is_config(configs[""])
+            if is_other or configs[""].get("target_parameters"):
                 raise _refuse(
                     "of adapters with a config, only PEFT's LoRA on modules can be joined", file
                 )
