@@ -73,7 +73,6 @@ RIGHT = {
 # Those of merge can still mark a wrong result, and are left to the work on it.
 # match has none.
 UNDECIDED = {
-    "editing/merges/combining:_merge": ["a sum of adapters' factors"],
     "tensors/arithmetic:_read": ["a sum that is not finite"],
 }
 

@@ -108,7 +108,7 @@ def _sum(name: str, old: Tensor | None, values: Sequence[tuple[Weighted, Tensor]
 
 def _list_terms(tensor: Tensor, old: Tensor, weight: float) -> Iterator[tuple[Tensor, float]]:
     """Open a sum up, since adding the base and taking it away again would lose precision."""
-    if tensor is old or not isinstance(tensor, WeightedSum):
+    if tensor is old or type(tensor) is not WeightedSum:
         yield tensor, weight
         return
     for part, factor in zip(tensor._inputs, tensor._weights, strict=True):
