@@ -24,7 +24,7 @@ from ptfile.editing.options import Options
 from ptfile.models.quantization.schemes.gptq import SymmetricZeros
 from ptfile.sources.reader import Reader
 from ptfile.tensors.adapters import DeviceTensor, as_tensor
-from ptfile.tensors.arithmetic import RescaledToNorm
+from ptfile.tensors.arithmetic import Hadamard, Kronecker, RescaledToNorm
 from ptfile.tensors.base import Chunk, Tensor, box_slices, whole
 from ptfile.tensors.blocks import EncodedTensor, Encoding
 from ptfile.tensors.chunked import ChunkedTensor, DeferredTensor, concatenated
@@ -114,6 +114,8 @@ def kinds():
         "unchanged": (UnchangedIfEqual(lazy.weighted_sum([plain], [2]), [plain] * 2), cube),
         "merged": (linear.combine("w", [plain, plain], [3.0, -1.0]), cube * 2),
         "product": (lazy.matmul(square, square), cube[0, :, :4] @ cube[0, :, :4]),
+        "elementwise": (Hadamard(square, square), cube[0, :, :4] ** 2),
+        "Kronecker": (Kronecker(square, square), np.kron(cube[0, :, :4], cube[0, :, :4])),
         "called": (lazy.call(np.negative, plain, shape=plain.shape, dtype="float32"), -cube),
         "renormed": (
             RescaledToNorm(
@@ -189,7 +191,7 @@ def test_every_kind_is_held_to_the_contract_or_has_no_box_to_read():
     assert {kind.__name__ for kind in untested} == {
         *("Tensor", "Computed", "Unreadable", "Unread", "MetaTensor", "EncodedChunk"),
         *("SparseTensor", "NestedTensor", "PackedTensor", "_Unpacked", "_Calculated"),
-        *("_Blocks", "_Bits", "UndecodedTensor"),
+        *("_Blocks", "_Bits", "_OfTwoMatrices", "UndecodedTensor"),
     }
 
 

@@ -36,6 +36,7 @@ from ptfile.writing import fit
 if TYPE_CHECKING:
     from ptfile.models.source import ModelSource
     from ptfile.opening.damage import Damage
+    from ptfile.sources.records import Record
     from ptfile.writing.target import WriteOptions
 
 
@@ -104,11 +105,12 @@ class Draft:
         self.context, self.is_edited, self._tree = context, is_edited, tree
         self.changes: list[Change] = []
         self.excluded: list[str] = []  # the source's tensors that were taken out
-        self.unneeded: set[str] = set()  # those of them that the model is whole without
         self.filters = Filters(None, None)  # which also judge a tensor that an edit would add
         self.transposed: list[str] = []
         self.config_changes: dict[str, Any] = {}  # the keys that must change with the tensors
         self.is_dequantized = False
+        self.trained_files: dict[str, Record] = {}  # an adapter's, which replace the source's
+        self.unneeded: set[str] = set()  # the source's tensors that the edited model does not have
         self.cast_dtype: DType | None = None
         self.rounding = Rounding(context.accepted)
         self.damage: Damage | None = None

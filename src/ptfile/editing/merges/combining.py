@@ -9,7 +9,7 @@ from math import fsum, isclose
 from typing import NamedTuple, TypeAlias
 
 from ptfile.editing.draft import Draft, Entry
-from ptfile.editing.merges import likeness, mismatches
+from ptfile.editing.merges import joining, likeness, mismatches
 from ptfile.editing.merges.aligning import (
     Entries,
     describe_unlike,
@@ -23,7 +23,7 @@ from ptfile.editing.merges.sources import Drafts, Sources
 from ptfile.editing.merges.weights import Weights
 from ptfile.editing.options import Options
 from ptfile.editing.pipeline import Edit
-from ptfile.errors import UnsupportedError, UsageError, warn
+from ptfile.errors import UnsupportedError, UsageError
 from ptfile.models.config import MODEL_DTYPES, dtype_keys
 from ptfile.models.consistency import TIE, is_embedding, is_model_config, is_untied
 from ptfile.tensors.base import Tensor
@@ -52,12 +52,9 @@ def prepare(options: Options) -> Edit:
 
 def _merge(merge: Merge, main: Draft) -> None:
     drafts = merge.sources.draft(main)
-    if any(".lora_A." in name for name in main.entries):
-        warn(
-            f"{main.context.file}: a sum of adapters' factors is not the sum of their updates, and their "
-            f"scales may differ; for that, fold each with convert's {option('lora')} and merge the "
-            "results"
-        )
+    if joining.are_adapters(drafts.all):
+        joining.join_adapters(drafts, main, merge.method, merge.weights)
+        return
     sources = list_weights(drafts.all)
     for draft, entries in zip(drafts.all, sources, strict=True):
         _require_summable(entries, draft.context.file)
