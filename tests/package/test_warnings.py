@@ -70,12 +70,6 @@ RIGHT = {
     "writing/container:plan_in_container": ["torch.load reads the zip as it read the source"],
     "writing/provenance:current_tensors": ["all the tensors are saved, as for any Checkpoint"],
 }
-# Those of merge can still mark a wrong result, and are left to the work on it.
-# match has none.
-UNDECIDED = {
-    "editing/merges/combining:_merge": ["a sum of adapters' factors"],
-    "tensors/arithmetic:_read": ["a sum that is not finite"],
-}
 
 
 def is_warning(node):
@@ -107,4 +101,4 @@ def test_every_warning_is_listed_with_its_reason():
         if "warn" in (text := path.read_text(encoding="utf-8")) or "cautions" in text
         for function in find_warnings(ast.parse(text))
     )
-    assert dict(found) == {place: len(reasons) for place, reasons in (RIGHT | UNDECIDED).items()}
+    assert dict(found) == {place: len(reasons) for place, reasons in RIGHT.items()}
