@@ -26,7 +26,7 @@ class Base:
         self, draft: Draft, modules: Collection[str], holders: Collection[str] = ()
     ) -> None:
         self.tensors, self.excluded = draft.tensors(), set(draft.excluded)
-        source = draft.context.source or {}
+        source: Mapping[str, Tensor] = draft.context.source or {}
         self.unfiltered = {n: source[n] for n in draft.excluded if n in source} | self.tensors
         self.config, self._aliases = draft.context.config, draft.tie_notes
         self._by_identity: dict[object, list[str]] = {}
