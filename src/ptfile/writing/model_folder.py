@@ -20,7 +20,7 @@ from ptfile.models.folders import ADAPTER_CONFIG, CONFIG, MODULES, PIPELINE, ste
 from ptfile.models.loader_files import TEMPLATES, find_group
 from ptfile.models.parts import find_part_config
 from ptfile.models.side_files import SideFiles
-from ptfile.models.trained_files import GENERATION, add_end_token, find_new_token, list_superseded
+from ptfile.models.trained_files import GENERATION
 from ptfile.reports import Change
 from ptfile.sources.locations import child, display_name, is_url, local_path
 from ptfile.sources.locks import lock_folder
@@ -36,6 +36,7 @@ from ptfile.writing.folder_config import ModelFiles, WrittenWeights, plan_config
 from ptfile.writing.kept_config import compare_with_old_weights
 from ptfile.writing.side_copies import SideCopies
 from ptfile.writing.target import WriteOptions
+from ptfile.writing.trained_model import plan_trained_model
 
 _ADAPTER, _DIFFUSION = "adapter_model", "diffusion_pytorch_model"
 _OPEN_CLIP = "open_clip_model.safetensors"  # the only one of OWN_WEIGHTS that has an older form
@@ -145,14 +146,15 @@ class ModelFolderWriter:
         if weights.is_dequantized:
             self._remove_quantizer(part)
         self._refuse_link_to_input(str(located.folder))
-        old = self._take_trained_files(weights.trained_files)
+        old = self._records
+        if weights.trained_files:
+            keys = self._take_trained_files(weights.trained_files)
+            weights = weights._replace(config_changes={**keys, **weights.config_changes})
         own, theirs = self._replace_loader_files(part)
         self._clear_old_weights(part, located, files)
         beside = self._read_tokenizer(part, own, theirs)
         if "tokenizer" in map(find_group, weights.trained_files):
             beside = beside._replace(old_tokenizer=old)
-            keys = self._follow_special_tokens(old, weights.trained_files)
-            weights = weights._replace(config_changes={**keys, **weights.config_changes})
         self._configure(part, weights, asked, beside)
         if self._config_names[part] == CONFIG and not asked:
             kept = self.read_kept_config(part)
@@ -170,40 +172,18 @@ class ModelFolderWriter:
             keys = dict.fromkeys(configs.QUANTIZER_KEYS, configs.REMOVED)
             self._keep_edits(part, name, configs.edited(configs.parsed(record, self._opener), keys))
 
-    def _take_trained_files(self, trained: Mapping[str, Record]) -> dict[str, Record]:
-        """Put an adapter's side files in the place of the source's, and return the source's."""
-        old = dict(self._records)
-        for name in list_superseded(old, trained, self._opener):
-            del self._records[name]
-            self._left_out[name] = "the adapter's files replace it"
-        for name, record in trained.items():
-            self._records[name] = record
+    def _take_trained_files(self, trained: Mapping[str, Record]) -> dict[str, Any]:
+        """Put an adapter's side files in the place of the source's, and give the config's keys."""
+        model = plan_trained_model(self._records, trained, self._opener)
+        superseded = [name for name in self._records if name not in model.records]
+        self._left_out |= dict.fromkeys(superseded, "the adapter's files replace it")
+        self._records = model.records
+        for name in trained:
             self._left_out.pop(name, None)
             self.changes.append(Change("replaced", name, "taken from the adapter"))
-        return old
-
-    def _follow_special_tokens(
-        self, old: Mapping[str, Record], trained: Mapping[str, Record]
-    ) -> dict[str, Any]:
-        """Make generation stop at an end token that training chose, and give the config's keys.
-
-        Trainer sets these ids in the model's configs, which PEFT then does not save.
-        """
-        records, opener, keys = self._records, self._opener, dict[str, Any]()
-        end, pad = (
-            find_new_token(f"{role}_token", old, records, opener) for role in ("eos", "pad")
-        )
-        config = configs.parsed(records[CONFIG], opener) if CONFIG in records else {}
-        if end is not None and GENERATION not in records:
-            keys = add_end_token(config, end)
-        elif end is not None and GENERATION not in trained:
-            generation = configs.parsed(records[GENERATION], opener)
-            self._keep_edits(
-                "", GENERATION, configs.edited(generation, add_end_token(generation, end))
-            )
-        if pad is not None and config.get("pad_token_id") is None:
-            keys["pad_token_id"] = pad  # by which a classifier finds the end of a text
-        return keys
+        if model.generation:
+            self._keep_edits("", GENERATION, model.generation)
+        return model.config_changes
 
     def _refuse_link_to_input(self, folder: str) -> None:
         """Refuse a folder that is a link to a model which is being read."""

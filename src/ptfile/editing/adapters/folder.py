@@ -75,8 +75,7 @@ def read_trained_config(adapter: Checkpoint) -> Mapping[str, Any]:
 
 def take_trained_files(adapter: Checkpoint, draft: Draft) -> None:
     """Give a target folder the tokenizer and the other files that were saved with the adapter."""
-    folder, target = adapter._folder(), draft.context.target
-    if folder is None or target is None or target.folder is None:
+    if (folder := adapter._folder()) is None:
         return
     found, read = find_trained_files(folder, adapter._opener), Reader().read_all
     losses = list(found.losses)

@@ -16,6 +16,7 @@ from ptfile.editing.adapters.combining import Weighted, combine, parse_adapters
 from ptfile.editing.adapters.names import is_embedding
 from ptfile.editing.adapters.peft_fold import PeftFold
 from ptfile.editing.adapters.placing import SingleFile
+from ptfile.editing.adapters.sentence_modules import TrainedModule, require_modules
 from ptfile.editing.adapters.single_file import is_single_file
 from ptfile.editing.adapters.untying import untie_in_config
 from ptfile.editing.adapters.wrapped import unwrap
@@ -30,12 +31,13 @@ from ptfile.wording import option
 
 # These keys of a trained model's config tell how training held the weights, not how they are written.
 _OF_TRAINING = ("dtype", "torch_dtype", "quantization_config", "use_cache", "_name_or_path")
+_Fold = SingleFile | PeftFold | TrainedModule
 
 
 class _Opened(NamedTuple):
     files: Checkpoint
     strength: float
-    fold: SingleFile | PeftFold
+    fold: _Fold
 
 
 def prepare(options: Options) -> Callable[[Draft], None]:
@@ -70,12 +72,14 @@ def _open_adapters(options: Options, draft: Draft) -> list[_Opened]:
     found = []
     for files, strength in given:
         with _blame(files):
+            fold: _Fold
             if is_single_file(files):
-                found.append(_Opened(files, strength, SingleFile(files, draft)))
+                fold = SingleFile(files, draft)
             elif _is_root(draft):
-                found.append(
-                    _Opened(files, strength, _plan_peft(files, options, draft, was_wrapped))
-                )
+                fold = _plan_peft(files, options, draft, was_wrapped)
+            else:
+                fold = TrainedModule(files, draft)
+        found.append(_Opened(files, strength, fold))
     return found
 
 
@@ -124,7 +128,7 @@ def _fold(options: Options, draft: Draft) -> None:
     draft.changes += changes
     _store(draft, tensors, stored)
     folded = [
-        survival.Folded(draft.entries[name], base[stored[name]], tensors[name])
+        survival.Addition(draft.entries[name], base[stored[name]], tensors[name])
         for name in dict.fromkeys(change.name for change in changes if change.kind == "folded")
         if stored.get(name) and base[stored[name]].shape == tensors[name].shape
     ]
@@ -156,7 +160,9 @@ def _describe_trained_model(files: Checkpoint, fold: PeftFold, draft: Draft) -> 
     adapter = fold.adapter
     brought = adapter.originals | adapter.copies
     follow_classifier(draft, adapter.settings, brought, folder.read_trained_config(files))
-    folder.take_trained_files(files, draft)
+    if draft.context.target and draft.context.target.folder is not None:
+        require_modules(files, draft.context)
+        folder.take_trained_files(files, draft)
 
 
 def _prefix_bare_base(draft: Draft, added: Sequence[str], folds: Sequence[PeftFold]) -> None:

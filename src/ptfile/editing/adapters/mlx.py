@@ -7,7 +7,7 @@ from typing import Any
 
 from ptfile import lazy
 from ptfile.editing.adapters.names import is_embedding
-from ptfile.editing.adapters.settings import CONFIG, WRITTEN_BY_MLX
+from ptfile.editing.adapters.settings import CONFIG, MOST_RANK, WRITTEN_BY_MLX
 from ptfile.errors import CorruptError, UnsupportedError
 from ptfile.tensors.base import Tensor
 from ptfile.text import quoted
@@ -28,13 +28,15 @@ def translate(
         )
     given = config["lora_parameters"] if isinstance(config["lora_parameters"], dict) else {}
     rank, scale = given.get("rank", 0), given.get("scale", "")
-    if type(rank) is not int or type(scale) not in (int, float):
+    if type(rank) is not int or type(scale) not in (int, float) or not 0 < rank < MOST_RANK:
         raise CorruptError(f"lora_parameters in {CONFIG} lacks a rank or a scale")
     translated, stacks = dict(tensors), []
     for module in (key.removesuffix(".lora_a") for key in tensors if key.endswith(".lora_a")):
         a, b = translated.pop(f"{module}.lora_a"), translated.pop(f"{module}.lora_b", None)
         if b is None:
             raise UnsupportedError(f"it lacks {quoted(f'{module}.lora_b')}")
+        if a.ndim != b.ndim or b.ndim not in (2, 3):
+            raise CorruptError(f"the factors of {quoted(module)} are {a!r} and {b!r}")
         if b.ndim == 3:  # by expert, and outputs first
             stacks.append(f"{module}.weight")
             down = lazy.reshape(a, (-1, a.shape[-1]))

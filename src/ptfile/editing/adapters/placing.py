@@ -105,9 +105,13 @@ class SingleFile:
                 f"it fits the base at {listing(best)}", advice=f"choose one with {option('key')}"
             )
         front = min(best)
-        if absent := [each for each, own in zip(layers, found, strict=True) if front not in own]:
+        pairs = list(zip(layers, found, strict=True))
+        fits_any = any(front in own and self._fits(each, own[front][0]) for each, own in pairs)
+        if not fits_any and layers[0].name.part != DENOISER:  # any like names are another encoder's
+            raise self._explain_absent_encoder(layers)
+        if absent := [each for each, own in pairs if front not in own]:
             raise self._explain_absence(absent, len(layers))
-        for layer, fronts in zip(layers, found, strict=True):
+        for layer, fronts in pairs:
             self._take(layer, fronts[front])
 
     def _take(self, layer: Layer, names: list[str]) -> None:
@@ -157,20 +161,24 @@ class SingleFile:
                 advice="save the adapter with PEFT's save_pretrained",
             )
 
+    def _describe_absence(self, absent: Sequence[Layer], count: int) -> str:
+        file, keys = self._draft.context.file, listing([layer.key for layer in absent])
+        return f"{len(absent):,} of its {counted(count, 'update')} fit nothing in {file}: {keys}"
+
+    def _explain_absent_encoder(self, layers: Sequence[Layer]) -> UsageError:
+        name = layers[0].name
+        return UsageError(
+            f"{self._describe_absence(layers, len(layers))}. They are for a {name.part} that the "
+            "base lacks, or holds under a different naming, such as OpenCLIP's",
+            advice="give the folder of the whole pipeline that it was trained on; or, to do without "
+            f"them, first convert the adapter with {option('exclude', name.prefix + '*')}",
+        )
+
     def _explain_absence(self, absent: Sequence[Layer], count: int) -> UsageError:
-        file, name = self._draft.context.file, absent[0].name
-        keys = listing([layer.key for layer in absent])
-        problem = f"{len(absent):,} of its {counted(count, 'update')} fit nothing in {file}: {keys}"
+        problem = self._describe_absence(absent, count)
         kinds = {_blank_numbers(path) for path, _ in self._index}
         if all(_blank_numbers(flatten_path(layer.name.path)) in kinds for layer in absent):
             return UsageError(f"{problem}. It is for another model, whose layers are other ones")
-        if name.part != DENOISER:
-            return UsageError(
-                f"{problem}. They are for the {name.part}, which the base lacks, or holds under a "
-                "different naming, such as OpenCLIP's",
-                advice="give the whole pipeline's folder as the source; or, to do without them, "
-                f"first convert the adapter with {option('exclude', name.prefix + '*')}",
-            )
         matrices = [own for own, tensor in self._tensors.items() if tensor.ndim == 2]
         example = next(filter(is_in_layer, matrices), next(iter(self._tensors), ""))
         return UsageError(

@@ -40,6 +40,7 @@ _TASK_HEADS = {
 }
 WRITTEN_BY_MLX = "mlx-lm"  # the `peft_version` of a config that was translated
 _STARTS_THAT_LEAVE_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
+MOST_RANK = 1 << 32  # far above any in use, and safe to calculate with
 MOST_WAYS = 1 << 24  # in which a pattern may try to match one name
 
 
@@ -66,7 +67,7 @@ class AdapterConfig:
     def rank_and_scale(self, module: str) -> tuple[int, float]:
         rank = next((n for key, n in self._ranks if key.match(module)), self._rank)
         alpha = next((n for key, n in self._alphas if key.match(module)), self._alpha)
-        if type(rank) is not int or not 0 < rank < 1 << 32:
+        if type(rank) is not int or not 0 < rank < MOST_RANK:
             raise CorruptError(f"{CONFIG} gives the rank {rank!r:.40}")
         if type(alpha) not in (int, float) or not abs(alpha) < 1e38:
             raise CorruptError(f"{CONFIG} gives the alpha {alpha!r:.40}")

@@ -26,7 +26,7 @@ SAMPLED_TENSORS, SAMPLED_VALUES = 32, 1 << 13  # the second is for each tensor
 MOST_LOST = 0.5  # the norm of the rounding error, as a share of the update's norm
 
 
-class Folded(NamedTuple):
+class Addition(NamedTuple):
     """A tensor that an update was added to."""
 
     entry: Entry
@@ -56,7 +56,7 @@ def _differs(old: Tensor | None, new: Tensor) -> bool:
     return not same_bytes(lazy.cast(old, FLOAT64), lazy.cast(new, FLOAT64))
 
 
-def require_survival(draft: Draft, folded: Sequence[Folded]) -> None:
+def require_survival(draft: Draft, folded: Sequence[Addition]) -> None:
     """Refuse updates that rounding would mostly lose. The draft's dtypes must be final."""
     import numpy as np
 
