@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import ptfile
+from tests.editing.test_lora_experts import qwen
 from tests.support import run
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -149,13 +150,39 @@ def test_what_cannot_be_joined_is_refused(base, settings, flags, words):
     assert words in run("merge", *sources, *flags, status=2)[1]
 
 
-def test_mlx_lm_s_factors_are_not_summed():
-    ptfile.save(
-        {"q.lora_a": torch.ones(4, 2), "q.lora_b": torch.ones(2, 4)}, "adapters.safetensors"
-    )
-    Path("adapter_config.json").write_text('{"lora_parameters": {"rank": 2, "scale": 20}}')
-    with pytest.raises(ptfile.UnsupportedError, match="can be joined"):
-        ptfile.merge(["adapters.safetensors"] * 2, "out/")
+def mlx_lm(folder, rank, scale, layer="q"):
+    stack = "m.switch_mlp.up_proj"
+    shapes = {f"{layer}.lora_a": (8, rank), f"{layer}.lora_b": (rank, 6)}
+    shapes |= {f"{stack}.lora_a": (3, rank, 8), f"{stack}.lora_b": (3, 5, rank)}
+    Path(folder).mkdir()
+    save_file({k: torch.randn(s) for k, s in shapes.items()}, f"{folder}/adapters.safetensors")
+    config = {"lora_parameters": {"rank": rank, "scale": scale, "dropout": 0}}
+    Path(f"{folder}/adapter_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def mlx_lm_change(folder):
+    given = json.loads(Path(f"{folder}/adapter_config.json").read_bytes())["lora_parameters"]
+    factors = sorted(load_file(f"{folder}/adapters.safetensors").items())
+    stack_a, stack_b, a, b = (tensor for _, tensor in factors)
+    assert given["rank"] == len(b) and "dropout" in given
+    return given["scale"] * flatten({"stack": stack_b @ stack_a, "q": a @ b})
+
+
+def test_mlx_lm_s_adapters_are_joined_if_they_have_the_same_layers():
+    ptfile.merge([mlx_lm("a", 2, 2.0), mlx_lm("b", 3, 0.5)], "out/", [0.5, -2])
+    wanted = 0.5 * mlx_lm_change("a") - 2 * mlx_lm_change("b")
+    torch.testing.assert_close(mlx_lm_change("out"), wanted)
+    with pytest.raises(ptfile.UnsupportedError, match="other layers"):
+        ptfile.merge(["a", mlx_lm("c", 2, 2.0, "v")], "other/")
+
+
+def test_adapters_of_stacked_experts_are_joined():
+    model, targets = qwen().requires_grad_(False), ["q_proj", "gate_proj", "up_proj", "down_proj"]
+    train(model, "a", targets, r=2), train(model, "b", targets, r=3, use_rslora=True)
+    ptfile.merge(["a", "b"], "out/", [-0.5, 1.5])
+    wanted = -0.5 * change(model, "a") + 1.5 * change(model, "b")
+    torch.testing.assert_close(change(model, "out"), wanted)
 
 
 def test_lokr_and_factors_inside_a_model_are_refused():

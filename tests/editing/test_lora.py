@@ -121,6 +121,9 @@ CASES = {
     "saved head of another name": (neox, {"modules_to_save": ["lm_head"]}),
     "adapted head of another name": (neox, {"target_modules": ["lm_head", "dense"]}),
     "saved head of an unusual name": (electra, {"target_modules": ["query"], "modules_to_save": ["generator_lm_head"]}),
+    "embedding of a masked model": (bert, {"target_modules": ["word_embeddings"]}),
+    "embedding of a masked model with a plain head": (electra, {"target_modules": ["word_embeddings"]}),
+    "mamba's embedding": (maker("MambaForCausalLM", **SIZES, hidden_size=16, num_hidden_layers=1), {"target_modules": ["embeddings", "x_proj"]}),
     "tied bias": (bert, {"bias": "all"}),
     "encoder-decoder's head": (bart, {"modules_to_save": ["lm_head"]}),
     "encoder-decoder's embeddings": (bart, {"modules_to_save": ["embed_tokens"]}),
@@ -162,22 +165,13 @@ def test_ties_and_prefixes_are_found_however_the_base_holds_them(case, form):
     assert_folds_as_loaded(model)
 
 
-@pytest.mark.parametrize(
-    ("build", "saved", "left_out"),
-    [
-        (biogpt, "embed_tokens", ["output_projection"]),
-        (bert, "word_embeddings", ["cls.predictions.decoder"]),
-        (electra, "word_embeddings", ["generator_lm_head"]),
-    ],
-)
-def test_an_embedding_is_untied_only_from_what_the_files_name(build, saved, left_out):
-    model = build()
+def test_an_embedding_is_untied_only_from_what_the_files_name():
+    model = biogpt()
     model.save_pretrained("base")
-    targets = ["c_attn", "q_proj", "query"]
-    trained(model, target_modules=targets, modules_to_save=[saved])
+    trained(model, target_modules=["q_proj"], modules_to_save=["embed_tokens"])
     advice = run("convert", "base", "out/", "--lora", "adapter", status=2)[1]
     kept, blank = json.loads(advice[advice.index("{") : advice.rindex("}") + 1])["tensors"]
-    entries = [kept, *(blank | {"to": f"{name}.weight"} for name in left_out)]
+    entries = [kept, blank | {"to": "output_projection.weight"}]
     ptfile.convert("base", "whole/", map={"version": 1, "tensors": entries})
     assert_folds_as_loaded(model, "whole")
 

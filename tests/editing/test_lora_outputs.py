@@ -8,12 +8,20 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftModel, TrainableTokensConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models
 
 import ptfile
-from tests.editing.test_lora import TEXT, assert_refused, llama, logits, maker, trained
+from tests.editing.test_lora import (
+    TEXT,
+    assert_folds_as_loaded,
+    assert_refused,
+    llama,
+    logits,
+    maker,
+    trained,
+)
 from tests.support import run
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -87,6 +95,71 @@ def test_a_classifier_gets_its_class_and_labels(base, kind, task, has_config):
     assert not any(report.values()) and found.config.architectures == [kind]
     assert found.config.id2label[2] == ("yes" if has_config else "LABEL_2")
     torch.testing.assert_close(logits(found), wanted)
+
+
+def test_a_new_head_is_folded_when_all_biases_were_trained():
+    maker("BertModel", **TEXT)().save_pretrained("base")
+    model = transformers.BertForSequenceClassification.from_pretrained("base")
+    trained(model, task_type="SEQ_CLS", bias="all")
+    assert_folds_as_loaded(model)
+
+
+def test_other_labels_end_the_bases_problem_type():
+    kind, sizes = "BertForSequenceClassification", TEXT | {"num_labels": 3}
+    maker(kind, **sizes, problem_type="single_label_classification")().save_pretrained("base")
+    trained(maker(kind, **TEXT, num_labels=1)(), task_type="SEQ_CLS")
+    ptfile.convert("base", "out/", lora="adapter")
+    config = transformers.AutoConfig.from_pretrained("out")
+    assert (config.num_labels, config.problem_type) == (1, None)
+
+
+@pytest.mark.parametrize(
+    ("kind", "size"), [("BartForConditionalGeneration", 21), ("MarianMTModel", 28)]
+)
+def test_the_bias_of_the_logits_follows_the_vocabulary(kind, size):
+    halves = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    ids = {"pad_token_id": 0, "decoder_start_token_id": 0}
+    model = maker(kind, vocab_size=24, d_model=16, **halves, **ids)()
+    model.final_logits_bias.normal_()
+    model.save_pretrained("base")
+    model = type(model).from_pretrained("base")
+    model.resize_token_embeddings(size, mean_resizing=False)
+    trained(model, target_modules=["q_proj"])
+    assert_folds_as_loaded(model)
+
+
+def test_trainable_tokens_need_no_lora(model):
+    tuned = get_peft_model(copy.deepcopy(model), TrainableTokensConfig(token_indices=[3, 7]))
+    next(each for each in tuned.parameters() if each.requires_grad).data += 1
+    tuned.save_pretrained("adapter")
+    assert assert_folds_as_loaded(model).config.tie_word_embeddings
+
+
+def test_a_lora_bias_for_a_layer_without_a_bias_is_refused_as_that(model):
+    trained(model, target_modules=["q_proj"], lora_bias=True)
+    assert_refused("base", "that layer has no bias")
+
+
+def save_sentence_modules(folder, pooling):
+    """Write what sentence-transformers saves beside its transformer, and return the Dense weight."""
+    weight = torch.randn(4, 16)
+    ptfile.save({"linear.weight": weight}, f"{folder}/2_Dense/")
+    Path(f"{folder}/2_Dense/config.json").write_text('{"in_features": 16}')
+    Path(f"{folder}/1_Pooling").mkdir()
+    Path(f"{folder}/1_Pooling/config.json").write_text(json.dumps({"pooling_mode": pooling}))
+    modules = [{"path": path} for path in ("", "1_Pooling", "2_Dense")]
+    Path(f"{folder}/modules.json").write_text(json.dumps(modules))
+    return weight
+
+
+def test_a_sentence_model_gets_the_modules_that_were_trained_with_the_adapter(model):
+    trained(model, target_modules=["q_proj"])
+    weight = save_sentence_modules("adapter", "cls")
+    assert "the base has no '2_Dense'" in run("convert", "base", "out/", "--lora", "adapter", status=2)[1]  # fmt: skip
+    save_sentence_modules("base", "mean")
+    assert_folds_as_loaded(model)
+    assert load_file("out/2_Dense/model.safetensors")["linear.weight"].equal(weight)
+    assert "cls" in Path("out/1_Pooling/config.json").read_text()
 
 
 @pytest.mark.parametrize("name", ["default", "mine"])
@@ -192,3 +265,11 @@ def test_an_adapter_of_mlx_lm_folds_as_its_layers_compute(kind):
     assert found.keys() == wanted.keys()
     for name, tensor in wanted.items():
         np.testing.assert_allclose(found[name], tensor, atol=1e-4)
+
+
+@pytest.mark.parametrize(("rank", "shape"), [(10**400, (4, 2)), (2, ())], ids=["rank", "shape"])
+def test_a_damaged_adapter_of_mlx_lm_is_refused(rank, shape):
+    factors = {"q.lora_a": torch.ones(shape), "q.lora_b": torch.ones(2, 4, 2)}
+    save_adapter({"lora_parameters": {"rank": rank, "scale": 2.0}}, factors)
+    with pytest.raises(ptfile.CorruptError):
+        ptfile.convert({"q.weight": torch.ones(4, 4)}, "out.pt", lora="adapter")

@@ -202,6 +202,20 @@ def test_what_fits_nothing_is_refused(layer, extra, words):
         folded()
 
 
+def test_an_encoder_in_openclip_s_naming_is_not_taken_for_another_model():
+    first, second = "embedders.0.text_model.encoder.layers.0.fc1", "embedders.1.resblocks.0.c_fc"
+    weight = torch.randn(6, 8)
+    save_file({f"{first}.weight": weight, f"{second}.weight": torch.ones(7, 9)}, "base.safetensors")
+    layers = {"te1": lora(), "te2": lora(7, 9)}
+    name = "lora_{}_text_model_encoder_layers_0_fc1{}".format
+    write("", {name(te, end): t for te, (own, _) in layers.items() for end, t in own.items()})
+    with pytest.raises(ptfile.UsageError, match=r"OpenCLIP.*lora_te2_\*"):
+        folded()
+    ptfile.convert("a.safetensors", "b.safetensors", exclude="lora_te2_*")
+    found = folded(f"{first}.weight", lora="b.safetensors")
+    torch.testing.assert_close(found, weight + layers["te1"][1])
+
+
 def test_a_flat_name_that_fits_two_tensors_is_refused(base):
     save_file({**base, "blocks.0.attn_to.q.weight": torch.ones(6, 8)}, "base.safetensors")
     with pytest.raises(ptfile.UsageError, match="may be any of"):

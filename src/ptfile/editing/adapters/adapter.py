@@ -46,6 +46,8 @@ def read_adapter(checkpoint: Checkpoint, accepted: Accepted | None = None) -> Ad
     config, tensors = read_adapter_config(checkpoint), simplify_keys(checkpoint)
     if mlx.is_config(config):
         config, tensors = mlx.translate(config, tensors)
+    elif config.get("peft_type") == "TRAINABLE_TOKENS":  # which is a LoRA's tokens, and no more
+        config = {"trainable_token_indices": config.get("token_indices")}
     settings = AdapterConfig(config, accepted)
     pieces: dict[str, dict[str, Tensor]] = {}
     rest = {}
@@ -54,7 +56,7 @@ def read_adapter(checkpoint: Checkpoint, accepted: Accepted | None = None) -> Ad
             rest[key] = tensor
         elif pieces.setdefault(piece.layer, {}).setdefault(piece.role, tensor) is not tensor:
             raise _describe_unknown([key])
-    if not pieces:
+    if not (pieces or any(key.endswith(_TOKENS) for key in rest)):
         raise UsageError("it holds no lora_A or lora_B tensor, so it is no LoRA adapter")
     adapter = Adapter(settings, {}, {}, {}, {}, {}, _is_whole(pieces, rest))
     # Each targeted parameter wraps its module once more, so the first has the longest name.
@@ -100,9 +102,11 @@ def _sort_whole_tensors(tensors: Mapping[str, Tensor], adapter: Adapter) -> None
             adapter.tokens[name.removesuffix(_TOKENS)] = tensor
         elif COPY.search(key) or (settings.saves(name) and not ORIGINAL.search(key)):
             adapter.copies[name] = tensor
+        elif ".original_module." in key and not is_about_vocabulary(name):
+            continue  # the frozen twin of a copy, which nothing else is tied to
         elif adapter.is_whole or is_about_vocabulary(name) or is_trained_bias:
             adapter.originals[name] = tensor
-        elif not settings.saves(name):  # or else it is the frozen twin of a copy
+        elif not settings.saves(name):
             unknown.append(key)
     if unknown:
         raise _describe_unknown(unknown)

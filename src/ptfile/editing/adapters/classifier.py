@@ -55,7 +55,10 @@ def follow_classifier(
     if not config:
         return
     keys = {key: trained_config[key] for key in _FROM_TRAINING if key in trained_config}
-    draft.config_changes |= keys | _choose_labels(len(brought[heads[-1]]), config, trained_config)
+    labels = _choose_labels(len(brought[heads[-1]]), config, trained_config)
+    if "id2label" in labels and config.get("problem_type"):  # which went with the base's labels
+        keys.setdefault("problem_type", None)
+    draft.config_changes |= keys | labels
     new = _TASK_IN_CLASS.sub("", old) + suffix if suffix and old else settings.model_class
     if isinstance(new, str) and new != old:
         draft.config_changes["architectures"] = [new]

@@ -12,6 +12,7 @@ from functools import cached_property
 from itertools import groupby
 
 from ptfile import lazy
+from ptfile.dtypes import numpy_dtype
 from ptfile.editing.adapters.adapter import Adapter
 from ptfile.editing.adapters.base import Base
 from ptfile.editing.adapters.combining import Folded
@@ -35,7 +36,7 @@ from ptfile.tensors.comparing import same_bytes
 from ptfile.text import counted, quoted
 from ptfile.wording import option
 
-_TAKEN = "taken from the adapter"
+_TAKEN, _LOGITS_BIAS = "taken from the adapter", "final_logits_bias"
 
 
 class PeftFold:
@@ -44,7 +45,8 @@ class PeftFold:
     def __init__(self, adapter: Adapter, file: str, draft: Draft) -> None:
         self.adapter, self._draft = adapter, draft
         self.new_tensors: dict[str, Tensor] = {}  # of modules that the base does not have
-        self.base = Base(draft, adapter.updates, adapter.parameters)
+        modules = adapter.updates if adapter.updates or adapter.parameters else adapter.tokens
+        self.base = Base(draft, modules, adapter.parameters)
         self.unties_embedding = False
         self._mismatches = Mismatches(adapter, self.base, file, draft.context.file)
         self._shared: dict[str, Tensor] = {}  # by the first stored name, for all that is tied to it
@@ -139,6 +141,20 @@ class PeftFold:
             for prefix, section in self.base.sections().items():
                 if "vocab_size" in section:
                     self._draft.config_changes[f"{prefix}vocab_size"] = size
+            if self.base.config.get("share_encoder_decoder_embeddings"):  # as Marian may
+                self._draft.config_changes["decoder_vocab_size"] = size
+            self._resize_logits_bias(size)
+
+    def _resize_logits_bias(self, size: int) -> None:
+        """Cut BART's buffer or fill it with zeros, as transformers did. PEFT does not save it."""
+        import numpy as np
+
+        old = self.base.tensors.get(_LOGITS_BIAS)
+        if old is not None and old.ndim == 2 and old.shape[1] != size:
+            zeros = np.zeros((len(old), max(size - old.shape[1], 0)), numpy_dtype(old.dtype))
+            new = lazy.slice(lazy.concat([old, zeros], 1), (..., slice(size)))
+            change = Change("replaced", _LOGITS_BIAS, "resized with the vocabulary")
+            self._put(new, change, is_shared=False)
 
     def _take_tokens(self) -> None:
         """Put in the rows of `trainable_token_indices`, which PEFT gives to tied layers too."""
@@ -167,13 +183,19 @@ class PeftFold:
             is_transposed = orientations.is_transposed(name, self._get(name).shape, update)
             self._add(Placed(name, update, is_transposed))
             if update.bias is not None:
-                bias = base.own_name(f"{module}.bias")
-                total = lazy.weighted_sum([self._get(bias), update.bias], [1, update.scale])
-                change = Change("folded", bias, f"scaled by {update.scale:.6g}")
-                self._put(total, change, is_shared=False)
+                self._add_bias(base.own_name(f"{module}.bias"), update.bias, update.scale)
         for placed in self._parameters:
             if placed.name not in base.excluded:
                 self._add(placed)
+
+    def _add_bias(self, name: str, bias: Tensor, scale: float) -> None:
+        if name in self.base.excluded:
+            return
+        if not self.base.tied(name):
+            problem = f"its lora_bias adds to {quoted(name)}, and that layer has no bias"
+            raise UnsupportedError(problem, advice="load it with PEFT")
+        total = lazy.weighted_sum([self._get(name), bias], [1, scale])
+        self._put(total, Change("folded", name, f"scaled by {scale:.6g}"), is_shared=False)
 
     def _add(self, placed: Placed) -> None:
         name, update, is_transposed = placed

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -115,13 +116,21 @@ class AdapterConfig:
         return tokens
 
 
+def describe_ranks(ranks: Mapping[str, int]) -> dict[str, Any]:
+    """Make the settings that give each module or parameter its rank, and the scale 1."""
+    usual = Counter(ranks.values()).most_common(1)[0][0]
+    pattern = {f"^{name}": rank for name, rank in ranks.items() if rank != usual}
+    patterns = {"rank_pattern": pattern, "alpha_pattern": pattern}
+    return {"r": usual, "lora_alpha": usual, **patterns, "use_rslora": False}
+
+
 def _ends_with(name: str, steps: str) -> bool:
     return f".{name}".endswith(f".{steps}")
 
 
 def _refuse_unknown(config: Mapping[str, Any], accepted: Accepted) -> None:
     if (kind := config.get("peft_type", "LORA")) != "LORA":
-        problem = f"its peft_type is {kind!r:.60}, and only LORA can be folded"
+        problem = f"its peft_type is {kind!r:.60}, and only LORA and TRAINABLE_TOKENS can be folded"
         raise UnsupportedError(problem, advice="use PEFT's merge_and_unload, if that kind has one")
     start = config.get("init_lora_weights")
     if (start.lower() if isinstance(start, str) else start) not in _STARTS_THAT_LEAVE_THE_BASE:

@@ -24,9 +24,13 @@ _PREDICTS_TOKENS = re.compile(
 _GENERATES = re.compile("CAUSAL_LM|SEQ_2_SEQ_LM|CausalLM|LMHead|Generation|MTModel")
 # In each of transformers' generating models whose embedding has such a name, the head is `lm_head`.
 _TIED_TO_LM_HEAD = re.compile(
-    r"(((model|language_model|text_model)\.)+embed_tokens|transformer\.(wte|word_embeddings)|wte"
-    r"|(model\.)?shared)\.weight"
+    r"((model|language_model)\.((model|language_model|text_model)\.)*embed_tokens|wte"
+    r"|transformer\.(wte|word_embeddings)|(model\.)?shared|backbone\.embeddings)\.weight"
 )
+# The heads of masked language models, whose own bias is in the file.
+_HEADS_WITH_BIAS = (
+    "cls.predictions", "predictions", "lm_head", "vocab_projector", "generator_lm_head", "decoder",
+)  # fmt: skip
 # These divide their logits by the root of their width, but only while the config ties their head.
 SCALE_IF_TIED = ("t5", "umt5", "longt5", "switch_transformers", "pop2piano")
 _SCALES = "scale_decoder_outputs"
@@ -48,6 +52,10 @@ def list_left_out(base: Base, stored: str, known: Collection[str], kind: object)
     has_head = any(map(base.is_output_layer, known)) or any(map(is_head, base.unfiltered))
     if has_head or not (base.may_be_tied and _PREDICTS_TOKENS.search(kind)):
         return names
+    for head in _HEADS_WITH_BIAS:
+        if f"{head}.bias" in base.unfiltered:
+            has_parts = sum(name.startswith(f"{head}.") for name in base.unfiltered) > 1
+            return [*names, f"{head}.decoder.weight" if has_parts else f"{head}.weight"]
     is_usual = _TIED_TO_LM_HEAD.fullmatch(stored) or base.config.get("model_type") == "opt"
     if not (is_usual and _GENERATES.search(kind)):
         raise _describe_nameless_head(stored)

@@ -8,20 +8,18 @@ from __future__ import annotations
 
 import json
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from math import isclose
 from typing import Any, NamedTuple
 
 from ptfile import lazy
-from ptfile.editing.adapters import mlx
 from ptfile.editing.adapters.adapter import read_adapter_config
 from ptfile.editing.adapters.layer_names import DENOISER, FLAT_PREFIXES, PEFT_PREFIX, flatten_path
 from ptfile.editing.adapters.methods import JOINED, LOHA, LOKR, LORA, MLX, parse_key
 from ptfile.editing.adapters.methods.lora import LowRank
 from ptfile.editing.adapters.methods.update import Computed
 from ptfile.editing.adapters.placing import is_same_layer
-from ptfile.editing.adapters.settings import CONFIG, AdapterConfig
+from ptfile.editing.adapters.settings import CONFIG, AdapterConfig, describe_ranks
 from ptfile.editing.adapters.single_file import (
     METADATA_KEY,
     Layer,
@@ -30,12 +28,13 @@ from ptfile.editing.adapters.single_file import (
     read_layers,
 )
 from ptfile.editing.draft import Draft
+from ptfile.editing.merges.joining_stacks import join_stacks, may_have_stacks
 from ptfile.editing.merges.likeness import require_same_numbering
 from ptfile.editing.merges.methods import Method
-from ptfile.editing.merges.mismatches import FirstMustBeMain
+from ptfile.editing.merges.mismatches import FirstMustBeMain, describe_unjoinable
 from ptfile.editing.merges.sources import Drafts
 from ptfile.editing.merges.weights import Weights
-from ptfile.errors import Error, UnsupportedError, UsageError
+from ptfile.errors import Error, UsageError
 from ptfile.losses import Loss
 from ptfile.tensors.adapters import as_tensor
 from ptfile.tensors.base import Tensor
@@ -94,7 +93,9 @@ def _is_adapter(draft: Draft) -> bool:
     if all(pieces):
         return any(piece and piece.role != "alpha" for piece in pieces)
     opened = draft.context.opened
-    if opened is None or not all(n.startswith((PEFT_PREFIX, "prompt_")) for n in draft.entries):
+    is_mlx = any(piece and piece.method is MLX for piece in pieces)  # whose DoRA has other keys
+    is_peft = all(name.startswith((PEFT_PREFIX, "prompt_")) for name in draft.entries)
+    if opened is None or not (is_mlx or is_peft):
         return False
     folder = opened._folder()
     return bool(folder and folder.record(CONFIG))
@@ -109,11 +110,18 @@ def join_adapters(drafts: Drafts, draft: Draft, method: Method, weights: Weights
         )
     if draft is not drafts.models[0]:
         raise FirstMustBeMain
-    first, *_ = sources = list(map(_read, drafts.models))
-    target = draft.context.target
-    if first.is_peft and target and target.folder is None:
+    configs, target = list(map(_read_config, drafts.models)), draft.context.target
+    if configs[0] is not None and target and target.folder is None:
         problem = f"the result needs an {CONFIG} of its own, and the target is one file"
         raise UsageError(problem, advice="give a folder, with a final slash")
+    if any(config and may_have_stacks(config) for config in configs):
+        join_stacks(drafts.models, [config or {} for config in configs], weights)
+    else:
+        _join_layers(drafts, list(map(_read, drafts.models, configs)), weights)
+
+
+def _join_layers(drafts: Drafts, sources: Sequence[_Source], weights: Weights) -> None:
+    draft, first = drafts.models[0], sources[0]
     for source in sources[1:]:
         _require_same_kind(source, first)
     groups: dict[tuple[str, ...], list[_Term]] = {}
@@ -149,23 +157,25 @@ def join_adapters(drafts: Drafts, draft: Draft, method: Method, weights: Weights
     _describe(draft, first, joined)
 
 
-def _refuse(problem: str, file: str) -> UnsupportedError:
-    advice = f"fold them into their base instead, with {option('lora')} and {option('strength')}"
-    return UnsupportedError(problem, advice=advice, file=file)
-
-
-def _read(draft: Draft) -> _Source:
-    file, opened, tensors = draft.context.file, draft.context.opened, draft.tensors()
+def _read_config(draft: Draft) -> Mapping[str, Any] | None:
+    """Read the config beside an adapter, unless it is a single file."""
+    opened = draft.context.opened
     assert opened is not None
-    is_peft, whole, frozen = not is_single_file(opened), {}, set()
     try:
-        configs = {"": read_adapter_config(opened)} if is_peft else read_configs(draft.metadata)
+        config = None if is_single_file(opened) else read_adapter_config(opened)
+    except Error as error:
+        raise error._at(file=draft.context.file) from None
+    if config and config.get("peft_type", "LORA") != "LORA":
+        raise describe_unjoinable("of PEFT's methods, only LoRA can be joined", draft.context.file)
+    return config
+
+
+def _read(draft: Draft, config: Mapping[str, Any] | None) -> _Source:
+    file, tensors = draft.context.file, draft.tensors()
+    is_peft, whole, frozen = config is not None, {}, set()
+    try:
+        configs = read_configs(draft.metadata) if config is None else {"": config}
         if is_peft:
-            is_other = configs[""].get("peft_type", "LORA") != "LORA" or mlx.is_config(configs[""])
-            if is_other or configs[""].get("target_parameters"):
-                raise _refuse(
-                    "of adapters with a config, only PEFT's LoRA on modules can be joined", file
-                )
             whole = {
                 k: tensors.pop(k) for k in list(tensors) if not (parse_key(k) or _is_factor(k))
             }
@@ -178,7 +188,9 @@ def _read(draft: Draft) -> _Source:
     for layer in layers:
         if layer.update.magnitude is not None or layer.method not in JOINED:
             kind = "DoRA" if layer.update.magnitude is not None else layer.method.name
-            raise _refuse(f"it uses {kind}, and a sum of such updates is no such adapter", file)
+            raise describe_unjoinable(
+                f"it uses {kind}, and a sum of such updates is no such adapter", file
+            )
     return _Source(file, layers, configs, is_peft, whole, frozen)
 
 
@@ -186,7 +198,7 @@ def _require_same_kind(source: _Source, first: _Source) -> None:
     for key in _MUST_AGREE:
         ours, theirs = (each.configs.get("", {}).get(key) or None for each in (source, first))
         if ours != theirs:
-            raise _refuse(f"its {key} differs from that of {first.file}", source.file)
+            raise describe_unjoinable(f"its {key} differs from that of {first.file}", source.file)
     prefixes = [{layer.name.prefix for layer in each.layers} for each in (source, first)]
     ours, theirs = (
         {
@@ -216,7 +228,7 @@ def _sum_whole(key: str, sources: Sequence[_Source], weights: Sequence[float]) -
             return first
         if is_mean and first.dtype.kind == "f":
             return lazy.weighted_sum(parts, weights)
-    raise _refuse(
+    raise describe_unjoinable(
         f"its {quoted(key)} replaces a tensor of the base, which can be merged only if every "
         "source has it in one shape and the weights add up to 1",
         holders[0].file,
@@ -268,7 +280,7 @@ def _join_layer(model: Layer, terms: Sequence[_Term], weights: Sequence[float]) 
     for source, layer, _ in terms:
         if layer.method is not model.method:
             kinds = f"{layer.method.name} in it, and {model.method.name} in another source"
-            raise _refuse(f"{quoted(layer.spelled)} is {kinds}", source.file)
+            raise describe_unjoinable(f"{quoted(layer.spelled)} is {kinds}", source.file)
         if layer.update.shape != shape and not is_same_layer(layer.update.shape, shape):
             raise UsageError(
                 f"it is for another model than the other sources: {quoted(layer.spelled)} is "
@@ -339,12 +351,12 @@ def _describe(draft: Draft, first: _Source, joined: Sequence[Layer]) -> None:
             by_prefix.setdefault(layer.name.prefix, {})[layer.name.path] = layer.update
     updates = [update for own in by_prefix.values() for update in own.values()]
     if len({update.bias is None for update in updates}) > 1:
-        raise _refuse(
+        raise describe_unjoinable(
             "only some layers would have a lora_bias, which no config can say", first.file
         )
     if first.is_peft:
         if any(layer.method is not LORA for layer in joined):
-            raise _refuse("PEFT's format cannot hold whole differences", first.file)
+            raise describe_unjoinable("PEFT's format cannot hold whole differences", first.file)
         own = {
             (prefix + path).removeprefix(PEFT_PREFIX): update
             for prefix, paths in by_prefix.items()
@@ -367,16 +379,8 @@ def _describe(draft: Draft, first: _Source, joined: Sequence[Layer]) -> None:
 def _make_settings(updates: Mapping[str, LowRank], *, keeps_targets: bool) -> dict[str, Any]:
     """Make PEFT's settings for these modules, each with an alpha that equals its rank."""
     ranks = {module: len(update.down) for module, update in updates.items()}
-    usual = Counter(ranks.values()).most_common(1)[0][0]
-    pattern = {f"^{module}": rank for module, rank in ranks.items() if rank != usual}
-    settings = {
-        "r": usual,
-        "lora_alpha": usual,
-        "rank_pattern": pattern,
-        "alpha_pattern": pattern,
-        "use_rslora": False,
-        "lora_bias": any(update.bias is not None for update in updates.values()),
-    }
+    has_bias = any(update.bias is not None for update in updates.values())
+    settings = describe_ranks(ranks) | {"lora_bias": has_bias}
     if keeps_targets:
         return settings
     # A name also picks the modules that end in it. PEFT's usual start leaves those unchanged.

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from ptfile.editing.draft import Draft, Entry
 from ptfile.editing.merges import configs, likeness
 from ptfile.editing.merges.aligning import Entries, are_alike, is_head, is_token_table
-from ptfile.errors import UsageError
+from ptfile.errors import UnsupportedError, UsageError
 from ptfile.models.consistency import is_model_config
 from ptfile.text import quoted
 from ptfile.wording import option
@@ -87,3 +87,9 @@ def add_entry(main: Draft, name: str, entry: Entry) -> None:
 
 def _is_flat(draft: Draft) -> bool:
     return isinstance(draft.tree, dict) and all(name in draft.tree for name in draft.entries)
+
+
+def describe_unjoinable(problem: str, file: str) -> UnsupportedError:
+    """Refuse adapters whose sum is no adapter of their format."""
+    advice = f"fold them into their base instead, with {option('lora')} and {option('strength')}"
+    return UnsupportedError(problem, advice=advice, file=file)
