@@ -30,14 +30,14 @@ class _Row(NamedTuple):
     module: str  # imported on use, since it needs NumPy
     settings: tuple[str, ...] = ()
     needs_base: bool = False
-    count: int | None = None  # of sources, if it takes no other number
+    sources: int | None = None  # their number, if it takes no other
     votes: bool = False  # only changes with the sign of their weighted sum count
     normalizes: bool = False  # and their sum is divided by their weights
 
 
 METHODS = {
     "linear": _Row("linear"),
-    "slerp": _Row("slerp", count=2),
+    "slerp": _Row("slerp", sources=2),
     "ties": _Row("ties", ("density",), needs_base=True, votes=True, normalizes=True),
     "dare": _Row("dare", ("density", "seed"), needs_base=True),
     "dare-ties": _Row("dare", ("density", "seed"), needs_base=True, votes=True),
@@ -101,8 +101,8 @@ def parse_method(options: Options, count: int) -> Method:
         if options[setting] is not None and setting not in row.settings:
             takers = ", ".join(other for other in METHODS if setting in METHODS[other].settings)
             raise UsageError(f"{option(setting)} is for the methods {takers}, and not for {name}")
-    if row.count not in (None, count):
-        raise UsageError(f"{name} takes {row.count} sources, not {count:,}")
+    if row.sources not in (None, count):
+        raise UsageError(f"{name} takes {row.sources} sources, not {count:,}")
     if row.needs_base and options["base"] is None:
         raise UsageError(
             f"{name} works on each model's change from the model that it was tuned from",
