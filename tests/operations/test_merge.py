@@ -138,6 +138,16 @@ def test_a_sum_too_large_for_its_type_is_refused():
     ]
 
 
+@pytest.mark.parametrize("value", [np.nan, -np.inf])
+def test_a_value_that_is_not_finite_stays_only_if_all_sources_have_it(value, tmp_path):
+    sound, a, b = ({"w": np.array(pair, "f4")} for pair in ([1, 1], [2, value], [4, value]))
+    with pytest.raises(ptfile.UnsupportedError, match="source 2 has"):
+        ptfile.merge([sound, a], "out.pt")
+    assert not list(tmp_path.iterdir())
+    ptfile.merge([a, b], "out.pt", [2, -0.5])
+    np.testing.assert_array_equal(ptfile.load("out.pt")["w"], [2, value])
+
+
 @pytest.mark.parametrize("value", [-np.inf, np.finfo("f4").min])
 def test_a_mask_that_all_sources_share_stays_whatever_their_signs(value):
     state = {"w": torch.ones(2), "mask": torch.tensor([0, value])}
