@@ -35,6 +35,7 @@ from ptfile.tensors.computed import (
     ReshapedTensor,
 )
 from ptfile.tensors.dequantized import dequantize, with_encoding
+from ptfile.tensors.elementwise import Elementwise, Norms
 from ptfile.tensors.foreign import ForeignTensor
 from ptfile.tensors.rounded import RoundedWeight
 from ptfile.tensors.structural import Flattened, RowCached, SlicedTensor
@@ -108,6 +109,8 @@ def kinds():
         "cast to integers": (lazy.cast(plain, "int8"), cube.astype("i1")),
         "summed": (lazy.weighted_sum([plain, plain], [2, 0.5]), cube * 2.5),
         "merged": (CheckedSum([plain, plain], [3.0, -1.0], plain.dtype), cube * 2),
+        "elementwise": (Elementwise(np.add, [plain, stored(CUBE[:1])]), cube + cube[:1]),
+        "norms": (Norms(plain, (1, 4, 1)), np.sqrt((cube**2).sum((0, 2), keepdims=True))),
         "product": (lazy.matmul(square, square), cube[0, :, :4] @ cube[0, :, :4]),
         "called": (lazy.call(np.negative, plain, shape=plain.shape, dtype="float32"), -cube),
         "renormed": (

@@ -12,7 +12,7 @@ from ptfile.dtypes import TORCH_DTYPES, DType
 from ptfile.editing.draft import Draft, Entry
 from ptfile.editing.maps import binding, reading, steps
 from ptfile.editing.maps.binding import Use
-from ptfile.editing.maps.document import JOINS, Document, MapEntry, Recipe, Step
+from ptfile.editing.maps.document import Document, MapEntry, Recipe, Step
 from ptfile.editing.maps.templates import Index, Template
 from ptfile.editing.options import Options
 from ptfile.editing.pipeline import Edit
@@ -283,11 +283,16 @@ def _names(entry: MapEntry, use: Use, count: int) -> list[str]:
 
 
 def _perform(step: Step, inputs: list[_Values]) -> list[_Values]:
-    """Apply a step that moves unrounded values."""
-    tensors = [tensor for tensor, _ in inputs]
-    if step.verb not in JOINS:
+    """Apply a step to unrounded values. Each result is to be written in its source's dtype."""
+    tensors, verb = [tensor for tensor, _ in inputs], steps.VERBS[step.verb]
+    for tensor in tensors if verb.calculates else ():
+        if tensor.dtype.kind != "f" or tensor.layout != "strided":
+            raise UsageError(f"it takes dense floating tensors, not {tensor!r}")
+    if not verb.combines:
         parts = ((steps.performed(step, [tensor]), dtype) for tensor, dtype in inputs)
         return [_Values(part, dtype) for group, dtype in parts for part in group]
+    if verb.calculates:
+        return [_Values(steps.performed(step, tensors)[0], inputs[0].dtype)]
     is_alike = len({dtype for _, dtype in inputs}) == 1  # if not, the join says so
     widest = max((tensor.dtype for tensor in tensors), key=lambda dtype: dtype.itemsize)
     for at, (tensor, dtype) in enumerate(inputs):

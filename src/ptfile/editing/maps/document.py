@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 from ptfile.editing.maps.templates import Template
 from ptfile.text import quoted
 
-VERSION = 1
+VERSION = 2
+_VERBS_OF_VERSION_1 = ("permute", "reshape", "slice", "cast", "concat", "stack", "split", "unstack")
 JOINS = ("concat", "stack")
 CUTS = ("split", "unstack")
 
 
 class Step(NamedTuple):
-    """`value` is as in the JSON, with tuples for lists. Only a split has an `axis` besides."""
+    """`value` is as in the JSON, with tuples for lists. Few steps have an `axis` besides."""
 
     verb: str
     value: Any
@@ -35,6 +36,13 @@ class Recipe(NamedTuple):
             else:
                 yield source
 
+    def verbs(self) -> Iterator[str]:
+        """List the kinds of its steps, and of those of its sources."""
+        for source in self.sources:
+            if isinstance(source, Recipe):
+                yield from source.verbs()
+        yield from (step.verb for step in self.steps)
+
 
 class MapEntry(NamedTuple):
     recipe: Recipe
@@ -52,6 +60,12 @@ class Document(NamedTuple):
     guessed: tuple[Template, ...] = ()
 
 
+def list_newer_parts(document: Document) -> list[str]:
+    """List the steps and keys of a map that version 1 does not have."""
+    verbs = dict.fromkeys(verb for entry in document.entries for verb in entry.recipe.verbs())
+    return [verb for verb in verbs if verb not in _VERBS_OF_VERSION_1]
+
+
 def as_text(document: Document) -> str:
     """JSON in ASCII, with a line for each entry and for each name in the other lists."""
     lists: dict[str, list[object]] = {
@@ -60,7 +74,8 @@ def as_text(document: Document) -> str:
         "missing": [str(name) for name in document.missing],
         "guessed": [str(name) for name in document.guessed],
     }
-    fields = [f'  "version": {VERSION}', f'  "others": {json.dumps(document.others)}']
+    version = VERSION if list_newer_parts(document) else 1
+    fields = [f'  "version": {version}', f'  "others": {json.dumps(document.others)}']
     for key, items in lists.items():
         if items:
             lines = ",\n".join(f"    {json.dumps(item)}" for item in items)

@@ -9,8 +9,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ptfile import collector
-from ptfile.editing.maps.document import CUTS, JOINS, VERSION, Document, MapEntry, Recipe, Step
-from ptfile.editing.maps.steps import PLAIN_DTYPES, SYNONYMS, VALUES, is_integer
+from ptfile.editing.maps.document import (
+    CUTS,
+    JOINS,
+    VERSION,
+    Document,
+    MapEntry,
+    Recipe,
+    Step,
+    list_newer_parts,
+)
+from ptfile.editing.maps.steps import PLAIN_DTYPES, SYNONYMS, VERBS, is_integer
 from ptfile.editing.maps.templates import REST, Template, template
 from ptfile.errors import LimitError, UnsupportedError, UsageError
 from ptfile.sources.locations import Location, StorageOptions, display_name
@@ -80,18 +89,21 @@ def _document(data: object) -> Document:
     version = data.get("version") if isinstance(data, Mapping) else None
     if type(version) is int and version > VERSION:
         raise UnsupportedError(
-            f"the map is of version {_shown(version)}, and this ptfile reads version {VERSION}; "
-            "upgrade ptfile"
+            f"the map is of version {_shown(version)}, and this ptfile reads up to version "
+            f"{VERSION}; upgrade ptfile"
         )
     fields = _fields(data, "a map", ("version", "tensors"), ("others", *_NAME_LISTS))
-    if type(version) is not int or version != VERSION:
-        raise _wrong("version", str(VERSION), version)
+    if type(version) is not int or version < 1:
+        raise _wrong("version", f"1 or {VERSION}", version)
     others = fields.get("others", "keep")
     if others not in OTHERS:
         raise _wrong("others", '"keep", "drop" or "error"', others)
     entries = [_labelled_entry(item, at) for at, item in enumerate(_list(fields, "tensors"), 1)]
     lists = (tuple(_name(n, key) for n in _list(fields, key)) for key in _NAME_LISTS)
-    return Document(tuple(entries), others, *lists)
+    document = Document(tuple(entries), others, *lists)
+    if version == 1 and (newer := list_newer_parts(document)):
+        raise UsageError(f'version 1 has no "{newer[0]}"; write "version": {VERSION}')
+    return document
 
 
 def _labelled_entry(data: object, number: int) -> MapEntry:
@@ -124,20 +136,20 @@ def _recipe(fields: Mapping[str, Any], room: int) -> Recipe:
 def _step(data: object) -> Step:
     for key in data if isinstance(data, Mapping) else ():
         if meant := SYNONYMS.get(key):
-            advice = f'use "{meant}", which takes {VALUES[meant].description}'
+            advice = f'use "{meant}", which takes {VERBS[meant].description}'
             raise UsageError(f"a step has no key {quoted(key)}; {advice}")
-    fields = _fields(data, "a step", (), (*VALUES, "axis"))
-    verbs = [key for key in fields if key in VALUES]
+    fields = _fields(data, "a step", (), (*VERBS, "axis"))
+    verbs = [key for key in fields if key in VERBS]
     if len(verbs) != 1:
         raise UsageError(
-            f"a step is just one of {', '.join(VALUES)}; this has {listing(verbs) or 'none'}"
+            f"a step is just one of {', '.join(VERBS)}; this has {listing(verbs) or 'none'}"
         )
     verb, value, axis = verbs[0], fields[verbs[0]], fields.get("axis", 0)
-    if not VALUES[verb].fits(value):
+    if not VERBS[verb].fits(value):
         nearest = suggestion(value, PLAIN_DTYPES) if verb == "cast" and type(value) is str else ""
-        raise UsageError(f"{_wrong(verb, VALUES[verb].description, value)}{nearest}")
-    if "axis" in fields and verb != "split":
-        raise UsageError(f'only "split" has an "axis"; "{verb}" takes {VALUES[verb].description}')
+        raise UsageError(f"{_wrong(verb, VERBS[verb].description, value)}{nearest}")
+    if "axis" in fields and not VERBS[verb].has_axis:
+        raise UsageError(f'"{verb}" has no "axis"; it takes {VERBS[verb].description}')
     if not is_integer(axis):
         raise _wrong("axis", "a whole number", axis)
     return Step(verb, tuple(value) if isinstance(value, list) else value, axis)
@@ -162,14 +174,16 @@ def _check_placeholders(entry: MapEntry) -> None:
 
 
 def _check_gathering(recipe: Recipe, made: set[str]) -> None:
-    is_joined = len(recipe.sources) == 1 and any(step.verb in JOINS for step in recipe.steps)
+    is_joined = len(recipe.sources) == 1 and any(
+        step.verb in (*JOINS, "sum") for step in recipe.steps
+    )
     for source in recipe.sources:
         if isinstance(source, Recipe):
             _check_gathering(source, made)
         elif (gathered := set(source.places) - made) and not is_joined:
             raise UsageError(
                 f'"to" lacks {_braced(gathered)}, so {quoted(str(source))} stands for many tensors; '
-                'it must be alone in its "from", with a stack or a concat among the steps'
+                'it must be alone in its "from", with a stack, a concat or a sum among the steps'
             )
 
 

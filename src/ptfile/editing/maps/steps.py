@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import isfinite
+from typing import Any, NamedTuple, TypeAlias
 
 from ptfile import lazy
 from ptfile.dtypes import TORCH_DTYPES
+from ptfile.editing.maps import formulas
 from ptfile.editing.maps.document import Step
 from ptfile.errors import UsageError
 from ptfile.tensors.base import Tensor
@@ -46,24 +49,105 @@ def _index(text: object) -> tuple[object, ...] | None:
     return tuple(entries)
 
 
-class Value(NamedTuple):
-    fits: Callable[[Any], bool]
-    description: str
+def _is_number(value: Any) -> bool:
+    return is_integer(value) or (isinstance(value, float) and isfinite(value))
 
 
-_AXIS = Value(is_integer, "an axis, such as 0")
-VALUES = {
-    "permute": Value(_is_integers, "a list of axes, such as [1, 0]"),
-    "reshape": Value(_is_integers, "a list of lengths, such as [12, 64, -1]"),
-    "slice": Value(lambda text: _index(text) is not None, 'an index as text, such as ":, 0:64"'),
-    "cast": Value(PLAIN_DTYPES.__contains__, 'a dtype, such as "float16"'),
-    "concat": _AXIS,
-    "stack": _AXIS,
-    "split": Value(
-        lambda value: value > 0 if is_integer(value) else _is_integers(value) and bool(value),
-        "a number of equal parts, or a list of sizes",
+def _is_eps(value: Any) -> bool:
+    return _is_number(value) and value >= 0
+
+
+def _is_parts(value: Any) -> bool:
+    return value > 0 if is_integer(value) else _is_integers(value) and bool(value)
+
+
+def _unstack(tensor: Tensor, axis: int) -> list[Tensor]:
+    if not -tensor.ndim <= axis < tensor.ndim or not tensor.shape[axis]:
+        raise UsageError(f"{tensor!r} has nothing along axis {axis}")
+    before = (slice(None),) * (axis % tensor.ndim)
+    return [lazy.slice(tensor, (*before, at)) for at in range(tensor.shape[axis])]
+
+
+def _slice(tensor: Tensor, text: str) -> Tensor:
+    """NumPy cuts a slice short at the end of its axis, which would hide a map for another model."""
+    index = _index(text) or ()
+    result = lazy.slice(tensor, index)
+    gap = index.index(...) if ... in index else len(index)
+    for at, entry in enumerate(index):
+        if isinstance(entry, slice):
+            length = tensor.shape[at if at < gap else at - len(index)]
+            if max(abs(entry.start or 0), abs(entry.stop or 0)) > length:
+                raise UsageError(f"{quoted(text)} reaches beyond {tensor!r}")
+    return result
+
+
+def _flip(tensor: Tensor, axes: Sequence[int]) -> Tensor:
+    flipped = {axis % tensor.ndim for axis in axes if -tensor.ndim <= axis < tensor.ndim}
+    if len(flipped) != len(axes):
+        raise UsageError(f"{list(axes)} are not different axes of {tensor!r}")
+    index = (slice(None, None, -1 if axis in flipped else 1) for axis in range(tensor.ndim))
+    return lazy.slice(tensor, tuple(index))
+
+
+_Perform: TypeAlias = Callable[[Step, list[Tensor]], list[Tensor]]
+
+
+def _on_each(function: Callable[[Tensor, Any], Tensor]) -> _Perform:
+    return lambda step, tensors: [function(tensor, step.value) for tensor in tensors]
+
+
+def _on_all(function: Callable[[list[Tensor], Any], Tensor]) -> _Perform:
+    return lambda step, tensors: [function(tensors, step.value)]
+
+
+class Verb(NamedTuple):
+    """A kind of step."""
+
+    perform: _Perform
+    fits: Callable[[Any], bool]  # whether a value in the JSON is one that it takes
+    description: str  # of such a value
+    combines: bool = False  # it makes one tensor of all, and does not work on each
+    calculates: bool = False  # it takes floating tensors, and leaves its result unrounded
+    has_axis: bool = False
+
+
+_AXIS, _AXES = "an axis, such as 0", "a list of axes, such as [1, 0]"
+_NUMBER, _EPS = "a number, such as 0.5", "the norm's eps, such as 1e-5"
+_formula = partial(Verb, calculates=True)
+VERBS = {
+    "permute": Verb(_on_each(lazy.permute), _is_integers, _AXES),
+    "reshape": Verb(
+        _on_each(lazy.reshape), _is_integers, "a list of lengths, such as [12, 64, -1]"
     ),
-    "unstack": _AXIS,
+    "slice": Verb(
+        _on_each(_slice), lambda text: bool(_index(text)), 'an index as text, such as ":, 0:64"'
+    ),
+    "cast": Verb(_on_each(lazy.cast), PLAIN_DTYPES.__contains__, 'a dtype, such as "float16"'),
+    "concat": Verb(_on_all(lazy.concat), is_integer, _AXIS, combines=True),
+    "stack": Verb(_on_all(lazy.stack), is_integer, _AXIS, combines=True),
+    "split": Verb(
+        lambda step, tensors: [p for t in tensors for p in lazy.split(t, step.value, step.axis)],
+        _is_parts,
+        "a number of equal parts, or a list of sizes",
+        has_axis=True,
+    ),
+    "unstack": Verb(
+        lambda step, tensors: [p for t in tensors for p in _unstack(t, step.value)],
+        is_integer,
+        _AXIS,
+    ),
+    "flip": Verb(_on_each(_flip), _is_integers, _AXES),
+    "scale": _formula(formulas.scale, _is_number, _NUMBER),
+    "offset": _formula(formulas.offset, _is_number, _NUMBER),
+    "sum": _formula(formulas.add_up, lambda value: value is True, "true", combines=True),
+    "fold_weight": _formula(formulas.fold_weight, _is_eps, _EPS, combines=True, has_axis=True),
+    "fold_bias": _formula(formulas.fold_bias, _is_eps, _EPS, combines=True),
+    "weight_norm": _formula(
+        formulas.remove_weight_norm,
+        lambda dim: dim is None or is_integer(dim),
+        "torch's dim, such as 0 or null",
+        combines=True,
+    ),
 }
 # What NumPy and torch call some of them.
 SYNONYMS = {
@@ -71,6 +155,7 @@ SYNONYMS = {
     "view": "reshape", "flatten": "reshape", "squeeze": "reshape", "unsqueeze": "reshape",
     "cat": "concat", "concatenate": "concat", "chunk": "split", "unbind": "unstack",
     "narrow": "slice", "astype": "cast", "dtype": "cast",
+    "mul": "scale", "multiply": "scale", "add": "offset", "reverse": "flip",
 }  # fmt: skip
 
 
@@ -84,36 +169,5 @@ def pieces(step: Step, tensor: Tensor) -> int:
 
 
 def performed(step: Step, tensors: list[Tensor]) -> list[Tensor]:
-    """Apply a step that moves values. A cast is left to the draft, which counts what it loses."""
-    if step.verb == "concat":
-        return [lazy.concat(tensors, step.value)]
-    if step.verb == "stack":
-        return [lazy.stack(tensors, step.value)]
-    if step.verb == "split":
-        return [part for tensor in tensors for part in lazy.split(tensor, step.value, step.axis)]
-    if step.verb == "unstack":
-        return [part for tensor in tensors for part in _unstacked(tensor, step.value)]
-    if step.verb == "slice":
-        return [_sliced(tensor, step.value) for tensor in tensors]
-    function = lazy.permute if step.verb == "permute" else lazy.reshape
-    return [function(tensor, step.value) for tensor in tensors]
-
-
-def _unstacked(tensor: Tensor, axis: int) -> list[Tensor]:
-    if not -tensor.ndim <= axis < tensor.ndim or not tensor.shape[axis]:
-        raise UsageError(f"{tensor!r} has nothing along axis {axis}")
-    before = (slice(None),) * (axis % tensor.ndim)
-    return [lazy.slice(tensor, (*before, at)) for at in range(tensor.shape[axis])]
-
-
-def _sliced(tensor: Tensor, text: str) -> Tensor:
-    """NumPy cuts a slice short at the end of its axis, which would hide a map for another model."""
-    index = _index(text) or ()
-    result = lazy.slice(tensor, index)
-    gap = index.index(...) if ... in index else len(index)
-    for at, entry in enumerate(index):
-        if isinstance(entry, slice):
-            length = tensor.shape[at if at < gap else at - len(index)]
-            if max(abs(entry.start or 0), abs(entry.stop or 0)) > length:
-                raise UsageError(f"{quoted(text)} reaches beyond {tensor!r}")
-    return result
+    """Apply a step to a list of tensors."""
+    return VERBS[step.verb].perform(step, tensors)
