@@ -14,7 +14,7 @@ from ptfile.wording import option
 
 KINDS = {
     "overflow": "Values that are too large for their new dtype",
-    "mismatch": "A config, a tokenizer or an optimizer's state that does not fit the weights",
+    "mismatch": "A config, a tokenizer, a learnt map or an optimizer's state that does not fit the weights",
     "incomplete": "A model that lacks tensors, a part or a file that its loader reads",
     "guess": "A result that rests on a guess, which nothing has confirmed",
     "overwrite": "Replacing a file with one that holds less of it",

@@ -37,6 +37,7 @@ from ptfile.tensors.computed import (
 from ptfile.tensors.dequantized import dequantize, with_encoding
 from ptfile.tensors.elementwise import Elementwise, Norms
 from ptfile.tensors.foreign import ForeignTensor
+from ptfile.tensors.probe import Probe
 from ptfile.tensors.rounded import RoundedWeight
 from ptfile.tensors.structural import Flattened, RowCached, SlicedTensor
 from ptfile.tensors.tiled import Tiled
@@ -111,6 +112,7 @@ def kinds():
         "merged": (CheckedSum([plain, plain], [3.0, -1.0], plain.dtype), cube * 2),
         "elementwise": (Elementwise(np.add, [plain, stored(CUBE[:1])]), cube + cube[:1]),
         "norms": (Norms(plain, (1, 4, 1)), np.sqrt((cube**2).sum((0, 2), keepdims=True))),
+        "probe": (Probe(plain, 7), Probe(plain, 7).numpy()),
         "product": (lazy.matmul(square, square), cube[0, :, :4] @ cube[0, :, :4]),
         "called": (lazy.call(np.negative, plain, shape=plain.shape, dtype="float32"), -cube),
         "renormed": (

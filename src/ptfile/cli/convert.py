@@ -38,6 +38,7 @@ Examples:
 @options.all_tensors
 @options.heading("Editing, in this order")
 @options.edits
+@click.option("--probe", is_flag=True, help="Make up distinct weights, as an example for match.")
 @options.heading("Writing")
 @click.option(
     "--output", "-o", metavar="TARGET", type=options.PATH, help="TARGET, as merge takes it."

@@ -17,6 +17,7 @@ from ptfile.operations.match import MatchReport, Origin, match
 from ptfile.operations.match.name_similarity import mask_numbers
 from ptfile.operations.match.report import is_stray_scalar
 from ptfile.operations.match.rules import format_percent
+from ptfile.sources.locations import is_url
 from ptfile.text import counted, listing, shape_text
 from ptfile.writing.suffixes import suffix_of
 
@@ -27,8 +28,8 @@ Examples:
   ptfile match last.ckpt fresh.pt --by names --key-a state_dict
 """
 MOST_LINES = 40
-TINY = 8  # elements
-_WRITTEN_AS_IS = (".pt", ".pth", ".bin", ".ckpt", ".msgpack")
+_PICKLES = (".pt", ".pth", ".bin", ".ckpt")
+_WRITTEN_AS_IS = (*_PICKLES, ".msgpack")
 
 
 @click.command(epilog=EXAMPLES, short_help="Say how one checkpoint is made from another.")
@@ -49,7 +50,7 @@ _WRITTEN_AS_IS = (".pt", ".pth", ".bin", ".ckpt", ".msgpack")
 @options.common
 @options.threads
 def command(a: str, b: str, join: bool, as_json: bool, **rest: Any) -> int:
-    """Say how each tensor of B is made from A's. Exits 1 if one is unexplained.
+    """Say how each tensor of B is made from A's. Exits 1 if one is unexplained or guessed.
 
     By values it finds tensors that were renamed, cast, permuted, reshaped, split or joined, and
     confirms each on all its elements. The map then converts any other checkpoint of A's model.
@@ -80,6 +81,12 @@ def _show_report(report: MatchReport) -> None:
     _show_findings(report, "unexplained", "unexplained", "red")
     if report.unused:
         terminal.say(f"{len(report.unused):,} of A's not used: {listing(report.unused)}", "dim")
+    if report.assumed:
+        terminal.say(f"the map holds only where these keep their value: {listing(report.assumed)}")
+    if report.constants:
+        terminal.say(
+            f"B's graph has {counted(len(report.constants), 'constant')} of its own", "dim"
+        )
     explained = len(report.tensors) - len(report.unexplained)
     total = counted(len(report.tensors), "tensor")
     terminal.say(f"{explained:,} of B's {total} explained by {report.by}", "bold")
@@ -127,8 +134,9 @@ def _advise(report: MatchReport, source: list[str], given: dict[str, Any]) -> No
         terminal.say("if B has other values, as a fresh or retrained model does, try --by names")
     if any(origin.rivals and origin.status == "unexplained" for origin in report.tensors):
         terminal.say("if A holds several models, pick one with --key-a or --exclude")
-    if report.rules and 0 < max(unexplained, default=0) <= TINY:
-        terminal.say("all that is unexplained is tiny, as a graph's constants are; see --exclude")
+    is_guessed = any(origin.status == "ambiguous" for origin in report.tensors)
+    if report.by == "values" and (is_guessed or report.assumed):
+        _suggest_probe(report, source, given)
     if not report.rules:
         return
     suffix = suffix_of(report.other)
@@ -149,3 +157,26 @@ def _advise(report: MatchReport, source: list[str], given: dict[str, Any]) -> No
     before = "to" if given["write"] else "add --write map.json; then, to"
     terminal.say(f"{before} convert A, or any other checkpoint of that model:")
     terminal.say(f"ptfile convert {shlex.join(words)}", "bold")
+
+
+def _suggest_probe(report: MatchReport, source: list[str], given: dict[str, Any]) -> None:
+    """Print the commands that make an example in which no tensor is constant or like another."""
+    suffix = suffix_of(source[0])
+    is_folder = os.path.isdir(source[0]) or (is_url(source[0]) and not suffix)
+    if not is_folder and suffix not in (*_WRITTEN_AS_IS, ".safetensors", ".npz"):
+        suffix = ".safetensors"
+    probe = next(free_names("probe", "")) + "/" if is_folder else next(free_names("probe", suffix))
+    making = [as_argument(source[0]), *source[1:], probe, "--probe", *flags(member=given["member"])]
+    making += ["--objects", "keep"] if suffix in _PICKLES and not is_folder else []
+    matching = [
+        probe,
+        "CONVERTED",
+        *flags(key=given["key"], key_a=given["key_a"], key_b=given["key_b"]),
+    ]
+    matching += [f"--{name}={glob}" for name in ("include", "exclude") for glob in given[name]]
+    matching += ["--all"] * given["all_tensors"]
+    matching += ["--write", os.fspath(given["write"] or "map.json"), "--force"]
+    terminal.say("constant or equal tensors confirm nothing; for a better example, make a probe:")
+    terminal.say(f"  ptfile convert {shlex.join(making)}")
+    terminal.say("run the converter that made B on it, and match its output:")
+    terminal.say(f"  ptfile match {shlex.join(matching)}")

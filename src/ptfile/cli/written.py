@@ -26,6 +26,7 @@ _SUMMARIES = {
     "cast": "cast",
     "set": "values set",
     "config": "config keys set",
+    "probed": "given made-up values",
     "folded": "folded",
     "replaced": "taken from the adapter",
     "source": "sources taken whole",

@@ -38,6 +38,7 @@ PIPELINE = (
     Stage("merges.linear", ("merge",)),
     Stage("adapters.folding", ("lora",), is_for_root=True),
     Stage("layers", ("drop_layers",), is_for_root=True),
+    Stage("probe", ("probe",)),
     Stage("maps.applying", ("map",), is_for_root=True),
     Stage("flatten"),
     Stage("rename", ("strip_prefix", "rename", "reindex")),

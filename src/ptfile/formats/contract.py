@@ -89,6 +89,13 @@ class QuantizingNode(NamedTuple):
     attributes: Mapping[str, int]
 
 
+class GraphWiring(NamedTuple):
+    """What a graph's nodes say about its tensors."""
+
+    constant_nodes: set[str]  # the tensors that lie in a node, and not among the initializers
+    layer_inputs: set[str]  # what operators with weights take, without the prefix of a subgraph
+
+
 class Contents(NamedTuple):
     """All that a reader says. A parent merges its children's with `including`, or drops them."""
 
@@ -106,6 +113,7 @@ class Contents(NamedTuple):
     cautions: Sequence[str] = ()  # warnings, which a parent that knows better drops
     unnamed_weights: Sequence[Tensor] = ()  # they have no name, yet the model computes with them
     quantizing_nodes: Sequence[QuantizingNode] = ()
+    graph: GraphWiring | None = None
     passed_over: Sequence[str] = ()  # weights in the same folder or archive that were not read
     doubtful: Sequence[Record] = ()  # files beside it with a foreign suffix, but not the content
     is_foreign: bool = False  # some of it is another framework's, and so is the metadata

@@ -175,6 +175,7 @@ def _lent_by(source: Checkpoint, tree: object) -> Contents:
         source.metadata,
         unnamed_weights=lender.unnamed_weights,
         quantizing_nodes=lender.quantizing_nodes,
+        graph=lender.graph,
         passed_over=lender.passed_over,
         is_foreign=lender.is_foreign,
     )

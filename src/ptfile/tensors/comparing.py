@@ -1,9 +1,14 @@
-"""Whether two tensors are copies of each other."""
+"""Finds out whether tensors are copies of each other, or hold only a few different values."""
 
 from __future__ import annotations
 
+import re
+from collections.abc import Mapping
+
 from ptfile.tensors.base import Box, Tensor
 from ptfile.tensors.streaming import Pass
+
+_LAYER_NUMBER = re.compile(r"(^|[./_])[0-9]+[./_]")
 
 
 class _Differ(Exception):
@@ -32,3 +37,62 @@ def same_bytes(one: Tensor, other: Tensor) -> bool:
     except _Differ:
         return False
     return True
+
+
+def has_plain_values(tensor: Tensor) -> bool:
+    """Whether a tensor is one array of real numbers that can be read."""
+    is_array = tensor.layout == "strided" and not (tensor._is_compound or tensor.encoding)
+    return is_array and tensor.dtype.kind in "fiub" and tensor._fault() is None
+
+
+def find_distinct_values(tensor: Tensor, most: int) -> list[float] | None:
+    """List a tensor's different values. It stops reading, and gives None, once there are too many."""
+    import numpy as np
+
+    from ptfile.kernels.casts import numbers
+
+    reading, found = Pass([tensor], 1), np.empty(0)
+
+    def collect(box: Box) -> None:
+        nonlocal found
+        values = np.ravel(numbers(reading.values(tensor, box), tensor.dtype))
+        for part in (values[: 4 * most], values):  # the first few spare sorting a weight
+            found = np.union1d(found, np.unique(part))
+            if len(found) > most:
+                raise _Differ
+
+    try:
+        reading.run(reading.map((tensor,), collect, lambda _: None, any_order=True))
+    except _Differ:
+        return None
+    return list(map(float, found))
+
+
+def find_copied_tables(tensors: Mapping[str, Tensor]) -> list[list[str]]:
+    """Group the equal matrices outside a model's numbered layers, as a tied head and embedding are."""
+    by_shape: dict[object, list[str]] = {}
+    for name, tensor in tensors.items():
+        is_table = tensor.ndim == 2 and tensor.size and tensor.dtype.kind == "f"
+        if (
+            is_table
+            and not is_in_layer(name)
+            and tensor.layout == "strided"
+            and not tensor._fault()
+        ):
+            by_shape.setdefault((tensor.dtype, tensor.shape), []).append(name)
+    groups: dict[object, list[str]] = {}
+    for kind, names in by_shape.items():
+        for name in names if names[1:] else ():
+            tensor = tensors[name]
+            group = groups.setdefault(
+                (kind, tensor[-1, :16].tobytes(), tensor[0, :16].tobytes()), []
+            )
+            first = tensors[group[0]] if group else tensor
+            if first._identity() == tensor._identity() or same_bytes(first, tensor):
+                group.append(name)
+    return [names for names in groups.values() if names[1:]]
+
+
+def is_in_layer(name: str) -> bool:
+    """Whether a name has a number as one of its steps, as `h.0.weight` and `h_0/kernel` do."""
+    return bool(_LAYER_NUMBER.search(name))

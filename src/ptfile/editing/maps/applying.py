@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ptfile import lazy
 from ptfile.dtypes import TORCH_DTYPES, DType
 from ptfile.editing.draft import Draft, Entry
-from ptfile.editing.maps import binding, reading, steps
+from ptfile.editing.maps import binding, example, reading, steps
 from ptfile.editing.maps.binding import Use
 from ptfile.editing.maps.document import Document, MapEntry, Recipe, Step
 from ptfile.editing.maps.templates import Index, Template
@@ -63,7 +63,8 @@ class _Mapper:
         most = limits.aliases + limits.expansion * len(draft.entries)
         self._work = Allowance(most, limits, "aliases", "it makes too many tensors")
         self._idle: list[tuple[str, Template]] = []  # the entries that match nothing
-        self._index = Index(draft.entries, self._search)
+        self._sources = draft.entries | example.restore_ties(document, draft)
+        self._index = self._all_names = Index(self._sources, self._search)
         self._dropped: set[str] = set()
         for pattern in document.drop:
             found = [name for name, _ in self._index.find(pattern)]
@@ -71,9 +72,10 @@ class _Mapper:
             if not found:
                 self._idle.append(('"drop"', pattern))
         if self._dropped:
-            self._index = Index((n for n in draft.entries if n not in self._dropped), self._search)
+            self._index = Index((n for n in self._sources if n not in self._dropped), self._search)
         self._doubts: list[Loss] = []  # raised last, since a mistake in the map may explain them
         self._read: set[str] = set()
+        self._reworked: set[str] = set()  # read by an entry that holds only for certain shapes
         self._outputs: dict[str, _Made] = {}
 
     def follow_entries(self) -> None:
@@ -113,6 +115,8 @@ class _Mapper:
             counts.add(tuple(sorted(sources.counts.items())))
             names_read = [name for group in sources.names.values() for name in group]
             read.update(names_read)
+            if not {"cast", "permute"}.issuperset(entry.recipe.verbs()):
+                self._reworked.update(names_read)
             try:
                 tensors, _ = self._make(entry.recipe, sources.names, outputs[0])
             except Error as error:
@@ -192,17 +196,19 @@ class _Mapper:
         )
 
     def _values_of(self, name: str) -> _Values:
-        entry = self._draft.entries[name]
+        entry = self._sources[name]
         return _Values(entry.tensor, entry.dtype)
 
     def store_outputs(self) -> None:
         """Replace the draft's entries by the outputs. Each lies where its first source lay."""
-        draft, old = self._draft, dict(self._draft.entries)
+        draft, old, listed = self._draft, self._sources, set(self._dropped)
         self._settle_others()
         self._doubts += _find_bare_codes(draft, old, self._dropped)
+        if self._document.example:
+            self._compare_with_example(self._dropped - listed)
         places = {name: at for at, name in enumerate(old)}
         outputs = sorted(self._outputs.items(), key=lambda o: (places[o[1].source], o[1].number))
-        draft.remove(old)
+        draft.remove(draft.entries)
         for (
             alias,
             stored,
@@ -219,6 +225,12 @@ class _Mapper:
                 draft.report("cast", name, f"{old[source].dtype} became {dtype}")
         draft.excluded += [old[name].source_name for name in old if name in self._dropped]
 
+    def _compare_with_example(self, unread: set[str]) -> None:
+        dropped = [name for name in self._draft.entries if name in unread]
+        usage = example.Usage(self._read, self._reworked, dropped)
+        for loss in example.find_departures(self._document, self._all_names, self._draft, usage):
+            self._doubts.append(loss._replace(problem=f"{self._file}: {loss.problem}"))
+
     def check_outputs(self) -> None:
         """Refuse a result that lacks tensors, or that rests on an entry which nobody has checked."""
         made, doubts = self._draft.entries, self._doubts
@@ -234,6 +246,7 @@ class _Mapper:
 
     def _settle_others(self) -> None:
         others = [name for name in self._index.names if name not in self._read]
+        others = [name for name in others if name in self._draft.entries]  # and no restored tie
         if self._document.others == "drop":
             self._dropped.update(others)
             return

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
+from math import isfinite
 from typing import Any, NamedTuple
 
 from ptfile.editing.maps.templates import Template
@@ -52,18 +53,29 @@ class MapEntry(NamedTuple):
         return f"entry {number} ({quoted(str(self.outputs[0]))})"
 
 
+class Seen(NamedTuple):
+    """A tensor of the checkpoint that a map was learnt from, or the like tensors of its layers."""
+
+    name: Template
+    shape: tuple[int, ...] | None = None  # None if the map leaves it out, and any shape will do
+    value: float | None = None  # of all its elements, if the map leaves it out
+    tied: str = ""  # a tensor that it was a copy of
+
+
 class Document(NamedTuple):
     entries: tuple[MapEntry, ...]
     others: str = "keep"
     drop: tuple[Template, ...] = ()
     missing: tuple[Template, ...] = ()
     guessed: tuple[Template, ...] = ()
+    example: tuple[Seen, ...] = ()
 
 
 def list_newer_parts(document: Document) -> list[str]:
     """List the steps and keys of a map that version 1 does not have."""
     verbs = dict.fromkeys(verb for entry in document.entries for verb in entry.recipe.verbs())
-    return [verb for verb in verbs if verb not in _VERBS_OF_VERSION_1]
+    keys = ["example"] if document.example else []
+    return [*(verb for verb in verbs if verb not in _VERBS_OF_VERSION_1), *keys]
 
 
 def as_text(document: Document) -> str:
@@ -73,6 +85,7 @@ def as_text(document: Document) -> str:
         "drop": [str(name) for name in document.drop],
         "missing": [str(name) for name in document.missing],
         "guessed": [str(name) for name in document.guessed],
+        "example": [_seen_data(seen) for seen in document.example],
     }
     version = VERSION if list_newer_parts(document) else 1
     fields = [f'  "version": {version}', f'  "others": {json.dumps(document.others)}']
@@ -87,6 +100,12 @@ def as_text(document: Document) -> str:
 
 def entry_data(entry: MapEntry) -> dict[str, object]:
     return {"to": _one_or_list([str(name) for name in entry.outputs]), **_recipe_data(entry.recipe)}
+
+
+def _seen_data(seen: Seen) -> dict[str, object]:
+    value = seen.value if seen.value is None or isfinite(seen.value) else str(seen.value)
+    data = {"name": str(seen.name), "shape": seen.shape, "value": value, "tied": seen.tied or None}
+    return {key: item for key, item in data.items() if item is not None}
 
 
 def _recipe_data(recipe: Recipe) -> dict[str, object]:

@@ -16,10 +16,18 @@ from ptfile.editing.maps.document import (
     Document,
     MapEntry,
     Recipe,
+    Seen,
     Step,
     list_newer_parts,
 )
-from ptfile.editing.maps.steps import PLAIN_DTYPES, SYNONYMS, VERBS, is_integer
+from ptfile.editing.maps.steps import (
+    PLAIN_DTYPES,
+    SYNONYMS,
+    VERBS,
+    is_integer,
+    is_integers,
+    is_number,
+)
 from ptfile.editing.maps.templates import REST, Template, template
 from ptfile.errors import LimitError, UnsupportedError, UsageError
 from ptfile.sources.locations import Location, StorageOptions, display_name
@@ -92,18 +100,38 @@ def _document(data: object) -> Document:
             f"the map is of version {_shown(version)}, and this ptfile reads up to version "
             f"{VERSION}; upgrade ptfile"
         )
-    fields = _fields(data, "a map", ("version", "tensors"), ("others", *_NAME_LISTS))
+    fields = _fields(data, "a map", ("version", "tensors"), ("others", *_NAME_LISTS, "example"))
     if type(version) is not int or version < 1:
         raise _wrong("version", f"1 or {VERSION}", version)
     others = fields.get("others", "keep")
     if others not in OTHERS:
         raise _wrong("others", '"keep", "drop" or "error"', others)
     entries = [_labelled_entry(item, at) for at, item in enumerate(_list(fields, "tensors"), 1)]
-    lists = (tuple(_name(n, key) for n in _list(fields, key)) for key in _NAME_LISTS)
-    document = Document(tuple(entries), others, *lists)
+    drop, missing, guessed = (
+        tuple(_name(n, key) for n in _list(fields, key)) for key in _NAME_LISTS
+    )
+    example = tuple(map(_seen, _list(fields, "example")))
+    document = Document(tuple(entries), others, drop, missing, guessed, example)
     if version == 1 and (newer := list_newer_parts(document)):
         raise UsageError(f'version 1 has no "{newer[0]}"; write "version": {VERSION}')
     return document
+
+
+def _seen(data: object) -> Seen:
+    fields = _fields(data, 'a line of "example"', ("name",), ("shape", "value", "tied"))
+    shape, value, tied = fields.get("shape"), fields.get("value"), fields.get("tied", "")
+    if not (shape is None or is_integers(shape)):
+        raise _wrong("shape", "a list of lengths", shape)
+    if not (is_number(value) or value in (None, "inf", "-inf", "nan")):
+        raise _wrong("value", "a number", value)
+    if not isinstance(tied, str):
+        raise _wrong("tied", "a name", tied)
+    return Seen(
+        _name(fields["name"], "name"),
+        None if shape is None else tuple(shape),
+        None if value is None else float(value),
+        tied,
+    )
 
 
 def _labelled_entry(data: object, number: int) -> MapEntry:

@@ -24,7 +24,7 @@ def is_integer(value: object) -> bool:
     return type(value) is int and abs(value) < 1 << 63
 
 
-def _is_integers(value: object) -> bool:
+def is_integers(value: object) -> bool:
     return isinstance(value, list | tuple) and all(map(is_integer, value))
 
 
@@ -49,16 +49,16 @@ def _index(text: object) -> tuple[object, ...] | None:
     return tuple(entries)
 
 
-def _is_number(value: Any) -> bool:
+def is_number(value: Any) -> bool:
     return is_integer(value) or (isinstance(value, float) and isfinite(value))
 
 
 def _is_eps(value: Any) -> bool:
-    return _is_number(value) and value >= 0
+    return is_number(value) and value >= 0
 
 
 def _is_parts(value: Any) -> bool:
-    return value > 0 if is_integer(value) else _is_integers(value) and bool(value)
+    return value > 0 if is_integer(value) else is_integers(value) and bool(value)
 
 
 def _unstack(tensor: Tensor, axis: int) -> list[Tensor]:
@@ -115,10 +115,8 @@ _AXIS, _AXES = "an axis, such as 0", "a list of axes, such as [1, 0]"
 _NUMBER, _EPS = "a number, such as 0.5", "the norm's eps, such as 1e-5"
 _formula = partial(Verb, calculates=True)
 VERBS = {
-    "permute": Verb(_on_each(lazy.permute), _is_integers, _AXES),
-    "reshape": Verb(
-        _on_each(lazy.reshape), _is_integers, "a list of lengths, such as [12, 64, -1]"
-    ),
+    "permute": Verb(_on_each(lazy.permute), is_integers, _AXES),
+    "reshape": Verb(_on_each(lazy.reshape), is_integers, "a list of lengths, such as [12, 64, -1]"),
     "slice": Verb(
         _on_each(_slice), lambda text: bool(_index(text)), 'an index as text, such as ":, 0:64"'
     ),
@@ -136,9 +134,9 @@ VERBS = {
         is_integer,
         _AXIS,
     ),
-    "flip": Verb(_on_each(_flip), _is_integers, _AXES),
-    "scale": _formula(formulas.scale, _is_number, _NUMBER),
-    "offset": _formula(formulas.offset, _is_number, _NUMBER),
+    "flip": Verb(_on_each(_flip), is_integers, _AXES),
+    "scale": _formula(formulas.scale, is_number, _NUMBER),
+    "offset": _formula(formulas.offset, is_number, _NUMBER),
     "sum": _formula(formulas.add_up, lambda value: value is True, "true", combines=True),
     "fold_weight": _formula(formulas.fold_weight, _is_eps, _EPS, combines=True, has_axis=True),
     "fold_bias": _formula(formulas.fold_bias, _is_eps, _EPS, combines=True),

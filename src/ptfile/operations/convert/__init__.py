@@ -29,6 +29,7 @@ def convert(
     exclude: Globs = None,
     lora: Location | None = None,
     drop_layers: Rules = None,
+    probe: bool = False,
     map: Location | Mapping[str, Any] | None = None,
     strip_prefix: Globs = None,
     rename: Rules = None,
@@ -72,6 +73,8 @@ def convert(
         exclude: Globs for what is left out.
         lora: The folder of a PEFT adapter, to fold into the weights.
         drop_layers: Rules, each such as "model.layers:8-11". The rest of that list is renumbered.
+        probe: Give the weights distinct, made-up values. What a converter makes of such a copy is
+            an example from which `match` learns without guessing.
         map: A JSON file, or its content as a dict, that says how each output tensor is made.
         strip_prefix: Text to take off the front of names, such as "module.".
         rename: Rules, each "REGEX=REPLACEMENT" or a pair, applied one after another.

@@ -8,15 +8,18 @@ puts that map into words.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import get_args
 
 from ptfile.checkpoint import Checkpoint
 from ptfile.editing.maps.document import Document, as_text
+from ptfile.editing.maps.example import fold_layers, record_example
 from ptfile.editing.maps.templates import literal
 from ptfile.errors import UsageError, check_choice
 from ptfile.limits import Limits
 from ptfile.models.dense import decode
+from ptfile.models.graph_constants import find_graph_constants
 from ptfile.opening.inputs import Input, both_opened
 from ptfile.operations.match import map_entries
 from ptfile.operations.match.by_names import NameMatcher
@@ -29,6 +32,7 @@ from ptfile.sources.locations import Location, StorageOptions
 from ptfile.sources.places import write_small_file
 from ptfile.tensors.base import Tensor
 from ptfile.tensors.streaming import check_amplification
+from ptfile.text import natural_order
 from ptfile.trees.patterns import Filters, Globs
 from ptfile.trees.selection import Key
 from ptfile.wording import option
@@ -36,6 +40,8 @@ from ptfile.writing import commit
 from ptfile.writing.provenance import is_own_source
 
 __all__ = ["MatchReport", "Origin", "Rule", "match"]
+
+FEWEST_INTEGERS = 16  # a shape or an axis equals one of A's counters only by chance
 
 
 def match(
@@ -78,7 +84,8 @@ def match(
         progress: Called with the bytes done and the total.
 
     Returns:
-        A few `rules`, and the origin of each tensor. The report is `ok` if each has one.
+        A few `rules`, and the origin of each tensor. The report is `ok` if each has one, and none
+        is a guess.
 
     Raises:
         UsageError: An option is wrong, or a side has no tensors or no values.
@@ -107,6 +114,8 @@ def match(
             for decoding, tensors in zip(decodings, (old, new), strict=True):
                 decoding.require_understood(tensors.__contains__)
         filters.check_all_matched([*first, *second], first._file)
+        constants = find_graph_constants(second, old).intersection(new)
+        new = {n: t for n, t in new.items() if n not in constants or _may_be_buffer(t, by)}
         if by == "names":
             found = NameMatcher(old, new).explain()
         else:
@@ -115,26 +124,48 @@ def match(
                 check_amplification([t._dense() for t in side.values()], checkpoint._limits)
             known = ValueMatcher(stored[0], stored[1], threads, progress).explain()
             found = {name: known.get(name, Explanation("unexplained")) for name in new}
+        constants -= _find_exported(constants, found)
+        found = {name: each for name, each in found.items() if name not in constants}
         made = {n: e.derivation for n, e in found.items() if e.derivation and e.is_explained}
         folded = list(map_entries.fold_entries(map_entries.build_entries(made, old, new)))
+        used = {source for derivation in made.values() for source in derivation.sources}
+        example = record_example(first, used, by_values=by == "values")
         if write is not None:
             document = Document(
                 tuple(map_entries.choose_entries(folded, first)),
                 "drop",
-                missing=tuple(literal(name) for name in new if name not in made),
+                missing=tuple(literal(name) for name in found if name not in made),
                 guessed=tuple(literal(name) for name in made if found[name].rivals),
+                example=fold_layers(example),
             )
             write_small_file(write, as_text(document).encode(), storage_options, replace=force)
-    used = {source for derivation in made.values() for source in derivation.sources}
     return MatchReport(
         file=first._file,
         other=second._file,
         by=by,
         rules=build_rules(folded),
         tensors=tuple(_build_origin(name, each, old, new) for name, each in found.items()),
-        unexplained=tuple(name for name in new if name not in made),
+        unexplained=tuple(name for name in found if name not in made),
         unused=tuple(name for name in old if name not in used),
+        constants=tuple(sorted(constants, key=natural_order)),
+        assumed=tuple(name for name, seen in example.items() if seen.value is not None),
     )
+
+
+def _may_be_buffer(constant: Tensor, by: By) -> bool:
+    """Whether a graph's constant is worth a search among A's values."""
+    return by == "values" and (constant.dtype.kind == "f" or constant.size >= FEWEST_INTEGERS)
+
+
+def _find_exported(constants: set[str], found: Mapping[str, Explanation]) -> set[str]:
+    """Find the seeming constants that are surely a tensor of A, which explains nothing else."""
+    sources = {n: e.derivation.sources for n, e in found.items() if e.derivation and e.is_explained}
+    readers = Counter(source for names in sources.values() for source in names)
+    return {
+        name
+        for name in constants.intersection(sources)
+        if not found[name].rivals and all(readers[source] == 1 for source in sources[name])
+    }
 
 
 def _select_tensors(checkpoint: Checkpoint, filters: Filters, by: By) -> Tensors:

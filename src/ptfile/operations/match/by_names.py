@@ -9,7 +9,7 @@ from itertools import starmap
 from operator import eq
 
 from ptfile.editing.maps.templates import NUMBER
-from ptfile.operations.match.candidates import CandidateChooser, CandidatePool
+from ptfile.operations.match.candidates import MOST_RIVALS, CandidateChooser, CandidatePool
 from ptfile.operations.match.derivations import CHANCE, Derivation, Explanation, Tensors, is_plain
 from ptfile.operations.match.name_similarity import (
     NameSimilarity,
@@ -28,6 +28,7 @@ _WRAPPERS = re.compile(
 DEEPEST_PREFIX = 5
 MOST_ALIKE = 8  # names with one ending; more, as with "weight", say nothing
 MOST_PREFIXES = 16
+MOST_IN_LAYER = 256  # sources of one shape and role that are compared with one another
 
 
 class NameMatcher:
@@ -37,6 +38,7 @@ class NameMatcher:
         self._sources, self._targets = sources, targets
         self._similarity, self._found = NameSimilarity(sources, targets), dict[str, Explanation]()
         self._by_shape: dict[object, CandidatePool] = {}
+        self._by_role: dict[object, list[str]] = {}
 
     def explain(self) -> dict[str, Explanation]:
         """Return an explanation for each target, in B's order."""
@@ -49,12 +51,18 @@ class NameMatcher:
         for source in self._list_unused():
             pool = self._by_shape.setdefault(self._sources[source].shape, CandidatePool())
             pool.candidates.append(Derivation((source,)))
+            old = self._similarity.old[source]
+            role = self._sources[source].shape, old.ranks, old.last_word
+            if len(alike := self._by_role.setdefault(role, [])) < MOST_IN_LAYER:
+                alike.append(source)
         chooser = CandidateChooser(self._similarity, self._list_candidates, lambda _, each: each)
         for name, chosen, rivals in chooser.choose(self._list_pending()):
+            is_alike = self._is_alike(name, chosen.source)
+            rivals = rivals or (self._list_rivals(name, chosen.source) if is_alike else ())
             if rivals:  # no value confirms the choice, so it would be a guess
                 self._found[name] = Explanation("unexplained", None, (chosen.source, *rivals))
             else:
-                self._accept(name, chosen.source, is_guess=not self._is_alike(name, chosen.source))
+                self._accept(name, chosen.source, is_guess=not is_alike)
         for names in tie_groups(self._targets):  # a file may hold a tied weight once
             known = [self._found[name] for name in names if name in self._found]
             for name in names if known and known[0].is_explained else ():
@@ -82,6 +90,19 @@ class NameMatcher:
         new, old = self._similarity.new[name], self._similarity.old[source]
         steps = min(len(new.steps), len(old.steps), 2)
         return new.ranks == old.ranks and count_common_ending(new, old) >= steps
+
+    def _list_rivals(self, name: str, source: str) -> tuple[str, ...]:
+        """List the sources of the same layer whose names have as much in common with a target's.
+
+        `attn` is no nearer to `encoder_attn` than `cross_attn` is, though it has fewer other words.
+        """
+        old, new = self._similarity.old, self._similarity.new[name]
+        chosen, shared = old[source], old[source].words & new.words
+        return tuple(
+            other
+            for other in self._by_role[self._sources[source].shape, chosen.ranks, chosen.last_word]
+            if other != source and old[other].words >= shared and old[other].words != chosen.words
+        )[:MOST_RIVALS]
 
     def _fits(self, name: str, source: str) -> bool:
         """Whether a source needs at most a cast to take the place of a target."""

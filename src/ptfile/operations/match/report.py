@@ -43,7 +43,11 @@ class Origin:
 
 @dataclass(frozen=True)
 class MatchReport(Report):
-    """How B is made from A; `ok` if all of B is explained. No rule reads A's `unused` tensors."""
+    """How B is made from A; `ok` if all of B is explained, and nothing is guessed.
+
+    No rule reads A's `unused` tensors. Those that are `assumed` held one value, and the map is for
+    checkpoints in which they hold the same. B's `constants` are its graph's own, and need no origin.
+    """
 
     other: str
     by: By
@@ -51,10 +55,12 @@ class MatchReport(Report):
     tensors: tuple[Origin, ...]
     unexplained: tuple[str, ...]
     unused: tuple[str, ...]
+    constants: tuple[str, ...] = ()
+    assumed: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
-        return not self.unexplained
+        return not self.unexplained and all(each.status != "ambiguous" for each in self.tensors)
 
     def _repr_html_(self) -> str:
         return _render_page(self)
@@ -88,12 +94,14 @@ def _render_page(report: MatchReport) -> str:
         *findings,
         markup.names("unexplained, of one element each", scalars, field="unexplained"),
         markup.names("of A's not used", report.unused, field="unused"),
+        markup.names("of those must keep their one value", report.assumed, field="assumed"),
+        markup.names("constants of B's graph", report.constants, field="constants"),
         _render_origins(f"<b>{len(sure):,} explained</b>", "made from", sure, is_open=False),
     )
 
 
 def is_stray_scalar(origin: Origin) -> bool:
-    """Whether a tensor is an unexplained single element. An exported graph has hundreds."""
+    """Whether a tensor is an unexplained single element, of which there may be hundreds."""
     return origin.status == "unexplained" and prod(origin.shapes[-1]) == 1 and not origin.sources
 
 

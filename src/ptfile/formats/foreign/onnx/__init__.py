@@ -82,6 +82,7 @@ def read(source: Source, opening: ReaderContext) -> Contents:
         cautions=[caution] if repeated else [],
         unnamed_weights=list(compress(unnamed.values(), walk.are_weights)),
         quantizing_nodes=walk.quantizing_nodes,
+        graph=walk.wiring,
         has_faults=values.has_faults,
     )
 

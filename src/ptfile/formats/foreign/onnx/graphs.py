@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ptfile.budget import NODE, text_cost
 from ptfile.errors import CorruptError, TruncatedError
-from ptfile.formats.contract import QuantizingNode, ReaderContext
+from ptfile.formats.contract import GraphWiring, QuantizingNode, ReaderContext
 from ptfile.formats.foreign.onnx.attributes import (
     ML_DOMAIN,
     ONE_INT,
@@ -41,6 +41,11 @@ MOST_OPERATIONS, LONGEST_OPERATION = 4096, 256  # that are remembered
 _QUANTIZING = re.compile(
     rb"[Qq]uantize|Integer|NBits|Bnb4|FpQ4|Q(Linear|Gemm|Attention|MoE|Embed|Ordered)"
 )
+# Operators with weights, and how many of their first inputs may be some.
+_LAYERS = {
+    b"Conv": 3, b"ConvTranspose": 3, b"Gemm": 3, b"MatMul": 2, b"Einsum": 3, b"PRelu": 2,
+    b"Gather": 1, b"BatchNormalization": 5, b"LSTM": 4, b"GRU": 4, b"RNN": 4,
+}  # fmt: skip
 
 Subgraph = tuple[int, int, str]  # its start, its stop, and the prefix of its names
 
@@ -48,6 +53,7 @@ Subgraph = tuple[int, int, str]  # its start, its stop, and the prefix of its na
 class _Operation(NamedTuple):
     """What the bytes of an operator and its attributes hold."""
 
+    operator: bytes
     settings: bytes
     constant: Dense | None  # its offsets count from the start of those bytes
 
@@ -65,9 +71,10 @@ class GraphWalk:
         self.unnamed: list[tuple[str, Dense | Sparse]] = []
         self.are_weights: list[bool] = []  # for each of `unnamed`
         self.quantizing_nodes: list[QuantizingNode] = []
+        self.wiring = GraphWiring(set(), set())
         self.digest, self.has_nodes = sha256(), False
         self._operations: dict[bytes, _Operation] = {}
-        self._last_settings = b""
+        self._last_operation = b"", b""
 
     def graph(self, start: int, stop: int, prefix: str = "") -> None:
         unwind(self._graph(start, stop, prefix, 0))
@@ -82,7 +89,7 @@ class GraphWalk:
                 subgraphs = self._node(start, stop, prefix)
             elif key == FUNCTION_DEFAULT:
                 settings, subgraphs = self._place([read_attribute(wire, start, stop)], prefix)
-                self._note([], settings)
+                self._note([], b"", settings)
             else:
                 continue
             for subgraph in subgraphs:
@@ -127,12 +134,12 @@ class GraphWalk:
             if len(self._operations) < MOST_OPERATIONS and not _QUANTIZING.search(operation):
                 self._remember(operation)
             return False
-        settings, constant = self._operations[operation]
+        operator, settings, constant = self._operations[operation]
         if constant:
-            self._add(
+            self._add_constant(
                 prefix + output.decode(errors="surrogateescape"), constant.moved(start + begin)
             )
-        self._note(wiring, settings)
+        self._note(wiring, operator, settings)
         return True
 
     def _remember(self, operation: bytes) -> None:
@@ -142,9 +149,9 @@ class GraphWalk:
                 return
             match trial.found:
                 case []:
-                    self._operations[operation] = _Operation(trial._last_settings, None)
+                    self._operations[operation] = _Operation(*trial._last_operation, None)
                 case [("", Dense(runs=[]) as constant)]:
-                    self._operations[operation] = _Operation(trial._last_settings, constant)
+                    self._operations[operation] = _Operation(*trial._last_operation, constant)
 
     def _node(self, at: int, end: int, prefix: str) -> list[Subgraph]:
         wire = self._wire
@@ -173,13 +180,13 @@ class GraphWalk:
             and len(attributes) == len(held) == 1
             and not isinstance(held[0], slice)
         ):
-            self._add(prefix + wire.text(*output), held[0])
+            self._add_constant(prefix + wire.text(*output), held[0])
             attributes = []
         elif operator == b"ConstantOfShape":  # its one number is a setting, like any other
             attributes = [attribute._replace(held=[]) for attribute in attributes]
         prefix = f"{prefix}{wire.text(*name) or wire.text(*output)}." if attributes else ""
         settings, subgraphs = self._place(attributes, prefix, operator, wire.take(*domain))
-        self._note(wiring, settings)
+        self._note(wiring, operator, settings)
         return subgraphs
 
     def _add_quantizing_node(
@@ -220,9 +227,18 @@ class GraphWalk:
                     self._add(prefix + label, value)
         return settings.digest(), subgraphs
 
-    def _note(self, wiring: list[bytes], settings: bytes) -> None:
+    def _note(self, wiring: list[bytes], operator: bytes, settings: bytes) -> None:
         self.digest.update(b"\0".join(wiring) + settings)
-        self.has_nodes, self._last_settings = True, settings
+        self.has_nodes, self._last_operation = True, (operator, settings)
+        if count := _LAYERS.get(operator):
+            inputs = [wiring[at + 1] for at in range(0, len(wiring), 2) if wiring[at][0] == INPUT]
+            self.wiring.layer_inputs.update(
+                n.decode(errors="surrogateescape") for n in inputs[:count]
+            )
+
+    def _add_constant(self, name: str, message: Dense | Sparse) -> None:
+        self._add(name, message)
+        self.wiring.constant_nodes.add(name)
 
     def _add(self, name: str, message: Dense | Sparse) -> None:
         self._wire.work.spend(TENSOR_COST + text_cost(name))
