@@ -189,7 +189,8 @@ def test_a_learnt_map_converts_another_checkpoint(name, is_fresh, monkeypatch):
     report = ptfile.match("a.pt", "b.pt", write="map.json")
     assert {origin.status for origin in report.tensors} == {"exact"}
     assert len(report.rules) <= most_rules
-    ptfile.convert("tuned.pt", "out.pt", map="map.json")
+    # These ports leave out zeros and ones, which the map cannot know to be of no effect.
+    ptfile.convert("tuned.pt", "out.pt", map="map.json", exclude=report.assumed)
     assert_holds("out.pt", port(make(1)))
 
 

@@ -10,6 +10,7 @@ from bisect import bisect
 from collections.abc import Iterable, Iterator
 from functools import cache
 from math import isclose, isfinite, log, pi, sqrt
+from typing import NamedTuple
 
 from ptfile.checkpoint import Checkpoint
 from ptfile.tensors.base import Tensor
@@ -21,10 +22,23 @@ _INDEX_TYPES = ("int64", "int32", "bool")  # narrower integers may be the codes 
 _PARAMETER = re.compile(
     r"^[\w.]+\.\w+$|(weight|bias|kernel|gamma|beta|alpha|slope|gate|logit_scale|temperature)$"
 )
-# For each dtype: the digits of a round number, and the largest size of a layer whose root is one.
-# A trained value in 16 bits would too often be near one of float32's round numbers.
-_ROUNDNESS = {"float64": (4, 16384), "float32": (4, 16384), "float16": (2, 128)}
-_TOLERANCE = {"float64": 2**-22, "float32": 2**-22, "float16": 2**-11}
+
+
+class _Roundness(NamedTuple):
+    """Which numbers count as round in a dtype."""
+
+    digits: int
+    largest_size: int  # of a layer, whose roots are round too
+    relative_error: float
+    absolute_error: float = 0
+
+
+_ROUNDNESS = {
+    "float64": _Roundness(4, 16384, 2**-22),
+    "float32": _Roundness(4, 16384, 2**-22),
+    # Fewer, or a trained value would too often be near one. An eps is subnormal in this type.
+    "float16": _Roundness(2, 128, 2**-11, 2**-25),
+}
 _FAMOUS = (
     0.044715,
     1.702,
@@ -88,11 +102,11 @@ def _is_round(value: float, dtype: str) -> bool:
         return True
     if dtype not in _ROUNDNESS:
         return False
-    digits, largest = _ROUNDNESS[dtype]
+    digits, largest, relative, absolute = _ROUNDNESS[dtype]
     roots = _list_roots(largest)
     at = bisect(roots, value)
     near = (float(f"{value:.{digits}g}"), *roots[max(at - 1, 0) : at + 1])
-    return any(isclose(value, number, rel_tol=_TOLERANCE[dtype]) for number in near)
+    return any(isclose(value, n, rel_tol=relative, abs_tol=absolute) for n in near)
 
 
 @cache
