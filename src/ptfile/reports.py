@@ -61,8 +61,8 @@ class Change:
     """Something that `convert` changed, left out or spared.
 
     `kind` is object, value, unnamed, tie, device, cast, spared, overflow, underflow, densified,
-    metadata, set, folded, replaced, probed, accepted, source, last, file, config, decoded or
-    quantizer.
+    metadata, set, folded, replaced, probed, accepted, source, last, file, config, decoded,
+    quantizer, encoded or kept.
     `detail` is for people; `reason` is a fixed word for programs, where changes of one kind have
     several causes.
     """

@@ -21,6 +21,7 @@ Examples:
   ptfile convert dcp_folder hub_folder --key model --max-shard-size 5GB
   ptfile convert checkpoint-500/ out/ --dtype bfloat16
   ptfile convert base/ tuned/ --lora adapter/
+  ptfile convert tuned/ tuned.gguf --map port.json --like base.gguf
   ptfile convert in.pt out.npz --rename 'layers\.(\d+)=block_\1'
   ptfile convert --recursive runs/ --out-dir published/ --jobs 4
 """

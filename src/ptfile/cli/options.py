@@ -151,6 +151,7 @@ edits = together(
     ),
 )
 writing = together(
+    _one_path("--like", "TEMPLATE", "Write this file or folder, with the new weights in it."),
     click.option("--dtype", metavar="NAME", help="Cast floating tensors, rounding as torch does."),
     click.option("--keep-dtype", metavar="GLOB", multiple=True, help="Spare these from --dtype."),
     click.option(

@@ -24,6 +24,8 @@ _SUMMARIES = {
     "decoded": "decoded",
     "quantizer": "of the quantizer's markers and scales of activations left out",
     "cast": "cast",
+    "encoded": "encoded",
+    "kept": "kept as the template has them",
     "set": "values set",
     "config": "config keys set",
     "probed": "given made-up values",

@@ -15,7 +15,7 @@ def decode_source(context: EditContext, options: Options) -> Decoding | None:
     """Decode the source if the call needs its weights. An adapter may leave them all alone."""
     source = context.source
     assert source is not None
-    if options["densify"] or options["is_merged"] or source._decoding:
+    if any(map(options.is_given, ("densify", "is_merged", "like"))) or source._decoding:
         return decode(source)
     decoding = Decoding() if context.part else find_decoding(source)
     if not (decoding.weights or decoding.unknown):

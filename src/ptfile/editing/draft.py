@@ -106,6 +106,7 @@ class Draft:
         self.excluded: list[str] = []  # the source's tensors that were taken out
         self.filters = Filters(None, None)  # which also judge a tensor that an edit would add
         self.transposed: list[str] = []
+        self.unmade: list[str] = []  # the names that a map says it cannot make
         self.config_changes: dict[str, Any] = {}  # the keys that must change with the tensors
         self.obsolete_files: tuple[str, ...] = ()  # side files that no longer describe the tensors
         self.cast_dtype: DType | None = None

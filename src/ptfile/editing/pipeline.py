@@ -33,7 +33,7 @@ PIPELINE = (
     Stage("objects"),
     Stage("select", ("include", "exclude", "salvage")),
     _LAST_OF_SELECTING,
-    Stage("densify", ("densify",)),
+    Stage("densify", ("densify", "like")),
     Stage("merges.prefixes", ("is_merged",)),
     Stage("merges.linear", ("merge",)),
     Stage("adapters.folding", ("lora",), is_for_root=True),
@@ -61,7 +61,7 @@ class Pipeline:
             if not stage.keywords or any(map(options.is_given, stage.keywords))
         }
         self._options, self._has_edits = options, has_edits(options)
-        self._needs_weights = any(map(options.is_given, ("densify", "is_merged", "lora")))
+        self._needs_weights = any(map(options.is_given, ("densify", "is_merged", "lora", "like")))
         self.root_keywords = [stage.keywords[0] for stage in self._edits if stage.is_for_root]
 
     def apply(self, tree: object, context: EditContext) -> Draft:

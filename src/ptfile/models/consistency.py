@@ -297,7 +297,7 @@ def _check_tokenizer(
     )
     for file in (file for file in names if file in files):
         try:
-            tokens = _read_tokens(file, files[file])
+            tokens = read_tokens(file, files[file])
         except CorruptError as error:
             yield Misfit("mismatch", file, str(error))
             continue
@@ -312,7 +312,7 @@ def _check_tokenizer(
             return
 
 
-def _read_tokens(file: str, record: Record) -> list[tuple[str, int]]:
+def read_tokens(file: str, record: Record) -> list[tuple[str, int]]:
     """Read the tokens and their ids from one of a tokenizer's files. An unknown layout has none."""
     data = Reader().read_all(record) if record.nbytes <= LARGEST_TOKENIZER else b"{}"
     if file == "vocab.txt":

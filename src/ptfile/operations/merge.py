@@ -19,6 +19,7 @@ from ptfile.limits import Limits
 from ptfile.models.source import ModelSource
 from ptfile.opening.inputs import Input, name_of
 from ptfile.operations.convert.conversion import run_conversion
+from ptfile.operations.convert.like import run_conversion_like
 from ptfile.operations.convert.report import ConvertReport
 from ptfile.sources.jobs import Progress
 from ptfile.sources.locations import Location, StorageOptions
@@ -55,6 +56,7 @@ def merge(
     reindex: bool = False,
     densify: bool = False,
     transpose: Rules = None,
+    like: Location | None = None,
     dtype: object = None,
     keep_dtype: Globs = None,
     tied: Tied = "copy",
@@ -98,6 +100,7 @@ def merge(
         densify: Make sparse tensors and torch's quantized ones dense before they are summed.
             Other quantized weights are always decoded.
         transpose: Rules, each "GLOB" to reverse the axes, or "GLOB:2,3,1,0" to permute them.
+        like: A template, as in `convert`.
         dtype: The floating type to round to. By default, each tensor's in the first source.
         keep_dtype: Globs for tensors that keep the first source's type.
         tied: In a format without sharing, "copy" a tensor under each name, or "drop" the later.
@@ -142,7 +145,7 @@ def merge(
     chosen = list(sources) if last is None else _take_last(sources, last)
     factors = _parse_weights(options["weights"], len(chosen))
     options["merge"] = Merge(_OtherSources(chosen[:-1], options).draft, factors)
-    report = run_conversion(chosen[-1], options)
+    report = (run_conversion if like is None else run_conversion_like)(chosen[-1], options)
     names = tuple(name_of(source) for source in chosen)
     return MergeReport(**vars(report), sources=names, weights=factors)
 

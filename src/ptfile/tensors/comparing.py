@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
+from ptfile.dtypes import FLOAT64
 from ptfile.tensors.base import Box, Tensor
+from ptfile.tensors.computed import CastTensor
 from ptfile.tensors.streaming import Pass
 
 _LAYER_NUMBER = re.compile(r"(^|[./_])[0-9]+[./_]")
@@ -96,3 +98,19 @@ def find_copied_tables(tensors: Mapping[str, Tensor]) -> list[list[str]]:
 def is_in_layer(name: str) -> bool:
     """Whether a name has a number as one of its steps, as `h.0.weight` and `h_0/kernel` do."""
     return bool(_LAYER_NUMBER.search(name))
+
+
+def same_values(one: Tensor, other: Tensor) -> bool:
+    """Whether two tensors hold the same numbers, in whichever dtypes."""
+    if one._identity() == other._identity():
+        return True
+    if one.dtype is other.dtype or {one.dtype.kind, other.dtype.kind} != {"f"}:
+        return same_bytes(one, other)
+    return same_bytes(CastTensor(one, FLOAT64), CastTensor(other, FLOAT64))
+
+
+def is_rounded_from(copy: Tensor, original: Tensor) -> bool:
+    """Whether a tensor is what casting another to its dtype gives."""
+    if copy.dtype is original.dtype or copy.dtype.kind != "f":
+        return same_bytes(copy, original)
+    return same_bytes(copy, CastTensor(original, copy.dtype))

@@ -26,7 +26,7 @@ def is_shard(name: str) -> bool:
     return not name.startswith(".") and bool(re.fullmatch(SHARD, name))
 
 
-def _name_whole(name: str) -> str:
+def name_whole(name: str) -> str:
     """Return the name that a shard's set, or an index's, would have as one file."""
     found = re.fullmatch(SHARD, name)
     return (
@@ -66,7 +66,7 @@ def find_rivals(
         earlier = MODEL_FILES[: MODEL_FILES.index(file_name)]
         has_own_loader = file_name.startswith(("adapter_", "diffusion_"))
         wholes.update(n for n in earlier if stem_of(n) == stem_of(file_name) or not has_own_loader)
-    rivals = {name for name in present if _name_whole(name) in wholes}
+    rivals = {name for name in present if name_whole(name) in wholes}
     for index in [name for name in rivals if name.endswith(_INDEX)]:
         rivals.update(set(present).intersection(_read_index(child(folder, index), options)))
     return sorted(rivals)
@@ -82,7 +82,7 @@ def find_additions(present: Iterable[str], file_name: str, *, has_model_type: bo
     return [
         name
         for name in present
-        if _name_whole(name) in _ADAPTERS
+        if name_whole(name) in _ADAPTERS
         or (has_model_type and re.fullmatch(r"model.*\.safetensors(\.index.*)?", name))
     ]
 

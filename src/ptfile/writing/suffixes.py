@@ -53,6 +53,15 @@ def check_suffix(target: Location) -> None:
     )
 
 
+def promises_format(name: str, format: str) -> bool:
+    """Whether a file of this name may have a format: its suffix is that one's, or is nobody's."""
+    row = table.BY_NAME[format]
+    own = table.BY_NAME["zip"].suffixes if row.module.startswith("torch.") else row.suffixes
+    suffix = suffix_of(name)
+    is_taken = suffix in (*_OF_ONE_FILE, *_OF_OTHER_FORMATS, *_COMPRESSED) and suffix != ".bin"
+    return suffix in own or not is_taken
+
+
 def names_one_file(target: Location) -> bool:
     """Whether a target is plainly no folder: a file object, a device, or a file's name."""
     if not isinstance(target, str | os.PathLike):

@@ -236,6 +236,7 @@ class _Mapper:
         made, doubts = self._draft.entries, self._doubts
         missing = [name.filled({}) for name in self._document.missing]
         if missing := [name for name in missing if name not in made]:
+            self._draft.unmade = missing
             problem = f"the output lacks {listing(missing, 20)}, which the map cannot make"
             doubts.append(Loss("incomplete", f"{self._file}: {problem}", "add their entries"))
         if guessed := [name.filled({}) for name in self._document.guessed]:

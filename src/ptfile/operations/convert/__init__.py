@@ -11,6 +11,7 @@ from ptfile.formats.table import WritableFormat
 from ptfile.limits import Limits
 from ptfile.opening.inputs import Input
 from ptfile.operations.convert.conversion import run_conversion
+from ptfile.operations.convert.like import run_conversion_like
 from ptfile.operations.convert.report import ConvertReport
 from ptfile.sources.jobs import Progress
 from ptfile.sources.locations import Location, StorageOptions
@@ -35,6 +36,7 @@ def convert(
     rename: Rules = None,
     reindex: bool = False,
     transpose: Rules = None,
+    like: Location | None = None,
     dtype: object = None,
     keep_dtype: Globs = None,
     tied: Tied = "copy",
@@ -80,6 +82,8 @@ def convert(
         rename: Rules, each "REGEX=REPLACEMENT" or a pair, applied one after another.
         reindex: Close the gaps in layer numbers.
         transpose: Rules, each "GLOB" to reverse the axes, or "GLOB:2,3,1,0" to permute them.
+        like: A file or a model folder, the template. The output is that, with the source's
+            weights in the place of its own.
         dtype: A floating type, or its name, to which floating tensors are cast. An overflow is
             refused, and what the cast would break, such as a quantizer's scales, is spared.
         keep_dtype: Globs on the new names, for further tensors or subtrees to spare.
@@ -121,4 +125,5 @@ def convert(
         'embed.weight'
     """
     check_choice("objects", objects, ("plain", "keep"))
-    return run_conversion(source, Options(locals()))
+    options = Options(locals())
+    return (run_conversion if like is None else run_conversion_like)(source, options)

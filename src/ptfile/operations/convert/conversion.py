@@ -44,8 +44,8 @@ def run_conversion(source: Input, options: Options) -> ConvertReport:
             commit.refuse_existing(target.target, target.storage_options)
         with collector.Paused():
             if model.parts:
-                _refuse_what_needs_a_root(model.parts, pipeline, target, model.file)
-            contexts = _open_parts(model, target, held)
+                refuse_what_needs_a_root(model.parts, pipeline, target, model.file)
+            contexts = open_parts(model, target, held)
             folder, passed_over = _start_folder(model, contexts, target, held)
             drafts = [pipeline.apply(source.tree, context) for source, context in contexts]
             drafts[0].context.matches.check()
@@ -58,7 +58,7 @@ def run_conversion(source: Input, options: Options) -> ConvertReport:
         return make_report(model.file, parts, folder, passed_over, options)
 
 
-def _open_parts(
+def open_parts(
     model: ModelSource, target: WriteOptions, held: ExitStack
 ) -> list[tuple[Checkpoint, EditContext]]:
     """Open each part of a model, the root last. A source that is one checkpoint has the part ""."""
@@ -114,7 +114,7 @@ def _start_folder(
     return folder, passed_over
 
 
-def _refuse_what_needs_a_root(
+def refuse_what_needs_a_root(
     parts: Parts, pipeline: Pipeline, target: WriteOptions, file: str
 ) -> None:
     if "" in parts.weights:
@@ -123,13 +123,13 @@ def _refuse_what_needs_a_root(
     for keyword in pipeline.root_keywords:
         problem = f"{option(keyword)} is for one model, and {several}; give one as the source"
         raise UsageError(problem, file=file)
-    for key in _select_config_keys("", target.config, parts):
+    for key in select_config_keys("", target.config, parts):
         example = quoted(within(next(iter(parts.weights)), key))
         problem = f"{several}, each with a config; {option('config')} names one as in {example}"
         raise UsageError(problem, file=file)
 
 
-def _select_config_keys(part: str, keys: Mapping[str, Any], parts: Parts | None) -> dict[str, Any]:
+def select_config_keys(part: str, keys: Mapping[str, Any], parts: Parts | None) -> dict[str, Any]:
     """Take the keys that are meant for one part: the root's, unless one begins with another part."""
     own = {}
     for key, value in keys.items():
@@ -174,7 +174,7 @@ def _check_destination(
         context, target = draft.context, planned.options
         describe = partial(describe_weights, draft, finished, planned)
         if folder:
-            asked = _select_config_keys(context.part, target.config, model.parts)
+            asked = select_config_keys(context.part, target.config, model.parts)
             folder.add_part(context.part, target, planned.files, describe(), asked)
         else:
             commit.check_file_target(planned.files, target, inputs := model.list_files())
@@ -182,7 +182,7 @@ def _check_destination(
             _report_needed_keys(draft)
     if folder and model.parts:
         for part in (name for name in model.parts.listed if name not in model.parts.weights):
-            if asked := _select_config_keys(part, target.config, model.parts):
+            if asked := select_config_keys(part, target.config, model.parts):
                 folder.configure_weightless(part, asked)
 
 

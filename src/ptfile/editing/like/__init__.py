@@ -1,0 +1,1 @@
+"""`like`: gives a template's tensors the values of a finished draft."""

@@ -1,0 +1,1 @@
+"""Writes a template's own bytes, with its tensors' ranges replaced."""
