@@ -107,6 +107,7 @@ class Draft:
         self.unneeded: set[str] = set()  # those of them that the model is whole without
         self.filters = Filters(None, None)  # which also judge a tensor that an edit would add
         self.transposed: list[str] = []
+        self.unmade: list[str] = []  # the names that a map says it cannot make
         self.config_changes: dict[str, Any] = {}  # the keys that must change with the tensors
         self.obsolete_files: tuple[str, ...] = ()  # side files that no longer describe the tensors
         self.cast_dtype: DType | None = None
