@@ -37,7 +37,9 @@ from ptfile.tensors.computed import (
     ReshapedTensor,
 )
 from ptfile.tensors.dequantized import dequantize, with_encoding
+from ptfile.tensors.elementwise import Elementwise, Norms
 from ptfile.tensors.foreign import ForeignTensor
+from ptfile.tensors.probe import Probe
 from ptfile.tensors.rounded import RoundedWeight
 from ptfile.tensors.structural import Flattened, RowCached, SlicedTensor
 from ptfile.tensors.tiled import Tiled
@@ -113,8 +115,11 @@ def kinds():
         "summed": (lazy.weighted_sum([plain, plain], [2, 0.5]), cube * 2.5),
         "unchanged": (UnchangedIfEqual(lazy.weighted_sum([plain], [2]), [plain] * 2), cube),
         "merged": (linear.combine("w", [plain, plain], [3.0, -1.0]), cube * 2),
+        "elementwise": (Elementwise(np.add, [plain, stored(CUBE[:1])]), cube + cube[:1]),
+        "norms": (Norms(plain, (1, 4, 1)), np.sqrt((cube**2).sum((0, 2), keepdims=True))),
+        "probe": (Probe(plain, 7), Probe(plain, 7).numpy()),
         "product": (lazy.matmul(square, square), cube[0, :, :4] @ cube[0, :, :4]),
-        "elementwise": (Hadamard(square, square), cube[0, :, :4] ** 2),
+        "Hadamard": (Hadamard(square, square), cube[0, :, :4] ** 2),
         "Kronecker": (Kronecker(square, square), np.kron(cube[0, :, :4], cube[0, :, :4])),
         "called": (lazy.call(np.negative, plain, shape=plain.shape, dtype="float32"), -cube),
         "renormed": (

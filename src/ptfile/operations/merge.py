@@ -19,6 +19,7 @@ from ptfile.formats.table import WritableFormat
 from ptfile.limits import Limits
 from ptfile.opening.inputs import Input, name_of
 from ptfile.operations.convert.conversion import run_conversion
+from ptfile.operations.convert.like import run_conversion_like
 from ptfile.operations.convert.report import ConvertReport
 from ptfile.sources.files import share_descriptors
 from ptfile.sources.jobs import Progress
@@ -63,6 +64,7 @@ def merge(
     reindex: bool = False,
     densify: bool = False,
     transpose: Rules = None,
+    like: Location | None = None,
     dtype: object = None,
     keep_dtype: Globs = None,
     tied: Tied = "copy",
@@ -116,6 +118,7 @@ def merge(
         densify: Make sparse tensors and torch's quantized ones dense before they are summed.
             Other quantized weights are always decoded.
         transpose: Rules, each "GLOB" to reverse the axes, or "GLOB:2,3,1,0" to permute them.
+        like: A template, as in `convert`.
         dtype: The floating type to round to. By default, each tensor's in the first source.
         keep_dtype: Globs for tensors that keep the first source's type.
         tied: In a format without sharing, "copy" a tensor under each name, or "drop" the later.
@@ -163,7 +166,7 @@ def merge(
     def convert(main: int) -> ConvertReport:
         options["merge"] = Merge(Sources(chosen, main, options), how, factors, mismatch)
         with share_descriptors():
-            return run_conversion(chosen[main], options)
+            return (run_conversion if like is None else run_conversion_like)(chosen[main], options)
 
     try:
         report = convert(_choose_main(chosen, factors.default, base))
