@@ -109,7 +109,7 @@ class Draft:
         self.transposed: list[str] = []
         self.unmade: list[str] = []  # the names that a map says it cannot make
         self.config_changes: dict[str, Any] = {}  # the keys that must change with the tensors
-        self.obsolete_files: tuple[str, ...] = ()  # side files that no longer describe the tensors
+        self.is_dequantized = False
         self.cast_dtype: DType | None = None
         self.rounding = Rounding(context.accepted)
         self.damage: Damage | None = None
