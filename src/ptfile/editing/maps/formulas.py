@@ -24,6 +24,12 @@ def offset(step: Step, tensors: list[Tensor]) -> list[Tensor]:
     return [Elementwise(operator.add, [tensor], step.value) for tensor in tensors]
 
 
+def exponentiate(_: Step, tensors: list[Tensor]) -> list[Tensor]:
+    import numpy as np
+
+    return [Elementwise(np.exp, [tensor]) for tensor in tensors]
+
+
 def add_up(_: Step, tensors: list[Tensor]) -> list[Tensor]:
     return [lazy.weighted_sum(tensors, [1] * len(tensors))]
 

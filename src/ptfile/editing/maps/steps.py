@@ -89,6 +89,15 @@ def _flip(tensor: Tensor, axes: Sequence[int]) -> Tensor:
     return lazy.slice(tensor, tuple(index))
 
 
+def _reorder(step: Step, tensors: list[Tensor]) -> list[Tensor]:
+    cut = (lazy.split(tensor, len(step.value), step.axis) for tensor in tensors)
+    return [lazy.concat([parts[at] for at in step.value], step.axis) for parts in cut]
+
+
+def _is_order(value: Any) -> bool:
+    return _is_integers(value) and bool(value) and sorted(value) == list(range(len(value)))
+
+
 _Perform: TypeAlias = Callable[[Step, list[Tensor]], list[Tensor]]
 
 
@@ -137,8 +146,10 @@ VERBS = {
         _AXIS,
     ),
     "flip": Verb(_on_each(_flip), _is_integers, _AXES),
+    "reorder": Verb(_reorder, _is_order, "an order of parts, such as [1, 0, 2]", has_axis=True),
     "scale": _formula(formulas.scale, _is_number, _NUMBER),
     "offset": _formula(formulas.offset, _is_number, _NUMBER),
+    "exp": _formula(formulas.exponentiate, lambda value: value is True, "true"),
     "sum": _formula(formulas.add_up, lambda value: value is True, "true", combines=True),
     "fold_weight": _formula(formulas.fold_weight, _is_eps, _EPS, combines=True, has_axis=True),
     "fold_bias": _formula(formulas.fold_bias, _is_eps, _EPS, combines=True),

@@ -125,7 +125,7 @@ def match(
                 guessed=tuple(literal(name) for name in made if found[name].rivals),
             )
             write_small_file(write, as_text(document).encode(), storage_options, replace=force)
-    used = {source for derivation in made.values() for source in derivation.sources}
+    used = {source for derivation in made.values() for source in derivation.operands}
     return MatchReport(
         file=first._file,
         other=second._file,
@@ -152,6 +152,6 @@ def _select_tensors(checkpoint: Checkpoint, filters: Filters, by: By) -> Tensors
 
 def _build_origin(name: str, explanation: Explanation, old: Tensors, new: Tensors) -> Origin:
     derivation = explanation.derivation or Derivation(())
-    sources, error = derivation.sources, derivation.error
+    sources, error = derivation.operands, derivation.error
     shapes = (*(old[source].shape for source in sources), new[name].shape)
     return Origin(name, explanation.status, sources, shapes, error, explanation.rivals)

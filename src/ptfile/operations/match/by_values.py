@@ -1,7 +1,8 @@
 """Explains B's tensors by their values.
 
 Fingerprints propose candidate derivations, names choose among equal candidates, and a comparison
-of all elements confirms the choice.
+of all elements confirms the choice. What equals nothing in A is then looked for by closeness. Last,
+whatever the example does not prove is marked as ambiguous.
 """
 
 from __future__ import annotations
@@ -13,7 +14,10 @@ from itertools import chain, islice
 from ptfile.operations.match import slices
 from ptfile.operations.match.analogies import NeighbourAnalogies
 from ptfile.operations.match.candidates import SHORTLIST, CandidateChooser, CandidatePool
+from ptfile.operations.match.close_values import CloseSearch
+from ptfile.operations.match.comparisons import measure_error
 from ptfile.operations.match.derivations import CHANCE, Derivation, Explanation, Tensors, is_plain
+from ptfile.operations.match.doubts import EMBEDDING, DoubtFinder
 from ptfile.operations.match.fingerprints import (
     Fingerprint,
     Fingerprinter,
@@ -21,15 +25,13 @@ from ptfile.operations.match.fingerprints import (
     take_fingerprints,
 )
 from ptfile.operations.match.name_similarity import NameSimilarity
-from ptfile.operations.match.sampling import CornerIndex, estimate_quantization_error
 from ptfile.operations.match.verifier import Verifier
 from ptfile.sources.jobs import Progress
-from ptfile.tensors.rounded import RoundedWeight
-from ptfile.tensors.ties import aliases
 
 FEWEST_BYTES = 12  # of a slice: fewer can be found in a large tensor by chance
 FEWEST_INTEGERS = 16  # of a slice: a short count is in every longer count
 MOST_TRIES = 256  # candidates for one target, where names give no lead
+TUNED = 0.3  # the distance of lines, of which most go together
 NEAR = 0.5  # relative error; unrelated weights are 1.4 apart
 
 
@@ -43,40 +45,40 @@ class ValueMatcher:
         self._progress, self._found = progress, dict[str, Explanation]()
         self._verifier = Verifier(sources, targets, threads)
         self._pools: dict[str, CandidatePool] = {}
-        self._tolerances: dict[str, float] = {}
+        self._confirm = self._verifier.confirm
+        self._holders: dict[Fingerprint, list[str]] = {}
         self._done = 0
         self._total = sum(t.nbytes for t in (*sources.values(), *[*targets.values()] * 2))
         roundings = list(dict.fromkeys(map(get_rounding, targets.values()))) or [None]
         self._old = {name: Fingerprinter(tensor, roundings) for name, tensor in sources.items()}
         self._new = {name: Fingerprinter(t, [get_rounding(t)]) for name, t in targets.items()}
+        fingerprints = self._old, self._new
+        self._doubts = DoubtFinder(sources, targets, fingerprints, self._holders, threads)
 
     def explain(self) -> dict[str, Explanation]:
         """Run every search, and return an explanation for each target, in B's order."""
         every = [*self._old.values(), *self._new.values()]
         take_fingerprints(every, self._threads, lambda done, _: self._advance(done - self._done))
-        holders = _group_by_fingerprint(self._old.items())
+        self._holders |= _group_by_fingerprint(self._old.items())
         wholes = {
             key: CandidatePool(Derivation((name,)) for name in names)
-            for key, names in holders.items()
+            for key, names in self._holders.items()
         }
         for name, target in self._new.items():
             self._pools[name] = wholes.get(target.get_fingerprints()[0]) or CandidatePool()
         self._accept_sole_candidates()
         if self._list_pending():
             self._propose_slices()
-            self._propose_joins(holders)
-            self._propose_quantized()
+            self._propose_joins()
+            self._accept_sole_candidates()
+            self._propose_close_values()
             self._accept_sole_candidates()
             self._choose_by_names()
             self._try_large_pools()
         for name in self._list_pending():
-            near = self._find_nearest(name)
-            found = self._find_reordered(name)
-            if found := found or (near and self._verifier.confirm_rounded(name, near)):
-                self._accept(name, found, found.alternatives)
-            else:
-                self._found[name] = Explanation("unexplained", near)
-                self._advance(self._targets[name].nbytes)
+            self._found[name] = Explanation("unexplained", self._find_nearest(name))
+            self._advance(self._targets[name].nbytes)
+        self._found |= dict(self._doubts.review(self._found, self._find_equal_slices))
         self._advance(self._total - self._done)
         return {name: self._found[name] for name in self._targets}
 
@@ -89,8 +91,8 @@ class ValueMatcher:
         return NeighbourAnalogies(self._sources, self._targets, self._similarity)
 
     @cached_property
-    def _corners(self) -> CornerIndex:
-        return CornerIndex(self._sources)
+    def _stored_search(self) -> CloseSearch:
+        return CloseSearch(self._sources, self._targets, (), (), self._confirm)
 
     def _advance(self, nbytes: int) -> None:
         self._done += nbytes
@@ -107,9 +109,6 @@ class ValueMatcher:
             for name in self._list_pending()
             if not (self._pools[name].candidates or self._new[name].is_constant)
         ]
-
-    def _confirm(self, name: str, candidate: Derivation) -> Derivation | None:
-        return self._verifier.confirm(name, candidate, self._tolerances.get(name, 0.0))
 
     def _accept(self, name: str, derivation: Derivation, rivals: tuple[str, ...] = ()) -> None:
         self._found[name] = Explanation(
@@ -133,12 +132,15 @@ class ValueMatcher:
 
     def _is_worth_a_slice_search(self, name: str) -> bool:
         """Whether a target is too large for a chance hit, and is not just a retrained namesake."""
-        tensor, namesake = self._targets[name], self._sources.get(name)
-        is_retrained = namesake is not None and namesake.shape == tensor.shape
+        tensor = self._targets[name]
         is_distinctive = tensor.nbytes >= FEWEST_BYTES and (
             tensor.dtype.kind in "fc" or tensor.size >= FEWEST_INTEGERS
         )
-        return is_plain(tensor) and is_distinctive and not is_retrained
+        return is_plain(tensor) and is_distinctive and not self._is_retrained(name)
+
+    def _is_retrained(self, name: str) -> bool:
+        """Whether A has a tensor of a target's name and shape."""
+        return name in self._sources and self._sources[name].shape == self._targets[name].shape
 
     def _propose_slices(self) -> None:
         """Add candidates for the targets that are a slice of a source."""
@@ -171,11 +173,11 @@ class ValueMatcher:
                 found += fresh
         return found
 
-    def _propose_joins(self, holders: dict[Fingerprint, list[str]]) -> None:
+    def _propose_joins(self) -> None:
         """Add candidates for the targets that are concatenated or stacked from sources."""
         missing = list(filter(self._is_worth_a_slice_search, self._list_without_candidates()))
         roundings = dict.fromkeys(get_rounding(self._targets[name]) for name in missing)
-        holders = {key: sorted(names) for key, names in holders.items()}
+        holders = {key: sorted(names) for key, names in self._holders.items()}
         finders = {rounding: slices.SliceFinder(holders, rounding) for rounding in roundings}
         constants = {name for name, each in self._old.items() if each.is_constant}
         for name in missing:
@@ -186,18 +188,42 @@ class ValueMatcher:
                     self._pools[name] = CandidatePool(candidates)
                     break
 
-    def _propose_quantized(self) -> None:
-        """Add candidates where either side is quantized: the sources within the quantizer's error."""
-        decoded = {n: t for n, t in self._sources.items() if isinstance(t, RoundedWeight)}
-        by_size: dict[int, float] = {}
-        for source in decoded.values():
-            error = estimate_quantization_error(source)
-            by_size[source.size] = max(by_size.get(source.size, 0.0), error)
-        for name in self._list_without_candidates():
-            own = estimate_quantization_error(target := self._targets[name])
-            if tolerance := max(own, by_size.get(target.size, 0.0)):
-                near = [c for c in self._find_near(name, tolerance) if own or c.source in decoded]
-                self._tolerances[name], self._pools[name] = tolerance, CandidatePool(near)
+    def _propose_close_values(self) -> None:
+        """Add candidates for the quantized and calculated targets: whole, sliced or joined."""
+        names = [
+            name
+            for name in self._list_without_candidates()
+            if self._new[name].values.dtype.kind == "f"
+        ]
+        if not names:
+            return
+        search, in_parts, paired = self._make_close_search(set()), [], set()
+        for name in names:
+            near = search.find_nearest(name)
+            self._pools[name] = CandidatePool(search.choose_best(name, near))
+            if self._pools[name].candidates or self._is_retrained(name):
+                continue
+            # Other sources are not searched for what is just a tuned copy of one.
+            if near and min(near.values()) < TUNED and not any(next(iter(near)).formulas):
+                paired.add(next(iter(near)).source)
+            else:
+                in_parts.append(name)
+        if in_parts:
+            search = self._make_close_search(paired)
+            for name, candidates in search.find_slices(in_parts):
+                self._pools[name] = CandidatePool(candidates)
+            for name in in_parts:
+                if not self._pools[name].candidates:
+                    self._pools[name] = CandidatePool(search.find_join(name))
+
+    def _make_close_search(self, paired: set[str]) -> CloseSearch:
+        """Make a search that calculates with and cuts up the sources that are not yet spent."""
+        unused = set(self._sources)
+        for pool in {id(pool): pool for pool in self._pools.values()}.values():
+            if len(pool.candidates) == 1 and not pool.candidates[0].source_slice:
+                unused.difference_update(pool.candidates[0].operands)
+        spare = unused - paired - set(filter(self._is_retrained, self._targets))
+        return CloseSearch(self._sources, self._targets, unused, spare, self._confirm)
 
     def _choose_by_names(self) -> None:
         """Settle the targets that have several candidates, by how well the names go together."""
@@ -206,7 +232,6 @@ class ValueMatcher:
         for name, explanation in self._found.items():
             if explanation.derivation:
                 self._learn(name, explanation.derivation)
-        ties = aliases(self._sources)
         chooser = CandidateChooser(self._similarity, self._list_candidates, self._confirm)
         # Zeros and ones come last, since they follow their neighbours.
         turns = (
@@ -214,8 +239,7 @@ class ValueMatcher:
             for is_last in (False, True)
         )
         for name, chosen, rivals in chain.from_iterable(map(chooser.choose, turns)):
-            origins = {ties.get(source, source) for source in (chosen.source, *rivals)}
-            is_tie = len(origins) == 1 and chosen.is_whole
+            is_tie = chosen.is_whole and self._doubts.are_tied([chosen.source, *rivals])
             self._accept_choice(name, chosen, () if is_tie else rivals)
 
     def _list_candidates(self, name: str) -> Iterator[Derivation]:
@@ -224,6 +248,9 @@ class ValueMatcher:
         suggested = self._analogies.propose(name)
         if any(each.alternatives for each in own):  # a neighbour's join tells which part is which
             own = [each for each in suggested if self._confirm(name, each)] or own
+        if len(own) > 1 and self._doubts.are_tied([each.source for each in own]):
+            is_embedding = bool(EMBEDDING.search(name))
+            own = [c for c in own if bool(EMBEDDING.search(c.source)) == is_embedding] or own
         kind = self._targets[name].dtype.kind
         for candidate in dict.fromkeys([*own, *suggested]):
             # An export adds zeros and ones of its own, which are no second copy of a bias.
@@ -254,37 +281,26 @@ class ValueMatcher:
                     self._accept(name, found, found.alternatives)
                     self._learn(name, found)
 
-    def _find_reordered(self, name: str) -> Derivation | None:
-        """Derive a target from its only candidate by swapping equal parts, as of LSTM gates."""
-        candidates, target = self._pools[name].candidates, self._targets[name]
-        if len(candidates) != 1 or not candidates[0].is_whole or self._new[name].is_constant:
-            return None
-        source = self._sources[candidates[0].source]
-        if is_plain(source) and is_plain(target):
-            for parts in slices.find_swaps(candidates[0].source, source, target, self._threads):
-                confirmed = [found for part in parts if (found := self._confirm(name, part))]
-                if len(confirmed) == len(parts):
-                    return slices.join_parts(confirmed, source)
-        return None
-
-    def _find_near(self, name: str, tolerance: float) -> list[Derivation]:
-        place = self._similarity.new[name].position / len(self._targets)
-        sources = self._corners.find_nearest(self._targets[name], place, tolerance)
-        return [Derivation((source,)) for source in sources]
+    def _find_equal_slices(self, name: str) -> Iterator[str]:
+        """Yield the source of each other slice that gives a sliced target as well."""
+        chosen = self._found[name].derivation
+        if chosen and chosen.source_slice:
+            for other in self._pools[name].candidates[:SHORTLIST]:
+                is_tie = other.source_slice == chosen.source_slice
+                is_tie = is_tie and self._doubts.are_tied([chosen.source, other.source])
+                if not is_tie and self._confirm(name, other):
+                    yield other.source
 
     def _find_nearest(self, name: str) -> Derivation | None:
         """Find the source nearest to an unexplained target, which is most often its namesake."""
-        target, namesake = self._targets[name], self._sources.get(name)
-        closest = None
-        if namesake is not None and namesake.shape == target.shape and is_plain(namesake):
-            error = self._verifier.measure_error(namesake, target)
-            closest = Derivation((name,), steps=((),), error=error)
+        target, closest = self._targets[name], None
+        if self._is_retrained(name) and is_plain(self._sources[name]):
+            error = measure_error(self._sources[name], target, self._threads)
+            closest = Derivation((name,), error=error)
         if self._new[name].is_constant or (closest and (closest.error or 0) <= NEAR):
             return closest
-        best = max(
-            self._find_near(name, NEAR), key=partial(self._similarity.score, name), default=None
-        )
-        return (best and self._verifier.confirm(name, best, NEAR)) or closest
+        best = next(iter(self._stored_search.find_nearest(name, NEAR)), None)
+        return (best and self._verifier.measure_distance(name, best.source, NEAR)) or closest
 
 
 def _group_by_fingerprint(

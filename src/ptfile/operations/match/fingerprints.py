@@ -17,6 +17,7 @@ from ptfile.tensors.streaming import Pass
 
 Rounding: TypeAlias = DType | None  # the narrow type that the values are seen in
 LONGEST_TABLE = 1 << 20
+MOST_STACKED_VECTORS = 8
 _WORD = (1 << 32) - 1
 
 
@@ -56,6 +57,10 @@ class Fingerprinter:
         """Whether the tensor is all zeros or all ones, as unrelated tensors often are."""
         return self.is_constant and self._any_hash in _hash_zero_and_one()
 
+    @property
+    def is_zeros(self) -> bool:
+        return self.is_constant and self._any_hash == _hash_zero_and_one()[0]
+
     def make_jobs(self, reading: Pass) -> Iterator[Job]:
         """Yield the jobs that read the tensor and add up its hashes."""
         dtype, first = self.values.dtype, next(iter(self._totals))
@@ -88,14 +93,19 @@ def take_fingerprints(
     reading.run(work, progress, sum(each.values.nbytes for each in wanted))
 
 
+def may_be_stack(tensor: Tensor) -> bool:
+    """Whether each index of axis 0 may hold a tensor that is itself joined from several."""
+    return tensor.ndim > 2 or (tensor.ndim == 2 and tensor.shape[0] <= MOST_STACKED_VECTORS)
+
+
 def sum_along_axes(tensor: Tensor, rounding: Rounding, threads: int | None) -> dict[int, Array]:
     """Sum a tensor's hashes at each index of each axis, which gives any slice's fingerprint.
 
-    Each axis gets a table of one row; in a stack of matrices, a row for each index of axis 0.
+    Each axis gets a table of one row; in a stack, a row for each index of axis 0.
     """
     shape, tables = tensor.shape, {}
     for axis, length in enumerate(shape):
-        is_stacked = axis and tensor.ndim > 2 and shape[0] * length <= LONGEST_TABLE
+        is_stacked = axis and may_be_stack(tensor) and shape[0] * length <= LONGEST_TABLE
         if 1 < length <= LONGEST_TABLE:
             tables[axis] = np.zeros((shape[0] if is_stacked else 1, length), np.uint32)
 

@@ -52,7 +52,7 @@ def build_entries(
     for name, derivation in derivations.items():
         if derivation.source_slice:
             place, dtype = derivation.source_slice, targets[name].dtype
-            kind = (derivation.sources, place.axis, place.groups, derivation.steps, dtype)
+            kind = (derivation.get_recipe(0), place.axis, place.groups, derivation.steps, dtype)
             cuts.setdefault(kind, []).append(_SlicedTarget(name, place))
     splits = {
         names[0]: (names, steps)
@@ -61,33 +61,25 @@ def build_entries(
     }
     for name, derivation in derivations.items():
         target, names = targets[name], [name]
+        is_dense = all(is_plain(sources[each]) for each in derivation.sources) or derivation.error
+        cast = (Step("cast", target.dtype.name),) if is_plain(target) and is_dense else ()
         if derivation.target_slices:
-            recipe = _build_join(derivation, target.shape)
-        elif derivation.source_slice is None:
-            recipe = Recipe((literal(derivation.source),), derivation.steps[0])
-        elif name in splits:
-            names, steps = splits[name]
-            recipe = Recipe((literal(derivation.source),), steps + derivation.steps[0])
+            recipe = _build_join(derivation, cast, target.shape)
+        elif derivation.source_slice is None or name in splits:
+            names, cut = splits.get(name, (names, ()))
+            recipe = _add_steps(derivation.get_recipe(0), cut + derivation.steps[0] + cast)
         else:
             continue
         is_recast = any(sources[source].dtype is not target.dtype for source in derivation.sources)
         is_recast = is_recast and is_plain(target)  # a map cannot quantize
-        if is_plain(target) and all(is_plain(sources[source]) for source in derivation.sources):
-            cast = Step("cast", target.dtype.name)
-            recipe = _add_cast(recipe, cast, is_first=bool(derivation.target_slices))
-        loss = (target.encoding or target.dtype.name) if derivation.error else ""
+        encoding = target.encoding or sources[derivation.source].encoding
+        loss = (encoding or target.dtype.name) if derivation.error else ""
         entry = MapEntry(recipe, tuple(map(literal, names)))
         yield LiteralEntry(entry, is_recast, loss, derivation.error)
 
 
-def _add_cast(recipe: Recipe, cast: Step, *, is_first: bool) -> Recipe:
-    """Add a cast as a recipe's last step, or as its first, since a join needs one dtype."""
-    if not is_first:
-        return recipe._replace(steps=(*recipe.steps, cast))
-    if not isinstance(recipe.sources[0], Recipe):
-        return recipe._replace(steps=(cast, *recipe.steps))
-    inner = (_add_cast(s, cast, is_first=True) for s in recipe.sources if isinstance(s, Recipe))
-    return recipe._replace(sources=tuple(inner))
+def _add_steps(recipe: Recipe, steps: Steps) -> Recipe:
+    return recipe._replace(steps=recipe.steps + steps)
 
 
 def _plan_splits(
@@ -114,13 +106,15 @@ def _plan_splits(
             yield from (([cut.name], cut.place.to_steps(shape)) for cut in column)
 
 
-def _build_join(derivation: Derivation, shape: tuple[int, ...]) -> Recipe:
+def _build_join(derivation: Derivation, cast: Steps, shape: tuple[int, ...]) -> Recipe:
     """Build the recipe that concatenates or stacks a derivation's sources into `shape`."""
     first = derivation.target_slices[0]
     steps = [Step("stack" if first.drops_axis else "concat", first.inner_axis)]
     if first.groups > 1:
         steps.append(Step("reshape", shape))
-    parts = list(zip(derivation.sources, derivation.steps, strict=True))
+    parts = [
+        _add_steps(derivation.get_recipe(at), own + cast) for at, own in enumerate(derivation.steps)
+    ]
     if first.stack_index is None:
         return _gather_sources(parts, tuple(steps))
     across = len(parts) // shape[0]
@@ -128,11 +122,11 @@ def _build_join(derivation: Derivation, shape: tuple[int, ...]) -> Recipe:
     return Recipe(tuple(columns), tuple(steps))
 
 
-def _gather_sources(parts: Sequence[tuple[str, Steps]], steps: Steps) -> Recipe:
-    """Build a recipe that gives each source its own steps, and then applies `steps` to all."""
-    if len({own for _, own in parts}) == 1:
-        return Recipe(tuple(literal(name) for name, _ in parts), parts[0][1] + steps)
-    return Recipe(tuple(Recipe((literal(name),), own) for name, own in parts), steps)
+def _gather_sources(parts: Sequence[Recipe], steps: Steps) -> Recipe:
+    """Build a recipe that applies `steps` to the results of all the parts."""
+    if len({part.steps for part in parts}) == 1 and all(len(part.sources) == 1 for part in parts):
+        return Recipe(tuple(part.sources[0] for part in parts), parts[0].steps + steps)
+    return Recipe(tuple(parts), steps)
 
 
 def fold_entries(items: Iterable[LiteralEntry]) -> Iterator[EntryPattern]:

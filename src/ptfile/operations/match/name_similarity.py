@@ -48,7 +48,7 @@ def list_parents(name: str) -> list[str]:
     return ["", *(name[: cut.end()] for cut in islice(re.finditer(separator, name), DEEPEST))]
 
 
-def _split_words(text: str) -> list[str]:
+def split_words(text: str) -> list[str]:
     return [_SYNONYMS.get(word, word) for word in map(str.lower, _WORD.findall(text))]
 
 
@@ -91,8 +91,8 @@ class NameFeatureTable(dict[str, NameFeatures]):
 
     def __missing__(self, name: str) -> NameFeatures:
         ending = name[-LONGEST_NAME:]
-        words = _split_words(ending)
-        steps = (frozenset(_split_words(step)) for step in reversed(re.split("[./]", ending)))
+        words = split_words(ending)
+        steps = (frozenset(split_words(step)) for step in reversed(re.split("[./]", ending)))
         self[name] = NameFeatures(
             list_parents(name),
             frozenset(words),

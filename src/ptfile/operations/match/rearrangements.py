@@ -1,11 +1,13 @@
-"""Lists the reshapes and permutations that turn a tensor of one shape into another."""
+"""Lists the ways to move a tensor's elements so that it gets another's shape."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import islice, permutations
+from itertools import chain, combinations, islice, permutations
 from math import isqrt
 from typing import NamedTuple
+
+import numpy as np
 
 from ptfile.editing.maps.document import Step
 from ptfile.operations.match.derivations import Steps
@@ -13,18 +15,26 @@ from ptfile.tensors.base import Array, Shape, c_strides
 
 MOST_REARRANGEMENTS = 5000
 MOST_PERMUTED = 6  # axes
+MOST_REORDERED = 4  # parts that change places: an LSTM's gates
+MOST_VARIED = 6  # of the simplest rearrangements, which are also tried flipped and reordered
 
 
 class Rearrangement(NamedTuple):
-    """A reshape to `view`, a permutation by `axes`, and a reshape to the target's shape."""
+    """A reshape to `view`, a permutation by `axes`, and a reshape to the target's shape.
+
+    Before those comes `first`, if the source is flipped or its parts are reordered.
+    """
 
     view: Shape
     axes: Shape
+    first: Step | None = None
 
     def to_steps(self, source: Shape, target: Shape) -> Steps:
         """Return the steps of a map that do this, less those that would change nothing."""
         permuted = tuple(self.view[axis] for axis in self.axes)
-        steps = [Step("reshape", self.view)] if self.view != source else []
+        steps = [self.first] if self.first else []
+        if self.view != source:
+            steps.append(Step("reshape", self.view))
         if list(self.axes) != sorted(self.axes):
             steps.append(Step("permute", self.axes))
         if permuted != target:
@@ -42,22 +52,64 @@ class Rearrangement(NamedTuple):
                 merged.append((self.view[axis], strides[axis]))
         return tuple(digit for digit in merged if digit[0] > 1)
 
-    def map_positions(self, positions: Array) -> Array:
+    def map_positions(self, positions: Array, source: Shape) -> Array:
         """Map flat positions in the target to the flat positions in the source that fill them."""
         found: Array = positions * 0
         for length, stride in self.reduce_strides():
             positions, digit = divmod(positions, length)
             found += digit * stride
-        return found
+        if self.first is None:
+            return found
+        index, (verb, value, along) = list(np.unravel_index(found, source)), self.first
+        if verb == "flip":
+            for axis in value:
+                index[axis] = source[axis] - 1 - index[axis]
+        else:
+            length = source[along] // len(value)
+            index[along] = np.take(value, index[along] // length) * length + index[along] % length
+        return np.asarray(np.ravel_multi_index(index, source))
 
 
 def list_rearrangements(source: Shape, target: Shape) -> Iterator[Rearrangement]:
     """Yield each distinct rearrangement from one shape to another, the simplest first."""
-    seen = set()
+    seen: dict[object, Rearrangement] = {}
     for each in islice(_list_with_repeats(source, target), MOST_REARRANGEMENTS):
-        if (strides := each.reduce_strides()) not in seen:
-            seen.add(strides)
+        if seen.setdefault(each.reduce_strides(), each) is each:
             yield each
+    for each in dict.fromkeys(
+        chain(list_permutations(source, target), islice(seen.values(), MOST_VARIED))
+    ):
+        yield from (each._replace(first=step) for step in _list_first_steps(source))
+
+
+def list_other_orders(
+    found: Rearrangement, source: Shape, target: Shape
+) -> Iterator[Rearrangement]:
+    """Yield the rearrangements that differ from one in the order of the axes."""
+    for each in list_permutations(source, target):
+        if each.reduce_strides() != found.reduce_strides():
+            yield each._replace(first=found.first)
+
+
+def list_moves_within_axes(found: Rearrangement, source: Shape) -> Iterator[Rearrangement]:
+    """Yield the rearrangements that differ from one by a flip, a reordering or a shuffle."""
+    steps = (step for step in (None, *_list_first_steps(source)) if step != found.first)
+    yield from (found._replace(first=step) for step in steps)
+    for axis in range(len(source)) if found.view == source else ():
+        yield from islice(_shuffle_within_axis(source, found.axes, axis), MOST_REARRANGEMENTS)
+
+
+def _list_first_steps(shape: Shape) -> Iterator[Step]:
+    """Yield each flip of a tensor, and each reordering of a few equal parts of one axis."""
+    axes = [axis for axis, length in enumerate(shape[:MOST_PERMUTED]) if length > 1]
+    for count in range(1, len(axes) + 1):
+        yield from (Step("flip", flipped) for flipped in combinations(axes, count))
+    for count in range(2, MOST_REORDERED + 1):
+        for axis in (axis for axis in axes if shape[axis] % count == 0):
+            for order in islice(permutations(range(count)), 1, None):
+                is_flip = count == shape[axis] and order == tuple(reversed(range(count)))
+                if not (is_flip or order == (2, 3, 0, 1)):  # which swaps two halves
+                    yield Step("reorder", order, axis)
 
 
 def list_permutations(source: Shape, target: Shape) -> Iterator[Rearrangement]:

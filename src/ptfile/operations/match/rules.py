@@ -13,6 +13,16 @@ from ptfile.operations.match.map_entries import EntryPattern
 from ptfile.operations.match.name_similarity import find_common_prefix
 
 MOST_NAMES = 6
+_ARITHMETIC = {
+    "flip": "flipped on axes {}",
+    "scale": "times {:g}",
+    "offset": "plus {:g}",
+    "exp": "exponentiated",
+    "sum": "added up",
+    "fold_weight": "BatchNorm folded in with eps {:g}",
+    "fold_bias": "BatchNorm folded in with eps {:g}",
+    "weight_norm": "weight norm removed",
+}
 _STEP = re.compile(r"[^./]*[./]|[^./]+")
 
 
@@ -69,7 +79,7 @@ def build_rules(patterns: Iterable[EntryPattern]) -> tuple[Rule, ...]:
 def _describe_pattern(pattern: EntryPattern) -> Rule:
     """Make the rule for one pattern. A cast is mentioned only if it changes a dtype."""
     (recipe, outputs), first = pattern.entry, pattern.items[0]
-    sources, targets = tuple(map(str, recipe.names())), tuple(map(str, outputs))
+    sources, targets = tuple(dict.fromkeys(map(str, recipe.names()))), tuple(map(str, outputs))
     steps = list(dict.fromkeys(_list_steps(recipe)))
     words = [_describe_step(step) for step in steps if step.verb != "cast"]
     casts = [step.value for step in steps if step.verb == "cast"]
@@ -95,6 +105,10 @@ def _describe_step(step: Step) -> str:
         return f"reshaped to {list(value)}"
     if verb == "slice":
         return f"sliced [{value}]"
+    if verb == "reorder":
+        return f"parts of axis {axis} in the order {list(value)}"
+    if verb in _ARITHMETIC:
+        return _ARITHMETIC[verb].format(list(value) if verb == "flip" else value)
     if verb == "split":
         return f"split on axis {axis}" + (f" into {list(value)}" if type(value) is tuple else "")
     return f"{'concatenated' if verb == 'concat' else verb + 'ed'} on axis {value}"

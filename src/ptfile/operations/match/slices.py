@@ -1,18 +1,18 @@
-"""Finds slices of a tensor by their fingerprints: splits, concats, stacks and swapped parts."""
+"""Finds slices of a tensor by their fingerprints: splits, concats and stacks."""
 
 from __future__ import annotations
 
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
-from itertools import islice, product
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from ptfile.operations.match.candidates import SHORTLIST
 from ptfile.operations.match.derivations import AxisSlice, Derivation
-from ptfile.operations.match.fingerprints import Fingerprint, Rounding, get_rounding, sum_along_axes
+from ptfile.operations.match.fingerprints import Fingerprint, Rounding, may_be_stack, sum_along_axes
 from ptfile.operations.match.name_similarity import (
     NameFeatureTable,
     find_common_prefix,
@@ -25,7 +25,6 @@ from ptfile.text import natural_order
 MOST_HITS, MOST_UNALIGNED = 1 << 16, 1024  # zeros are found at every offset among zeros
 MOST_SIZES = 32  # that are looked for along one axis
 MOST_INTERLEAVED = 16  # parts in each group
-MOST_SWAPPED = 4  # parts that change places: an LSTM's gates
 
 
 class SliceHit(NamedTuple):
@@ -91,7 +90,7 @@ class SliceFinder:
 
 def _count_pieces(tensor: Tensor) -> Iterator[int]:
     """Yield for each axis the number of its thinnest slices that make up the tensor."""
-    stacked = tensor.shape[0] if tensor.ndim > 2 else 1
+    stacked = tensor.shape[0] if may_be_stack(tensor) else 1
     return (length * (stacked if axis else 1) for axis, length in enumerate(tensor.shape))
 
 
@@ -99,6 +98,21 @@ def find_joins(
     hits: list[SliceHit], target: Tensor, constants: Collection[str], features: NameFeatureTable
 ) -> list[Derivation]:
     """Find the derivations that fill a target from the hits: several, if layers are equal."""
+    parts = tile(hits, target, constants)
+    lead = next((hit for hit in parts if hit.names[0] not in constants), None)
+    if lead is None:
+        return []
+    places = list_places(parts)
+    candidates = (
+        _pick_sources(name, parts, constants, features) for name in lead.names[: 4 * SHORTLIST]
+    )
+    return [each._replace(target_slices=places) for each in dict.fromkeys(candidates) if each]
+
+
+def tile(hits: list[SliceHit], target: Tensor, constants: Collection[str]) -> list[SliceHit]:
+    """Choose hits along one axis that fill a target, alike in each row of a stack, or none."""
+    if not hits:
+        return []
     first = hits[0].place
     by_row: dict[int | None, list[SliceHit]] = {}
     for hit in hits:
@@ -108,16 +122,13 @@ def find_joins(
     tilings = [_find_tiling(by_row.get(row, []), period, constants) for row in rows]
     if len({tuple(hit.place[:3] for hit in tiling) for tiling in tilings}) > 1:
         return []
-    parts = [hit for tiling in tilings for hit in tiling]
-    lead = next((hit for hit in parts if hit.names[0] not in constants), None)
-    if lead is None:
-        return []
+    return [hit for tiling in tilings for hit in tiling]
+
+
+def list_places(parts: list[SliceHit]) -> tuple[AxisSlice, ...]:
+    """List the places of a join's parts, which lack the axis only if all are one index wide."""
     is_stack = all(hit.place.drops_axis for hit in parts)
-    places = tuple(hit.place._replace(drops_axis=is_stack) for hit in parts)
-    candidates = (
-        _pick_sources(name, parts, constants, features) for name in lead.names[: 4 * SHORTLIST]
-    )
-    return [each._replace(target_slices=places) for each in dict.fromkeys(candidates) if each]
+    return tuple(hit.place._replace(drops_axis=is_stack) for hit in parts)
 
 
 def _find_tiling(hits: list[SliceHit], period: int, constants: Collection[str]) -> list[SliceHit]:
@@ -168,37 +179,3 @@ def _pick_sources(
             alternatives.append(ranked[1])
     sources = tuple(chosen[at] for at in range(len(parts)))
     return Derivation(sources, alternatives=tuple(alternatives[:1]))
-
-
-def find_swaps(
-    name: str, source: Tensor, target: Tensor, threads: int | None
-) -> Iterator[list[Derivation]]:
-    """Yield each reordering of a source's equal parts that fits, as a derivation for each part."""
-    old, new = (sum_along_axes(side, get_rounding(target), threads) for side in (source, target))
-    for count, axis, new_axis in product(range(2, MOST_SWAPPED + 1), old, new):
-        if source.shape[axis] % count or target.shape[new_axis] % count:
-            continue
-        before, after = _sum_parts(old[axis], count), _sum_parts(new[new_axis], count)
-        if before != after and sorted(set(before)) == sorted(after):
-            taken = [_slice_part(source, axis, before.index(total), count) for total in after]
-            filled = [_slice_part(target, new_axis, at, count) for at in range(count)]
-            yield [Derivation((name,), a, (b,)) for a, b in zip(taken, filled, strict=True)]
-
-
-def _sum_parts(table: Array, count: int) -> list[int]:
-    return list(table.reshape(len(table), count, -1).sum((0, 2), np.uint32).tolist())
-
-
-def _slice_part(tensor: Tensor, axis: int, index: int, count: int) -> AxisSlice:
-    length = tensor.shape[axis] // count
-    return AxisSlice(axis, index * length, (index + 1) * length)
-
-
-def join_parts(parts: list[Derivation], source: Tensor) -> Derivation:
-    """Join confirmed parts into one derivation, in which each source's steps begin with its cut."""
-    cuts = (part.source_slice.to_steps(source.shape) for part in parts if part.source_slice)
-    return Derivation(
-        tuple(part.source for part in parts),
-        target_slices=tuple(part.target_slices[0] for part in parts),
-        steps=tuple(cut + part.steps[0] for cut, part in zip(cuts, parts, strict=True)),
-    )

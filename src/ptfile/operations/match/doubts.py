@@ -1,0 +1,180 @@
+"""Finds the derivations that an example does not prove, because their values did not vary in it.
+
+Zeros fit any order and any factor, and equal tensors fit each other's places. Integers are left to
+names, since counters and indexes are equal in every checkpoint.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+
+from ptfile.operations.match.arithmetic import is_round
+from ptfile.operations.match.comparisons import measure_error
+from ptfile.operations.match.derivations import (
+    OTHER_CONSTANT,
+    UNVARIED,
+    Derivation,
+    Explanation,
+    Tensors,
+    evaluate,
+    is_plain,
+    to_dense,
+)
+from ptfile.operations.match.fingerprints import Fingerprint, Fingerprinter, get_rounding
+from ptfile.operations.match.formulas import list_weight_norms
+from ptfile.operations.match.name_similarity import list_parents, mask_numbers
+from ptfile.tensors.computed import CastTensor
+from ptfile.tensors.ties import aliases
+
+MOST_COMPARED = 8  # tensors that have the fingerprint of one source
+FEW = 1 / 4  # of B's tensors; in a fresh model, more are constant
+EMBEDDING = re.compile("(?<!un)emb(?!ed_out)|wte|shared")
+
+
+class DoubtFinder:
+    """Adds rivals to the explanations that other readings of the example would fit as well."""
+
+    def __init__(
+        self,
+        sources: Tensors,
+        targets: Tensors,
+        fingerprints: tuple[Mapping[str, Fingerprinter], Mapping[str, Fingerprinter]],
+        holders: Mapping[Fingerprint, list[str]],
+        threads: int | None,
+    ) -> None:
+        self._sources, self._targets, self._threads = sources, targets, threads
+        (self._old, self._new), self._holders = fingerprints, holders
+
+    @cached_property
+    def _aliases(self) -> Mapping[str, str]:
+        return aliases(self._sources)
+
+    def are_tied(self, names: list[str]) -> bool:
+        """Whether equal sources are one tensor, or an embedding that was also saved as the head."""
+        if len({self._aliases.get(name, name) for name in names}) == 1:
+            return True
+        is_matrix = self._sources[names[0]].ndim == 2 and not self._old[names[0]].is_constant
+        has_layers = any(mask_numbers(name) != name for name in names)
+        return is_matrix and not has_layers and any(map(EMBEDDING.search, names))
+
+    def review(
+        self, found: Mapping[str, Explanation], find_equal_slices: Callable[[str], Iterator[str]]
+    ) -> Iterator[tuple[str, Explanation]]:
+        """Yield each explanation that is less sure than it says, as an ambiguous one."""
+        floats = {n: e for n, e in found.items() if to_dense(self._targets[n]).dtype.kind == "f"}
+        made = {n: e.derivation for n, e in floats.items() if e.derivation and e.is_explained}
+        unused = self._sources.keys() - {name for each in made.values() for name in each.operands}
+        neutral = dict(self._find_neutral_operands(made, unused))
+        neutral |= self._find_odd_constants(made)
+        yield from neutral.items()
+        rivals = {
+            name: rival
+            for name, derivation in made.items()
+            if (rival := self._find_rival(name, derivation) or next(find_equal_slices(name), None))
+        }
+        varied = {name: made.get(name) for name in floats if name not in rivals}
+        prefixes = self._find_prefixes(varied) if self._are_few(rivals, varied) else {}
+        for name, rival in rivals.items():
+            if name not in neutral and not self._is_carried_over(name, made[name], prefixes):
+                yield name, Explanation("ambiguous", made[name], found[name].rivals or (rival,))
+
+    def _find_rival(self, name: str, derivation: Derivation) -> str | None:
+        """Name a tensor that equals an operand, or say that some values do not vary."""
+        rounding = None if derivation.is_close else get_rounding(self._targets[name])
+        for source in derivation.operands:
+            keys = self._old[source].get_fingerprints()
+            key = next((key for key in keys if key.rounding is rounding), keys[0])
+            others = [other for other in self._holders[key][: MOST_COMPARED + 1] if other != source]
+            twins = (other for other in others if not self.are_tied([source, other]))
+            if key.size and (
+                twin := next((t for t in twins if self._is_equal(source, t, key)), None)
+            ):
+                return twin
+        values = [self._new[name], *(self._old[source] for source in derivation.operands)]
+        is_unvaried = (v.is_zeros_or_ones or (v.is_constant and v.values.size > 1) for v in values)
+        return UNVARIED if self._targets[name].size and any(is_unvaried) else None
+
+    def _is_equal(self, name: str, other: str, key: Fingerprint) -> bool:
+        """Whether two sources with one fingerprint are equal, and do not just hold the same numbers."""
+        pair = [to_dense(self._sources[each]) for each in (name, other)]
+        if pair[0].shape != pair[1].shape or self._old[name].is_constant:
+            return True
+        first, second = (CastTensor(each, key.rounding) if key.rounding else each for each in pair)
+        return not measure_error(first, second, self._threads, must_be_equal=True)
+
+    def _find_neutral_operands(
+        self, made: Mapping[str, Derivation], unused: set[str]
+    ) -> Iterator[tuple[str, Explanation]]:
+        """Find the targets that are the same with and without an operand: a fresh g, or zeros."""
+        norms = {each.source: each.recipe for each in list_weight_norms(self._sources)}
+        zeros = {
+            (list_parents(name)[-1], self._sources[name].shape): name
+            for name in sorted(unused)
+            if self._old[name].is_zeros and self._sources[name].dtype.kind == "f"
+        }
+        for name, derivation in made.items() if norms or zeros else ():
+            source, (used, *_) = self._sources[derivation.source], derivation.formulas or (None,)
+            if rival := zeros.get((list_parents(derivation.source)[-1], source.shape)):
+                yield name, Explanation("ambiguous", derivation, (f"(its sum with {rival})",))
+            recipe = norms.get(derivation.source)
+            if recipe and is_plain(source) and (used or str(recipe.sources[0]) in unused):
+                error = measure_error(evaluate(recipe, self._sources), source, self._threads)
+                if error < (1e-6 if used else 0.01):
+                    formulas = (used or recipe, *derivation.formulas[1:])
+                    if len(derivation.sources) == 1:
+                        derivation = derivation._replace(formulas=formulas)
+                    yield name, Explanation("ambiguous", derivation, (UNVARIED,))
+
+    def _find_odd_constants(self, made: Mapping[str, Derivation]) -> dict[str, Explanation]:
+        """Find the targets with a factor that is not round, and that no other source has.
+
+        It may come from the weights, as a spectral norm's does.
+        """
+        users: dict[str, set[str]] = {}
+        for derivation in made.values():
+            for constant in derivation.constants:
+                users.setdefault(f"{constant:.5g}", set()).add(derivation.source)
+        return {
+            name: Explanation("ambiguous", derivation, (OTHER_CONSTANT,))
+            for name, derivation in made.items()
+            if any(len(users[f"{c:.5g}"]) == 1 and not is_round(c) for c in derivation.constants)
+        }
+
+    def _are_few(self, doubted: Mapping[str, object], varied: Mapping[str, object]) -> bool:
+        """Whether the pair was trained, but for a few tensors: most vary, also of each rank."""
+        counts = [Counter(self._targets[name].ndim for name in each) for each in (doubted, varied)]
+        is_rare = len(doubted) <= FEW * (len(doubted) + len(varied))
+        return bool(doubted) and is_rare and (counts[0] - counts[1]).total() <= 1
+
+    def _find_prefixes(self, varied: Mapping[str, Derivation | None]) -> dict[str, str | None]:
+        """Find for each parent in B the parent in A under which its tensors have the same names.
+
+        A parent has None if one was renamed, or if one right under it was changed in any way.
+        """
+        prefixes: dict[str, str | None] = {}
+        for name, derivation in varied.items():
+            for parent in (parents := list_parents(name)):
+                source, ending = derivation.source if derivation else "", name.removeprefix(parent)
+                prefix = source.removesuffix(ending) if source.endswith(ending) else None
+                if parent == parents[-1] and not (derivation and _is_copy(derivation)):
+                    prefix = None
+                elif derivation is None:
+                    continue
+                prefixes[parent] = prefix if prefixes.get(parent, prefix) == prefix else None
+        return prefixes
+
+    def _is_carried_over(
+        self, name: str, derivation: Derivation, prefixes: Mapping[str, str | None]
+    ) -> bool:
+        """Whether a target is a copy of its namesake, as the nearest tensors that vary are."""
+        parent = next((each for each in reversed(list_parents(name)) if each in prefixes), None)
+        if parent is None or (prefix := prefixes[parent]) is None:
+            return False
+        return _is_copy(derivation) and derivation.source == prefix + name.removeprefix(parent)
+
+
+def _is_copy(derivation: Derivation) -> bool:
+    return derivation.is_whole and not (derivation.steps[0] or any(derivation.formulas))
