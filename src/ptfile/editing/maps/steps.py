@@ -24,7 +24,7 @@ def is_integer(value: object) -> bool:
     return type(value) is int and abs(value) < 1 << 63
 
 
-def _is_integers(value: object) -> bool:
+def is_integers(value: object) -> bool:
     return isinstance(value, list | tuple) and all(map(is_integer, value))
 
 
@@ -49,16 +49,16 @@ def _index(text: object) -> tuple[object, ...] | None:
     return tuple(entries)
 
 
-def _is_number(value: Any) -> bool:
+def is_number(value: Any) -> bool:
     return is_integer(value) or (isinstance(value, float) and isfinite(value))
 
 
 def _is_eps(value: Any) -> bool:
-    return _is_number(value) and value >= 0
+    return is_number(value) and value >= 0
 
 
 def _is_parts(value: Any) -> bool:
-    return value > 0 if is_integer(value) else _is_integers(value) and bool(value)
+    return value > 0 if is_integer(value) else is_integers(value) and bool(value)
 
 
 def _unstack(tensor: Tensor, axis: int) -> list[Tensor]:
@@ -95,7 +95,7 @@ def _reorder(step: Step, tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _is_order(value: Any) -> bool:
-    return _is_integers(value) and bool(value) and sorted(value) == list(range(len(value)))
+    return is_integers(value) and bool(value) and sorted(value) == list(range(len(value)))
 
 
 _Perform: TypeAlias = Callable[[Step, list[Tensor]], list[Tensor]]
@@ -124,10 +124,8 @@ _AXIS, _AXES = "an axis, such as 0", "a list of axes, such as [1, 0]"
 _NUMBER, _EPS = "a number, such as 0.5", "the norm's eps, such as 1e-5"
 _formula = partial(Verb, calculates=True)
 VERBS = {
-    "permute": Verb(_on_each(lazy.permute), _is_integers, _AXES),
-    "reshape": Verb(
-        _on_each(lazy.reshape), _is_integers, "a list of lengths, such as [12, 64, -1]"
-    ),
+    "permute": Verb(_on_each(lazy.permute), is_integers, _AXES),
+    "reshape": Verb(_on_each(lazy.reshape), is_integers, "a list of lengths, such as [12, 64, -1]"),
     "slice": Verb(
         _on_each(_slice), lambda text: bool(_index(text)), 'an index as text, such as ":, 0:64"'
     ),
@@ -145,10 +143,10 @@ VERBS = {
         is_integer,
         _AXIS,
     ),
-    "flip": Verb(_on_each(_flip), _is_integers, _AXES),
+    "flip": Verb(_on_each(_flip), is_integers, _AXES),
     "reorder": Verb(_reorder, _is_order, "an order of parts, such as [1, 0, 2]", has_axis=True),
-    "scale": _formula(formulas.scale, _is_number, _NUMBER),
-    "offset": _formula(formulas.offset, _is_number, _NUMBER),
+    "scale": _formula(formulas.scale, is_number, _NUMBER),
+    "offset": _formula(formulas.offset, is_number, _NUMBER),
     "exp": _formula(formulas.exponentiate, lambda value: value is True, "true"),
     "sum": _formula(formulas.add_up, lambda value: value is True, "true", combines=True),
     "fold_weight": _formula(formulas.fold_weight, _is_eps, _EPS, combines=True, has_axis=True),
