@@ -187,9 +187,12 @@ def test_a_learnt_map_converts_another_checkpoint(name, is_fresh, monkeypatch):
     store(make(0, is_fresh), "a.pt"), store(port(make(0, is_fresh)), "b.pt")
     store(make(1), "tuned.pt")
     report = ptfile.match("a.pt", "b.pt", write="map.json")
-    assert {origin.status for origin in report.tensors} == {"exact"}
+    for origin in report.tensors:
+        is_constant = len(port(make(0, is_fresh))[origin.name].unique()) == 1
+        assert origin.status == ("ambiguous" if is_constant else "exact")
     assert len(report.rules) <= most_rules
-    ptfile.convert("tuned.pt", "out.pt", map="map.json")
+    accepted = ("guess", "mismatch") if is_fresh else ()
+    ptfile.convert("tuned.pt", "out.pt", map="map.json", accept=accepted)
     assert_holds("out.pt", port(make(1)))
 
 
@@ -217,7 +220,7 @@ def test_the_map_gives_the_dtypes_of_b_from_a_source_that_has_others():
 
 
 def test_what_the_export_changed_is_unexplained_and_the_rest_is_still_mapped():
-    old = model(0, is_fresh=True)
+    old = model(0)
     new = {f"m.{name}": value.clone() for name, value in old.items()}
     new["m.stem.weight"] *= torch.linspace(0.9, 1.2, 6).reshape(6, 1, 1, 1)
     new["m.embed.weight"][17, 5] += 1
@@ -264,7 +267,7 @@ def test_layers_that_are_copies_of_one_another_are_told_apart_by_their_numbers()
 
     first, tuned = layers(60, True), layers(60, False)
     assert len(ptfile.match(first, port(first), write="map.json").rules) == 1
-    ptfile.convert(tuned, "out.pt", map="map.json")
+    ptfile.convert(tuned, "out.pt", map="map.json", accept="guess")
     assert_holds("out.pt", port(tuned))
 
 
@@ -348,16 +351,14 @@ def test_a_shared_word_does_not_decide_between_two_norms():
     assert statuses(old, new, by="names")["b.0.ffn_norm.weight"] == ("unexplained",)
 
 
-def test_equal_parts_of_a_join_follow_its_sibling_or_are_ambiguous():
+def test_equal_parts_of_a_join_are_guessed_to_follow_its_sibling():
     old = {f"attn.{part}.weight": torch.randn(4, 4) for part in "qkv"}
     old |= {f"attn.{part}.bias": torch.zeros(4) for part in "kov"} | {"attn.q.bias": torch.randn(4)}
     new = {
         f"in_proj.{role}": torch.cat([old[f"attn.{part}.{role}"] for part in "qkv"])
         for role in ("bias", "weight")
     }
-    assert statuses(old, new)["in_proj.bias"] == ("exact", *(f"attn.{p}.bias" for p in "qkv"))
-    del new["in_proj.weight"]
-    assert statuses(old, new)["in_proj.bias"][0] == "ambiguous"
+    assert statuses(old, new)["in_proj.bias"] == ("ambiguous", *(f"attn.{p}.bias" for p in "qkv"))
     copies = {f"e.{n}": old["attn.q.weight"].clone() for n in range(12)}
     assert statuses(copies, {"all": torch.stack(list(copies.values()))})["all"][1:] == tuple(copies)
 
@@ -379,7 +380,7 @@ def test_a_tensor_that_fits_in_several_orders_lies_as_its_fellows_do_or_is_ambig
         tree(torch.randn(4, 4, 3, 3), torch.randn(5, 5)),
     )
     ptfile.match(fresh, port(fresh), write="map.json")
-    ptfile.convert(tuned, "out.pt", map="map.json")
+    ptfile.convert(tuned, "out.pt", map="map.json", accept="guess")
     assert_holds("out.pt", port(tuned))
     assert statuses({"fc": torch.eye(5)}, {"kernel": torch.eye(5)})["kernel"][0] == "ambiguous"
 
@@ -430,7 +431,7 @@ def test_zero_biases_are_cut_and_shuffled_as_their_own_weights_are():
     fresh = torch.nn.MultiheadAttention(16, 2).state_dict()
     tuned = {name: torch.randn_like(value) for name, value in fresh.items()}
     ptfile.match(fresh, port(fresh), write="map.json")
-    with pytest.raises(ptfile.UnsupportedError, match=r"only guesses where 'o.bias' come"):
+    with pytest.raises(ptfile.UnsupportedError, match=r"only guesses where 'at.k_bias', .* 'o.bias'"):
         ptfile.convert(tuned, "out.pt", map="map.json")
     ptfile.convert(tuned, "out.pt", map="map.json", accept="guess")
     assert_holds("out.pt", port(tuned))
@@ -454,7 +455,7 @@ def test_by_names_doubts_a_layer_of_another_name_and_takes_no_other_role():
 
 
 @pytest.mark.parametrize("is_stacked", [False, True])
-def test_a_fresh_encoder_whose_layers_are_copies_teaches_the_right_map(is_stacked):
+def test_a_fresh_encoder_whose_layers_are_copies_gives_the_right_guesses(is_stacked):
     def port(tree):
         if is_stacked:
             kinds = [name[9:] for name in tree if name.startswith("layers.0.")]
@@ -473,7 +474,7 @@ def test_a_fresh_encoder_whose_layers_are_copies_teaches_the_right_map(is_stacke
     fresh = torch.nn.TransformerEncoder(layer, 3).state_dict()
     tuned = {name: torch.randn_like(value) for name, value in fresh.items()}
     ptfile.match(fresh, port(fresh), write="map.json")
-    ptfile.convert(tuned, "out.pt", map="map.json")
+    ptfile.convert(tuned, "out.pt", map="map.json", accept="guess")
     assert_holds("out.pt", port(tuned))
 
 

@@ -31,6 +31,7 @@ from ptfile.tensors.base import Array, Tensor
 from ptfile.tensors.computed import CastTensor
 
 SLACK = 2e-6  # relative: what float32 arithmetic gives in another order of operations
+LAST_BIT = 2**-23  # of a float32, relative
 LEAST_CHANGE = 0.01  # relative: training may make a smaller factor or offset
 FEWEST_BITS = 32  # in which a target must agree with constants that were fitted to it
 COARSE = 0.05  # a quantizer's error under which a factor has several plausible values
@@ -99,8 +100,7 @@ class ArithmeticFitter:
         if any(step.verb in _FOLDS for step in recipe.steps):
             yield [_Attempt(_set_eps(recipe, eps)) for eps in self._list_eps()]
             return
-        if recipe.steps or self._tolerance or self._dtype is not self._target.dtype:
-            yield [_Attempt(recipe)]
+        yield [_Attempt(recipe)]
         if not self._is_distinctive():
             return
         given, wanted = read_first_block(self._make(_Attempt(recipe))), self._wanted
@@ -164,7 +164,8 @@ class ArithmeticFitter:
             if not errors[-1]:
                 break
         margin = max(8 / self._wanted.size, 0.002) if self._tolerance else 0.25
-        return attempts[int(np.argmax(np.array(errors) <= min(errors) * (1 + margin)))]
+        noise = LAST_BIT * np.linalg.norm(self._wanted) if min(errors) else 0
+        return attempts[int(np.argmax(np.array(errors) <= min(errors) * (1 + margin) + noise))]
 
     def _confirm(self, attempt: _Attempt) -> Fit | None:
         """Compare an attempt's result with all of the target."""
@@ -180,7 +181,10 @@ class ArithmeticFitter:
             steps = (*steps, Step("cast", self._dtype.name))
         rounded = CastTensor(made, self._dtype)
         is_equal = not measure_error(rounded, self._target, self._threads, must_be_equal=True)
-        if is_equal or holds_everywhere(self._is_close, made, self._target, self._threads):
+        is_calculated = attempt.recipe.steps or attempt.ending
+        if is_equal or (
+            is_calculated and holds_everywhere(self._is_close, made, self._target, self._threads)
+        ):
             return Fit(steps, 0.0, (), attempt.recipe)
         return None
 

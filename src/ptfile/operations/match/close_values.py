@@ -51,7 +51,7 @@ class CloseSearch:
         return {self._candidates[key]: distance for key, distance in near.items()}
 
     def choose_best(self, name: str, near: dict[Derivation, float]) -> list[Derivation]:
-        """Keep the candidates that the values confirm: the closest, with the fewest constants.
+        """Keep the candidates that the values confirm: the closest, and of those the simplest.
 
         A weight norm of one channel is also a factor, but only in this checkpoint.
         """
@@ -63,8 +63,12 @@ class CloseSearch:
             if confirmed := self._confirm(name, candidate):
                 found[candidate] = confirmed
         least = min((each.error or 0 for each in found.values()), default=0)
-        counts = {c: len(f.constants) for c, f in found.items() if (f.error or 0) <= TIE * least}
-        return [candidate for candidate, count in counts.items() if count == min(counts.values())]
+        costs = {
+            candidate: (len(each.constants), len(list(each.get_recipe(0).verbs())))
+            for candidate, each in found.items()
+            if (each.error or 0) <= TIE * least
+        }
+        return [candidate for candidate, cost in costs.items() if cost == min(costs.values())]
 
     def find_slices(self, names: Iterable[str]) -> Iterator[tuple[str, list[Derivation]]]:
         """Yield the targets that are near a slice of a tensor, each with its candidates."""

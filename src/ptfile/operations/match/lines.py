@@ -22,7 +22,6 @@ from ptfile.tensors.base import Array, Box, Tensor, whole
 
 LINE, SHORT_LINE, SHORTEST_LINE = 16, 8, 3  # elements
 MOST_SORTED = 4096  # elements of a tensor whose sorted values also make a line
-SORTED_WEIGHT = 20  # sorted values correlate even if they are unrelated
 LEAST_REACH = 0.1  # the sine of the angle between two lines that go together
 MOST_LINES = 1 << 16  # that one is held against: those around its own place in the file
 MOST_NEIGHBOURS = 8
@@ -104,9 +103,9 @@ class LineIndex:
         for key in own.keys() & self._tables[size].keys():
             start = int(place * max(len(self._tables[size][key][0]) - MOST_LINES, 0))
             lines, owners, losses = (a[start : start + MOST_LINES] for a in self._tables[size][key])
-            sines = np.sqrt(np.abs(1 - np.square(own[key] @ lines.T))) * (
-                SORTED_WEIGHT if key[1] else 1
-            )
+            sines = np.sqrt(np.abs(1 - np.square(own[key] @ lines.T)))
+            if key[1]:  # the more values are sorted, the more do unrelated ones correlate
+                sines *= max(np.sqrt(size) / 3, 1)
             reach = np.clip(1.5 * np.maximum(losses, tolerance), LEAST_REACH, 0.6)
             for row in sines:
                 near = np.flatnonzero(row <= reach)

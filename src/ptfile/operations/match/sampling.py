@@ -75,9 +75,8 @@ def read_first_block(tensor: Tensor) -> Array:
 
 
 def _spread_positions(size: int) -> Array:
-    """Draw one position from each of a few equal runs."""
-    run = size // FEW_DRAWS
-    return np.arange(FEW_DRAWS) * size // FEW_DRAWS + _draw_positions(run, FEW_DRAWS)
+    """Take the same place in each of a few equal runs, which are alike if two parts are equal."""
+    return np.arange(FEW_DRAWS) * size // FEW_DRAWS + _draw_positions(size // FEW_DRAWS, 1)
 
 
 def _draw_positions(size: int, count: int) -> Array:

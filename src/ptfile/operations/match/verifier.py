@@ -214,9 +214,9 @@ class Verifier:
             # A tensor that is constant or symmetric fits in several orders.
             if any(map(fit, likely(list_other_orders(order, *shapes)))):
                 return fit(self._find_usual_order(kind, *shapes)) or guess
-            if likely.is_repetitive():
-                is_ambiguous = any(map(fit, likely(list_moves_within_axes(order, shapes[0]))))
-                return guess if is_ambiguous else found
+            others = list_moves_within_axes(order, shapes[0]) if likely.is_repetitive() else ()
+            if any(map(fit, likely(others))):
+                return guess
             self._last_found[kind, shapes] = order
             if order in list_permutations(*shapes) and 1 not in shapes[0]:
                 for key in (kind, len(shapes[0])):
