@@ -128,7 +128,7 @@ def match(
         found = {name: each for name, each in found.items() if name not in constants}
         made = {n: e.derivation for n, e in found.items() if e.derivation and e.is_explained}
         folded = list(map_entries.fold_entries(map_entries.build_entries(made, old, new)))
-        used = {source for derivation in made.values() for source in derivation.sources}
+        used = {source for derivation in made.values() for source in derivation.operands}
         example = record_example(first, used, by_values=by == "values")
         if write is not None:
             document = Document(
@@ -183,6 +183,6 @@ def _select_tensors(checkpoint: Checkpoint, filters: Filters, by: By) -> Tensors
 
 def _build_origin(name: str, explanation: Explanation, old: Tensors, new: Tensors) -> Origin:
     derivation = explanation.derivation or Derivation(())
-    sources, error = derivation.sources, derivation.error
+    sources, error = derivation.operands, derivation.error
     shapes = (*(old[source].shape for source in sources), new[name].shape)
     return Origin(name, explanation.status, sources, shapes, error, explanation.rivals)
