@@ -173,8 +173,8 @@ def test_the_hinted_key_gives_the_model_alone():
 def test_matchs_command_has_the_losses_that_its_map_needs(other, kinds):
     ptfile.save({"a": np.ones(3), "b": np.ones(3), "c": np.arange(5.0)}, "a.pt")
     ptfile.save(other, "b.pt")
-    words, status = ("match", "a.pt", "b.pt", "--write", "map.json"), int("incomplete" in kinds)
-    command = advised(r"ptfile (convert .*)", *words, status=status)
+    words = ("match", "a.pt", "b.pt", "--write", "map.json")
+    command = advised(r"ptfile (convert .*)", *words, status=1)
     assert command[5:] == [word for kind in kinds for word in ("--accept", kind)]
     run(*command)
     assert np.array_equal(ptfile.load(command[2])["x"], other["x"])

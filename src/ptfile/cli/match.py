@@ -64,7 +64,11 @@ def command(a: str, b: str, join: bool, as_json: bool, **rest: Any) -> int:
         terminal.print_json(report.to_dict())
     else:
         _show_report(report)
-        _advise(report, [a if join else report.file, *["--join"] * join], rest)
+        source = [a if join else report.file, *["--join"] * join]
+        _advise(report, source, rest)
+        is_guessed = any(origin.status == "ambiguous" for origin in report.tensors)
+        if report.by == "values" and (is_guessed or report.assumed):
+            _suggest_probe(source, rest)
     return terminal.FINE if report.ok else terminal.FINDING
 
 
@@ -134,9 +138,6 @@ def _advise(report: MatchReport, source: list[str], given: dict[str, Any]) -> No
         terminal.say("if B has other values, as a fresh or retrained model does, try --by names")
     if any(origin.rivals and origin.status == "unexplained" for origin in report.tensors):
         terminal.say("if A holds several models, pick one with --key-a or --exclude")
-    is_guessed = any(origin.status == "ambiguous" for origin in report.tensors)
-    if report.by == "values" and (is_guessed or report.assumed):
-        _suggest_probe(report, source, given)
     if not report.rules:
         return
     suffix = suffix_of(report.other)
@@ -159,7 +160,7 @@ def _advise(report: MatchReport, source: list[str], given: dict[str, Any]) -> No
     terminal.say(f"ptfile convert {shlex.join(words)}", "bold")
 
 
-def _suggest_probe(report: MatchReport, source: list[str], given: dict[str, Any]) -> None:
+def _suggest_probe(source: list[str], given: dict[str, Any]) -> None:
     """Print the commands that make an example in which no tensor is constant or like another."""
     suffix = suffix_of(source[0])
     is_folder = os.path.isdir(source[0]) or (is_url(source[0]) and not suffix)
