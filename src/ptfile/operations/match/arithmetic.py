@@ -31,7 +31,8 @@ from ptfile.tensors.base import Array, Tensor
 from ptfile.tensors.computed import CastTensor
 
 SLACK = 2e-6  # relative: what float32 arithmetic gives in another order of operations
-LAST_BIT = 2**-23  # of a float32, relative
+LAST_BITS = 2**-22  # of a float32, relative
+FEWEST_EXACT = 64  # elements; to fewer, some odd eps may give the very same bits
 LEAST_CHANGE = 0.01  # relative: training may make a smaller factor or offset
 FEWEST_BITS = 32  # in which a target must agree with constants that were fitted to it
 COARSE = 0.05  # a quantizer's error under which a factor has several plausible values
@@ -164,7 +165,8 @@ class ArithmeticFitter:
             if not errors[-1]:
                 break
         margin = max(8 / self._wanted.size, 0.002) if self._tolerance else 0.25
-        noise = LAST_BIT * np.linalg.norm(self._wanted) if min(errors) else 0
+        is_exact = not min(errors) and (attempts[0].ending or self._wanted.size >= FEWEST_EXACT)
+        noise = 0 if is_exact else LAST_BITS * np.linalg.norm(self._wanted)
         return attempts[int(np.argmax(np.array(errors) <= min(errors) * (1 + margin) + noise))]
 
     def _confirm(self, attempt: _Attempt) -> Fit | None:

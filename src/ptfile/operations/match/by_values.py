@@ -31,7 +31,6 @@ from ptfile.sources.jobs import Progress
 FEWEST_BYTES = 12  # of a slice: fewer can be found in a large tensor by chance
 FEWEST_INTEGERS = 16  # of a slice: a short count is in every longer count
 MOST_TRIES = 256  # candidates for one target, where names give no lead
-TUNED = 0.3  # the distance of lines, of which most go together
 NEAR = 0.5  # relative error; unrelated weights are 1.4 apart
 
 
@@ -91,8 +90,8 @@ class ValueMatcher:
         return NeighbourAnalogies(self._sources, self._targets, self._similarity)
 
     @cached_property
-    def _stored_search(self) -> CloseSearch:
-        return CloseSearch(self._sources, self._targets, (), (), self._confirm)
+    def _close_search(self) -> CloseSearch:
+        return CloseSearch(self._sources, self._targets, self._confirm)
 
     def _advance(self, nbytes: int) -> None:
         self._done += nbytes
@@ -195,35 +194,13 @@ class ValueMatcher:
             for name in self._list_without_candidates()
             if self._new[name].values.dtype.kind == "f"
         ]
-        if not names:
-            return
-        search, in_parts, paired = self._make_close_search(set()), [], set()
-        for name in names:
-            near = search.find_nearest(name)
-            self._pools[name] = CandidatePool(search.choose_best(name, near))
-            if self._pools[name].candidates or self._is_retrained(name):
-                continue
-            # Other sources are not searched for what is just a tuned copy of one.
-            if near and min(near.values()) < TUNED and not any(next(iter(near)).formulas):
-                paired.add(next(iter(near)).source)
-            else:
-                in_parts.append(name)
-        if in_parts:
-            search = self._make_close_search(paired)
-            for name, candidates in search.find_slices(in_parts):
-                self._pools[name] = CandidatePool(candidates)
-            for name in in_parts:
-                if not self._pools[name].candidates:
-                    self._pools[name] = CandidatePool(search.find_join(name))
-
-    def _make_close_search(self, paired: set[str]) -> CloseSearch:
-        """Make a search that calculates with and cuts up the sources that are not yet spent."""
-        unused = set(self._sources)
-        for pool in {id(pool): pool for pool in self._pools.values()}.values():
-            if len(pool.candidates) == 1 and not pool.candidates[0].source_slice:
-                unused.difference_update(pool.candidates[0].operands)
-        spare = unused - paired - set(filter(self._is_retrained, self._targets))
-        return CloseSearch(self._sources, self._targets, unused, spare, self._confirm)
+        if names:
+            pools = {id(pool): pool.candidates for pool in self._pools.values()}.values()
+            sole = (each[0] for each in pools if len(each) == 1 and not each[0].source_slice)
+            used = {source for candidate in sole for source in candidate.sources}
+            namesakes = set(filter(self._is_retrained, self._targets))
+            found = self._close_search.search(names, used, namesakes)
+            self._pools |= {name: CandidatePool(each) for name, each in found.items()}
 
     def _choose_by_names(self) -> None:
         """Settle the targets that have several candidates, by how well the names go together."""
@@ -299,8 +276,8 @@ class ValueMatcher:
             closest = Derivation((name,), error=error)
         if self._new[name].is_constant or (closest and (closest.error or 0) <= NEAR):
             return closest
-        best = next(iter(self._stored_search.find_nearest(name, NEAR)), None)
-        return (best and self._verifier.measure_distance(name, best.source, NEAR)) or closest
+        best = self._close_search.find_nearest(name, NEAR)
+        return (best and self._verifier.measure_distance(name, best, NEAR)) or closest
 
 
 def _group_by_fingerprint(

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from ptfile.editing.maps.document import Recipe, Step
 from ptfile.editing.maps.templates import NUMBER, literal
-from ptfile.operations.match.derivations import Tensors, is_plain, list_operands
+from ptfile.operations.match.derivations import Tensors
 from ptfile.operations.match.name_similarity import find_common_prefix, split_words
 
 USUAL_EPS = (1e-5, 1e-3)  # of torch's BatchNorm, and of Keras's
@@ -33,24 +33,19 @@ class Formula(NamedTuple):
     recipe: Recipe
 
 
-def list_formulas(
-    sources: Tensors, unused: Collection[str], spare: Collection[str]
-) -> list[Formula]:
-    """List the formulas on `unused` tensors that read a `spare` one, which has no like in B."""
-    floats = {name: t for name, t in sources.items() if is_plain(t) and t.dtype.kind == "f"}
-    loose = {name: tensor for name, tensor in floats.items() if name in unused}
-    if not any(name in spare for name in loose):
-        return []
-    sums = list(_list_sums(loose))
-    logarithms = (name for name in loose if "log" in split_words(_split_name(name)[1]))
-    every = (
-        *list_weight_norms(floats),
-        *_list_folds(floats, loose),
-        *sums,
-        *_list_forget_biases(loose, sums),
-        *(Formula(name, _combine([name], Step("exp", True))) for name in logarithms),
-    )
-    return [each for each in every if any(name in spare for name in list_operands(each.recipe))]
+def list_layer_formulas(tensors: Tensors, unused: Tensors) -> Iterator[Formula]:
+    """Yield the formulas that the names of A's layers call for."""
+    yield from list_weight_norms(tensors)
+    yield from _list_folds(tensors, unused)
+    for name in unused:
+        if "log" in name.lower() and "log" in split_words(_split_name(name)[1]):
+            yield Formula(name, _combine([name], Step("exp", True)))
+
+
+def list_sums(unused: Tensors) -> list[Formula]:
+    """List the likely sums, of which there are several for each tensor."""
+    pairs = list(_list_pairs(unused))
+    return [*pairs, *_list_forget_biases(unused, pairs)]
 
 
 def _combine(names: Collection[str], step: Step) -> Recipe:
@@ -152,7 +147,7 @@ def _fold_weight(name: str, tensors: Tensors, norm: _BatchNorm) -> Iterator[Reci
         yield Recipe((by_channel, *map(literal, factors)), (fold, *back))
 
 
-def _list_sums(tensors: Tensors) -> Iterator[Formula]:
+def _list_pairs(tensors: Tensors) -> Iterator[Formula]:
     """Yield the sums of two tensors that have a rare shape, or names that differ in one word."""
     groups: dict[object, list[str]] = {}
     for name, tensor in tensors.items():

@@ -24,6 +24,7 @@ class TensorSampler:
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor, self._reader, self._held = tensor, _make_reader(), None
+        self.shape = tensor.shape
         is_slow = not all(record.is_at_hand() for record in tensor._records())
         if tensor.size <= (HELD_IF_SLOW if is_slow else SMALL):
             self._held = self.read_box(whole(tensor.shape))
