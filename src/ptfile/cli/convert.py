@@ -73,6 +73,8 @@ def command(files: tuple[str, ...], output: str | None, out_dir: str | None, **r
     if output is not None and out_dir is not None:
         raise UsageError("give --output or --out-dir, not both")
     files += () if output is None else (output,)
+    if out_dir is not None and rest["like"] is not None:
+        raise UsageError("--like writes one TARGET, and cannot go with --out-dir")
     if out_dir is not None:
         from ptfile.cli.convert_many import convert_many
 

@@ -20,6 +20,7 @@ from ptfile.operations.match.rules import format_percent
 from ptfile.sources.locations import is_url
 from ptfile.text import counted, listing, shape_text
 from ptfile.writing.suffixes import suffix_of
+from ptfile.writing.templates.table import find_needed_template
 
 EXAMPLES = """\b
 Examples:
@@ -139,14 +140,13 @@ def _advise(report: MatchReport, source: list[str], given: dict[str, Any]) -> No
         _suggest_probe(report, source, given)
     if not report.rules:
         return
-    suffix = suffix_of(report.other)
-    suffix = suffix if suffix in _WRITTEN_AS_IS else ".safetensors"
-    words = [*source, next(free_names("converted", suffix))]
+    target, like = _choose_form(report.other, given)
+    words = [*source, target]
     words[0] = as_argument(words[0])
     words += ["--map", os.fspath(given["write"] or "map.json")]
     key = given["key"] if given["key_a"] is None else given["key_a"]
     words += flags(key=key, member=given["member"])
-    words += ["--all"] * given["all_tensors"]
+    words += [*["--all"] * given["all_tensors"], *like]
     if report.unexplained:
         lacking = counted(len(report.unexplained), "tensor")
         terminal.say(f"the map lacks {lacking}: add their entries, or accept an incomplete output")
@@ -157,6 +157,22 @@ def _advise(report: MatchReport, source: list[str], given: dict[str, Any]) -> No
     before = "to" if given["write"] else "add --write map.json; then, to"
     terminal.say(f"{before} convert A, or any other checkpoint of that model:")
     terminal.say(f"ptfile convert {shlex.join(words)}", "bold")
+
+
+def _choose_form(b: str, given: dict[str, Any]) -> tuple[str, list[str]]:
+    """Name the target, and give the flags that make B its template if B is more than its names."""
+    suffix, key = suffix_of(b), given["key"] if given["key_b"] is None else given["key_b"]
+    is_part = given["member"] is not None or given["include"] or given["exclude"]
+    kind = None if is_part else find_needed_template(b, given["limits"], given["storage_options"])
+    if kind is None:
+        return next(
+            free_names("converted", suffix if suffix in _WRITTEN_AS_IS else ".safetensors")
+        ), []
+    target = next(free_names("converted", suffix if kind == "file" else "")) + "/" * (
+        kind == "folder"
+    )
+    prefix = ["--rename", f"^={key}."] if key else []
+    return target, [*prefix, "--like", as_argument(b)]
 
 
 def _suggest_probe(report: MatchReport, source: list[str], given: dict[str, Any]) -> None:

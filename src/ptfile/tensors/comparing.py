@@ -109,7 +109,7 @@ def same_values(one: Tensor, other: Tensor) -> bool:
     return same_bytes(CastTensor(one, FLOAT64), CastTensor(other, FLOAT64))
 
 
-def is_rounded_from(copy: Tensor, original: Tensor) -> bool:
+def is_cast_of(copy: Tensor, original: Tensor) -> bool:
     """Whether a tensor is what casting another to its dtype gives."""
     if copy.dtype is original.dtype or copy.dtype.kind != "f":
         return same_bytes(copy, original)

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 
+from ptfile.dtypes import DType
 from ptfile.editing.draft import Draft, Entry
-from ptfile.editing.like.pairing import pair
+from ptfile.editing.like.pairing import keep_stale, pair
 from ptfile.errors import Error
 from ptfile.losses import Loss
 from ptfile.models.dense import find_decoding
+from ptfile.models.quantization.schemes.comfyui import MARKER
+from ptfile.models.quantization.settings import Described, read_settings
 from ptfile.tensors.base import Tensor
-from ptfile.tensors.comparing import is_rounded_from
+from ptfile.tensors.comparing import is_cast_of
 from ptfile.tensors.rounded import unrounded
 from ptfile.tensors.ties import aliases
 from ptfile.text import counted
@@ -24,6 +28,10 @@ class Filler:
     def __init__(self, draft: Draft, format: TemplateFormat) -> None:
         self._draft, self._format, self._template = draft, format, format.template
         self._decoding = find_decoding(self._template)
+
+    @cached_property
+    def _described(self) -> Described:
+        return read_settings(self._template)
 
     def list_patches(self) -> list[Patch]:
         draft = self._draft
@@ -40,9 +48,12 @@ class Filler:
                 made += () if name in tied else self._fill(name, slots[name], entry)
             except Error as error:
                 raise error._at(tensor=name) from None
+        if any(change.kind == "encoded" for change in draft.changes):
+            made += self._renew_activation_scales()
         draft.entries = {
-            name: Entry(entry.source_name, entry.leaf, slots[name], slots[name].dtype)
-            for name, entry in paired.items()
+            name: Entry(paired[name].source_name, paired[name].leaf, slot, slot.dtype)
+            for name, slot in slots.items()
+            if name in paired
         }
         patches = [each for each in made if isinstance(each, Patch)]
         return [*patches, *patch_views(each for each in made if isinstance(each, View))]
@@ -52,19 +63,43 @@ class Filler:
         if fault := values._fault():
             raise values._blame(fault)
         if not old.encoding and old._dense() is old:
-            return self._format.replace(name, old, self._round(name, values, old, entry))
-        if is_rounded_from(values, unrounded(old)._dense()):
+            if entry.dtype is not old.dtype:
+                self._draft.report("cast", name, f"{entry.dtype} became {old.dtype}", "template")
+            return self._format.replace(name, old, self._round(name, values, old.dtype))
+        from ptfile.models.quantization.originals import is_original  # which needs NumPy
+
+        if is_cast_of(values, unrounded(old)._dense()) or is_original(values, old):
             self._draft.report("kept", name, "its values have not changed", "unchanged")
             return ()
         self._draft.report("encoded", name, f"{entry.dtype} became {old.encoding}")
         return self._encode(name, old, values)
 
-    def _round(self, name: str, values: Tensor, old: Tensor, entry: Entry) -> Tensor:
-        if entry.dtype is not old.dtype:
-            self._draft.report("cast", name, f"{entry.dtype} became {old.dtype}", "template")
-        if values.dtype is old.dtype:
+    def _round(self, name: str, values: Tensor, dtype: DType) -> Tensor:
+        if values.dtype is dtype:
             return values
-        return self._draft.rounding.round(name, values, old.dtype, "use a template in {}")
+        return self._draft.rounding.round(name, values, dtype, "use a template in {}")
 
     def _encode(self, name: str, old: Tensor, values: Tensor) -> Iterator[Patch | View]:
-        yield from self._format.encode(name, old, values)
+        from ptfile.models.quantization.encoding import encode
+
+        scheme = ", ".join(self._decoding.schemes)
+        parts = encode(old, values, scheme, self._described.settings) if scheme else None
+        if parts is None:
+            yield from self._format.encode(name, old, values)
+        for part, new in parts or ():
+            yield from self._format.replace(name, part, self._round(name, new, part.dtype))
+
+    def _renew_activation_scales(self) -> Iterator[Patch | View]:
+        """Take the scales that a quantized source has measured. The template's fit its old weights."""
+        source, stale = self._draft.context.source, []
+        measured = source._decoding.dropped if source and source._decoding else {}
+        for name, old in self._decoding.dropped.items():
+            if name.endswith(MARKER):
+                continue
+            if name in measured and measured[name].shape == old.shape:
+                yield from self._format.replace(
+                    name, old, self._round(name, measured[name], old.dtype)
+                )
+            elif not (old.numpy() == (0 if name.endswith("zero_point") else 1)).all():
+                stale.append(name)
+        keep_stale(self._draft, stale)

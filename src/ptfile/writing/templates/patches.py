@@ -11,11 +11,11 @@ from ptfile.sources.base import Source
 from ptfile.sources.records import Record
 from ptfile.tensors.base import SWAP, Tensor, is_contiguous, shifted, whole
 from ptfile.tensors.chunked import ChunkedTensor
-from ptfile.tensors.codes import Reinterpreted, reinterpret
-from ptfile.tensors.computed import ByteSwapped, PermutedTensor, ReshapedTensor
+from ptfile.tensors.computed import ByteSwapped, PermutedTensor
 from ptfile.tensors.scattered import Scattered
 from ptfile.tensors.strided import StridedTensor
-from ptfile.tensors.structural import Flattened, RowCached, SlicedTensor, Squeezed, reshaped
+from ptfile.tensors.structural import SlicedTensor
+from ptfile.tensors.undoing import undo
 
 
 class Patch(NamedTuple):
@@ -54,6 +54,7 @@ def cannot_replace(name: str, reason: str) -> UnsupportedError:
 
 def find_views(old: Tensor, new: Tensor, name: str) -> Iterator[View]:
     """Undo what a reader did to arrange a tensor, down to the views that its file stores."""
+    old, new = undo(old, new)
     if isinstance(old, StridedTensor) and not old._pending & ~SWAP:
         yield View(old, new, name)
     elif isinstance(old, ChunkedTensor):
@@ -61,15 +62,6 @@ def find_views(old: Tensor, new: Tensor, name: str) -> Iterator[View]:
             yield from find_views(
                 chunk, SlicedTensor(new, shifted(whole(chunk.shape), offsets)), name
             )
-    elif isinstance(old, PermutedTensor):
-        back = tuple(map(old._axes.index, range(old.ndim)))
-        yield from find_views(old.inner, PermutedTensor(new, back), name)
-    elif isinstance(old, Reinterpreted):
-        yield from find_views(old.inner, reinterpret(new, old.inner.dtype), name)
-    elif isinstance(old, ReshapedTensor | Squeezed | Flattened | RowCached) and not old.encoding:
-        yield from find_views(old.inner, reshaped(new, old.inner.shape), name)
-    elif isinstance(old, SlicedTensor) and old._spans == whole(old.inner.shape):
-        yield from find_views(old.inner, new, name)
     else:
         raise cannot_replace(name, "they are compressed, packed or computed")
 
