@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 PTFILE = os.path.join(os.path.dirname(sys.executable), "ptfile")
 TORCH_LS = """import sys, torch
@@ -317,6 +318,11 @@ def gguf_convert(source, out):
         save_file(arrays, f"{out}/model")
 
     return convert
+
+
+def ptfile_like(source, out, template):
+    convert = _ptfile("convert")
+    return lambda: convert(source, f"{out}/", like=Path(source).with_name(template))
 
 
 def ptfile_densify(source, out):

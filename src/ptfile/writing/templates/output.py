@@ -11,12 +11,14 @@ from typing import Any
 from urllib.parse import unquote
 
 from ptfile.errors import UsageError
+from ptfile.formats.opener import Opener
 from ptfile.formats.segments import Segment
 from ptfile.losses import Loss
 from ptfile.models import side_files
-from ptfile.models.agreement import Description, describe_model, find_disagreements
+from ptfile.models.agreement import Description, describe_folder, describe_model, find_disagreements
 from ptfile.models.config import edited
 from ptfile.models.folders import folder_of
+from ptfile.models.parts import Parts
 from ptfile.models.source import ModelSource
 from ptfile.sources.base import Source
 from ptfile.sources.folders import inside
@@ -106,9 +108,22 @@ class TemplateOutput:
         if self.folder:
             own = describe_model(format.template)
             own = own._replace(config=edited(own.config, asked).config)
-            for problem in find_disagreements(source, own):
-                advice = "use a template that was made with the source's config and tokenizer"
-                self.options.accepted.require(Loss("mismatch", problem, advice))
+            self._require_agreement(part, source, own)
+
+    def check_weightless_parts(self, source: Parts, opener: Opener) -> None:
+        """Compare the parts that are only a config or a tokenizer, such as a scheduler."""
+        parts = self.template.parts
+        for part in source.listed:
+            if parts and part in parts.listed and part not in parts.weights:
+                own = describe_folder(parts.folder.subfolder(part), self.template.opener)
+                theirs = describe_folder(source.folder.subfolder(part), opener)
+                self._require_agreement(part, theirs, own)
+
+    def _require_agreement(self, part: str, source: Description, own: Description) -> None:
+        advice = "use a template that was made with the source's config and tokenizer"
+        for problem in find_disagreements(source, own):
+            loss = Loss("mismatch", f"{part}: {problem}" if part else problem, advice)
+            self.options.accepted.require(loss)
 
     def add_part(self, part: str, patches: Sequence[Patch], asked: Mapping[str, Any]) -> list[File]:
         """Plan the files of one part of the template."""
@@ -155,9 +170,8 @@ class TemplateOutput:
             if is_url(target) or is_url(name):
                 is_same = display_name(target).rstrip("/") == name.rstrip("/")
             else:
-                is_same = os.path.exists(path := local_path(target)) and os.path.samefile(
-                    path, name
-                )
+                paths = local_path(target), name
+                is_same = all(map(os.path.exists, paths)) and os.path.samefile(*paths)
             if is_same:
                 problem = f"it would replace the template's {quoted(name)}"
                 raise UsageError(problem, advice="choose another target", file=display_name(target))
