@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 
 from ptfile.checkpoint import Checkpoint
 from ptfile.errors import CorruptError
-from ptfile.models.config import read_config
+from ptfile.formats.opener import Opener
+from ptfile.models.config import parsed
 from ptfile.models.consistency import LARGEST_TOKENIZER, VOCABULARY_FILES, read_tokens
-from ptfile.models.folders import folder_of
+from ptfile.models.folders import ADAPTER_CONFIG, CONFIG, folder_of, has_config
+from ptfile.sources.folders import Folder
 from ptfile.sources.reader import Reader
 from ptfile.sources.records import Record
 from ptfile.text import counted, listing, quoted, shorten
@@ -21,10 +23,12 @@ SETTINGS, CHAT_TEMPLATE, SENTENCEPIECE = (
     "chat_template.jinja",
     "tokenizer.model",
 )
+_CONFIGS = (CONFIG, ADAPTER_CONFIG, "scheduler_config.json")
 # These say how a model was saved, trained or stored. Ties are judged by the weights.
 _IDLE_KEY = re.compile(
     r"(^|\.)(_(?!class_name)\w+|\w*_version|(torch_)?dtype|use_cache|gradient_checkpointing|architectures"
     r"|auto_map|quantization(_config)?|compression_config|tie_word_embeddings|pad_token_id"
+    r"|base_model_name_or_path|revision|inference_mode|target_modules|modules_to_save"
     r"|\w*dropout\w*|\w*_pdrop|initializer_range|problem_type|output_\w+|return_dict)(\.|$)"
 )
 _ROPE = re.compile(r"(?<![^.])rope_(parameters|scaling)(\.|$)")
@@ -38,10 +42,19 @@ class Description(NamedTuple):
 
 
 def describe_model(checkpoint: Checkpoint) -> Description:
-    """Find the config and the tokenizer's files that lie beside a checkpoint."""
-    config, model = read_config(checkpoint), folder_of(checkpoint)
-    names = (*VOCABULARY_FILES, CHAT_TEMPLATE, SENTENCEPIECE) if model and config else ()
-    return Description(config, {n: r for n in names if model and (r := model.folder.record(n))})
+    """Find the config, which may be an adapter's, and the tokenizer that lie beside a checkpoint."""
+    model = folder_of(checkpoint)
+    if model is None or not has_config(model.folder):
+        return Description({}, {})
+    return describe_folder(model.folder, checkpoint._opener)
+
+
+def describe_folder(folder: Folder, opener: Opener) -> Description:
+    """Find the config and the tokenizer of a model, or of a part such as a scheduler."""
+    config = next(filter(None, map(folder.record, _CONFIGS)), None)
+    names = (*VOCABULARY_FILES, CHAT_TEMPLATE, SENTENCEPIECE)
+    tokenizer = {name: record for name in names if (record := folder.record(name))}
+    return Description(parsed(config, opener) if config else {}, tokenizer)
 
 
 def find_disagreements(source: Description, template: Description) -> Iterator[str]:

@@ -11,7 +11,6 @@ from ptfile.formats.table import WritableFormat
 from ptfile.limits import Limits
 from ptfile.opening.inputs import Input
 from ptfile.operations.convert.conversion import run_conversion
-from ptfile.operations.convert.like import run_conversion_like
 from ptfile.operations.convert.report import ConvertReport
 from ptfile.sources.jobs import Progress
 from ptfile.sources.locations import Location, StorageOptions
@@ -125,5 +124,13 @@ def convert(
         'embed.weight'
     """
     check_choice("objects", objects, ("plain", "keep"))
-    options = Options(locals())
-    return (run_conversion if like is None else run_conversion_like)(source, options)
+    return run(source, Options(locals()))
+
+
+def run(source: Input, options: Options) -> ConvertReport:
+    """Write a source anew, or into a template."""
+    if options["like"] is None:
+        return run_conversion(source, options)
+    from ptfile.operations.convert.like import run_conversion_like
+
+    return run_conversion_like(source, options)

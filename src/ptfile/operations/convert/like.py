@@ -13,7 +13,7 @@ from ptfile.editing.options import Options
 from ptfile.editing.pipeline import Pipeline
 from ptfile.errors import Error, UsageError
 from ptfile.formats.contract import FormatCapabilities
-from ptfile.models.agreement import describe_model
+from ptfile.models.agreement import Description, describe_folder, describe_model
 from ptfile.models.config import edited
 from ptfile.models.source import ModelSource
 from ptfile.opening.inputs import Input
@@ -23,6 +23,7 @@ from ptfile.operations.convert.conversion import (
     select_config_keys,
 )
 from ptfile.operations.convert.report import ConvertReport, PlannedPart, make_report
+from ptfile.sources.folders import Folder
 from ptfile.text import listing
 from ptfile.wording import option
 from ptfile.writing.plan import Plan
@@ -48,8 +49,10 @@ def run_conversion_like(source: Input, options: Options) -> ConvertReport:
             _require_same_parts([context.part for _, context in contexts], output, model.file)
             drafts = [pipeline.apply(opened.tree, context) for opened, context in contexts]
             drafts[0].context.matches.check()
+            if model.parts:
+                output.check_weightless_parts(model.parts, model.opener)
             output.start(model.list_files())
-            parts = [_plan_part(draft, output) for draft in drafts]
+            parts = [_plan_part(draft, output, options) for draft in drafts]
         output.write()
         report = make_report(model.file, parts, output.folder, (), options)
         return replace(report, format=output.format_name, shards=output.shards, model_key=None)
@@ -74,17 +77,14 @@ def _require_same_parts(parts: list[str], output: TemplateOutput, file: str) -> 
         )
 
 
-def _plan_part(draft: Draft, output: TemplateOutput) -> PlannedPart:
+def _plan_part(draft: Draft, output: TemplateOutput, options: Options) -> PlannedPart:
     context = draft.context
     format = output.formats[context.part]
-    assert context.opened is not None
     try:
         for check in draft.final_checks:
             check()
-        described = describe_model(context.opened)
-        described = described._replace(config=edited(described.config, draft.config_changes).config)
         asked = select_config_keys(context.part, output.options.config, output.template.parts)
-        output.check_source(context.part, described, asked)
+        output.check_source(context.part, _describe_source(draft, options), asked)
         patches = Filler(draft, format).list_patches()
         files = output.add_part(context.part, patches, asked)
     except Error as error:
@@ -92,3 +92,16 @@ def _plan_part(draft: Draft, output: TemplateOutput) -> PlannedPart:
     return PlannedPart(
         draft, Finished(None, {}, draft.rounding), Plan(output.options, files, format.changes, {})
     )
+
+
+def _describe_source(draft: Draft, options: Options) -> Description:
+    """Find the source's config as the edits leave it, and the tokenizer that it was tuned with."""
+    context = draft.context
+    assert context.opened is not None and context.model is not None
+    config, tokenizer = describe_model(context.opened)
+    opener, given = context.model.opener, options["lora"]
+    adapters = given if isinstance(given, list | tuple) else [given]
+    for adapter in filter(None, () if context.part else adapters):
+        if isinstance(folder := opener.open_files.resolve(adapter), Folder):
+            tokenizer = describe_folder(folder, opener).tokenizer or tokenizer
+    return Description(edited(config, draft.config_changes).config, tokenizer)
