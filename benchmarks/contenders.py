@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 PTFILE = os.path.join(os.path.dirname(sys.executable), "ptfile")
 DENSITY = 0.5  # of TIES and DARE
@@ -370,6 +371,11 @@ def gguf_convert(source, out):
         save_file(arrays, f"{out}/model")
 
     return convert
+
+
+def ptfile_like(source, out, template):
+    convert = _ptfile("convert")
+    return lambda: convert(source, f"{out}/", like=Path(source).with_name(template))
 
 
 def ptfile_densify(source, out):

@@ -18,8 +18,7 @@ from ptfile.errors import UsageError, check_choice
 from ptfile.formats.table import WritableFormat
 from ptfile.limits import Limits
 from ptfile.opening.inputs import Input, name_of
-from ptfile.operations.convert.conversion import run_conversion
-from ptfile.operations.convert.like import run_conversion_like
+from ptfile.operations.convert import run
 from ptfile.operations.convert.report import ConvertReport
 from ptfile.sources.files import share_descriptors
 from ptfile.sources.jobs import Progress
@@ -166,7 +165,7 @@ def merge(
     def convert(main: int) -> ConvertReport:
         options["merge"] = Merge(Sources(chosen, main, options), how, factors, mismatch)
         with share_descriptors():
-            return (run_conversion if like is None else run_conversion_like)(chosen[main], options)
+            return run(chosen[main], options)
 
     try:
         report = convert(_choose_main(chosen, factors.default, base))
