@@ -26,8 +26,8 @@ def random_scales(*shape):
     return (torch.rand(shape) + 1) / 200
 
 
-def dense(rows, columns):
-    return {"weight": torch.randn(rows, columns).bfloat16()}
+def dense(rows, columns, dtype=torch.bfloat16):
+    return {"weight": torch.randn(rows, columns).to(dtype)}
 
 
 def fp8(rows, columns):
@@ -119,6 +119,7 @@ AWQ = {"quant_method": "awq", "bits": 4, "group_size": GROUP, "zero_point": True
 NF4 = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
 FOLDERS = {
     "dense": partial(write_llama, dense, None),
+    "float16": partial(write_llama, partial(dense, dtype=torch.float16), None),
     "fp8": partial(write_llama, fp8, FP8),
     "gptq": partial(write_llama, gptq, GPTQ),
     "desc_act": partial(write_llama, partial(gptq, desc_act=True), GPTQ | {"desc_act": True}),

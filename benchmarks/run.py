@@ -102,6 +102,8 @@ ROWS = [
     ("--densify, AWQ, to 1 GB", "awq", "ptfile_densify", {"AutoAWQ + save_file": "awq_densify"} | PLAIN_PEER),
     ("--densify, NF4, to 1 GB", "nf4", "ptfile_densify", {"bitsandbytes + save_file": "bnb_densify"} | PLAIN_PEER),
     ("--densify, MXFP4, to 1 GB", "mxfp4", "ptfile_densify", {"transformers + save_file": "mxfp4_densify"} | PLAIN_PEER),
+    ("--like, 1 GB of bfloat16 to float16", "dense", "ptfile_like float16", {"ptfile, plain convert": "ptfile_convert", "ptfile, --dtype": "ptfile_cast float16"}),
+    ("--like, 1 GB of bfloat16 to FP8 in blocks", "dense", "ptfile_like fp8", {"ptfile, plain convert": "ptfile_convert"}),
     ("load over HTTP, 300 tensors", "web.pt", "ptfile_web", {"torch.load(fsspec.open)": "torch_web"}),
     ("verify --jobs 2 over HTTP, 200 files", "many", "two_jobs", {"one job": "one_job"}),
 ]  # fmt: skip
@@ -156,6 +158,7 @@ def is_installed(contender):
 def list_inputs(row):
     _, file, own, peers = row
     others = {name.partition("@")[2] for name in peers.values() if "@" in name}
+    others.update(own.split()[1:] if own.startswith("ptfile_like ") else ())  # its template
     return {file, *others, *(["ported.pt"] if own.endswith(" ported") else [])}
 
 

@@ -107,6 +107,7 @@ class Draft:
         self.excluded: list[str] = []  # the source's tensors that were taken out
         self.filters = Filters(None, None)  # which also judge a tensor that an edit would add
         self.transposed: list[str] = []
+        self.unmade: list[str] = []  # the names that a map says it cannot make
         self.config_changes: dict[str, Any] = {}  # the keys that must change with the tensors
         self.is_dequantized = False
         self.trained_files: dict[str, Record] = {}  # an adapter's, which replace the source's
