@@ -1,6 +1,7 @@
 """Adapters that are one file, against their formulas in torch."""
 
 import json
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -220,3 +221,17 @@ def test_a_flat_name_that_fits_two_tensors_is_refused(base):
     save_file({**base, "blocks.0.attn_to.q.weight": torch.ones(6, 8)}, "base.safetensors")
     with pytest.raises(ptfile.UsageError, match="may be any of"):
         folded(lora=write(FLAT, lora()[0]))
+
+
+def test_a_convolution_s_update_is_never_held_whole():
+    save_file({"conv.weight": torch.zeros(512, 1536, 3, 3, dtype=torch.half)}, "base.safetensors")
+    shapes = {"a": (512, 2), "b": (2, 1536 * 9)}
+    write("conv", {f".hada_w{n}_{x}": torch.ones(s) for n in (1, 2) for x, s in shapes.items()})
+    tracemalloc.start()
+    try:
+        ptfile.convert("base.safetensors", "out.safetensors", lora="a.safetensors", threads=1)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 512 * 1536 * 9 * 4
+    assert (load_file("out.safetensors")["conv.weight"] == 4).all()

@@ -130,6 +130,7 @@ class WeightedSum(_Calculated):
 
 class Product(_Calculated):
     __slots__ = ()
+    _has_cheap_rows = True
     _outgrows_parts = True
 
     def __init__(self, left: Tensor, right: Tensor, dtype: DType) -> None:
@@ -174,6 +175,7 @@ class _OfTwoMatrices(_Calculated):
     """Another product than that of matrices; in float32, or float64 if one of them is."""
 
     __slots__ = ()
+    _has_cheap_rows = True
 
     def __init__(self, left: Tensor, right: Tensor, shape: Shape) -> None:
         super().__init__(

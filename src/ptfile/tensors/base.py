@@ -92,6 +92,7 @@ class Tensor:
     storage: Record | None = None
     _is_meta = False  # it has a shape, and never had values
     _outgrows_parts = False  # by its caller's wish, and through no trick of a file's
+    _has_cheap_rows = False  # whether a few rows are sure to cost only their share of the whole
     _is_compound = False  # it is its `_parts`, each stored as a tensor, and no one array of values
 
     def __init__(

@@ -94,7 +94,9 @@ def reshaped(tensor: Tensor, shape: Shape) -> Tensor:
         return SlicedTensor(tensor._view(shape, c_strides(shape), tensor.offset), whole(shape))
     if [n for n in shape if n != 1] == [n for n in tensor.shape if n != 1]:
         return Squeezed(tensor, shape)
-    return ReshapedTensor(tensor if tensor.ndim == 1 else Flattened(RowCached(tensor)), shape)
+    if tensor.ndim == 1:
+        return ReshapedTensor(tensor, shape)
+    return ReshapedTensor(Flattened(tensor if tensor._has_cheap_rows else RowCached(tensor)), shape)
 
 
 class Squeezed(Computed):
