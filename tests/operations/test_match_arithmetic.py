@@ -64,6 +64,10 @@ PORTS = {
     "factor and offset": (LAYER, lambda t: {"a": t["q"].float() * 2 - 1}),
     "factor of a slice": (LAYER, lambda t: {"a": t["qkv"][:24].T * 0.5, "b": t["qkv"][24:].T}),
     "factor in a join": (LAYER, lambda t: {"a": torch.cat([t["q"] * 0.125, t["k"]]).T}),
+    "exponential": (
+        {"A_log": (8, 4)},
+        lambda t: {"a": -torch.tensor(np.exp(t["A_log"].float().numpy()))},
+    ),
     "sum of matrices": (LAYER, lambda t: {"a": (t["q"] + t["k"]).T}),
     "flip": (LAYER, lambda t: {"a": t["up"].flip(2, 3).permute(2, 3, 0, 1).half()}),
     "flip and factor": (LAYER, lambda t: {"a": t["up"].flip(2, 3).permute(2, 3, 0, 1) * 2}),
@@ -123,6 +127,13 @@ def test_a_folded_batch_norm_is_learnt_with_its_eps(eps):
     shapes = list_shapes(model)
     report = assert_learnt(lambda seed: draw(seed, shapes), lambda t: fuse(model, t), 1e-6)
     assert all(rule.how.endswith(f"eps {eps:g}") for rule in report.rules)
+
+
+def test_a_fresh_batch_norm_that_a_cast_hides_makes_its_weight_a_guess():
+    model = make_layers(1e-5).half()
+    fresh = {name: value.clone() for name, value in model.state_dict().items()}
+    fused = {name: value.half() for name, value in fuse(model.float(), fresh).items()}
+    assert "exact" not in [statuses(fresh, fused)[f"onnx::Conv_{at}"] for at in (0, 2, 4, 6)]
 
 
 def test_a_fold_may_be_permuted_and_cast():
@@ -205,6 +216,16 @@ def test_quantized_tensors_may_be_sliced_stacked_and_shuffled_on_either_side(kin
     assert ptfile.match("b.gguf", first, write="back.json").ok
     ptfile.convert("other.gguf", "back.pt", map="back.json")
     torch.testing.assert_close(torch.load("back.pt"), other, rtol=0, atol=error)
+
+
+def test_a_source_that_torch_quantized_is_paired_with_the_dense_weight():
+    dense = draw(0, LAYER)["qkv"]
+    torch.save({"w": torch.quantize_per_tensor(dense, 0.005, 0, torch.qint8)}, "a.pt")
+    assert ptfile.match("a.pt", {"kernel": dense.T}, write="map.json").ok
+    with pytest.raises(ptfile.Error, match="not dense"):
+        ptfile.convert("a.pt", "out.pt", map="map.json")
+    ptfile.convert("a.pt", "out.pt", map="map.json", densify=True)
+    torch.testing.assert_close(torch.load("out.pt")["kernel"], dense.T, rtol=0, atol=0.003)
 
 
 TRAINED = {f"h.{n}.{part}": LAYER[part] for n in range(3) for part in ("q", "norm")}

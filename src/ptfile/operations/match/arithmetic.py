@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cached_property
-from math import copysign, isclose, isfinite, sqrt
+from math import copysign, isclose, isfinite, log10, sqrt
 from typing import NamedTuple
 
 import numpy as np
@@ -152,7 +152,8 @@ class ArithmeticFitter:
             change = _solve(self._wanted - block, (read(other) - block) / (other - eps))
             eps = max(eps + change, eps / 8) if abs(change) < 1 else eps
             block, other = read(eps), 1.05 * eps + 1e-5
-        return [*USUAL_EPS, *(_round(eps, digits) for digits in (1, 2, 3, 4)), 0.0]
+        power = _round(10.0 ** round(log10(eps)), 1)
+        return [*USUAL_EPS, power, *(_round(eps, digits) for digits in (1, 2, 3, 4)), 0.0]
 
     def _choose(self, attempts: list[_Attempt]) -> _Attempt:
         """Choose the first attempt that fits the block about as well as the best one."""
@@ -196,7 +197,7 @@ class ArithmeticFitter:
 
     def _find_bounds(self, wanted: Array) -> Array:
         """Find how far from each element of the target the unrounded result may lie."""
-        kind, slack = finfo(numpy_dtype(self._dtype)), SLACK
+        kind, slack = finfo(numpy_dtype(self._dtype)), SLACK  # type: ignore[no-untyped-call]
         is_narrow = all(self._sources[n].dtype is self._dtype for n in list_operands(self._recipe))
         if is_narrow and not {*_FOLDS, "weight_norm"}.isdisjoint(self._recipe.verbs()):
             slack = max(slack, 2 * float(kind.eps))  # each of its operations may have been rounded

@@ -9,8 +9,11 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
 
+from ptfile.editing.maps.document import Recipe
+from ptfile.errors import UsageError
 from ptfile.operations.match.arithmetic import is_round
 from ptfile.operations.match.comparisons import measure_error
 from ptfile.operations.match.derivations import (
@@ -21,16 +24,18 @@ from ptfile.operations.match.derivations import (
     Tensors,
     evaluate,
     is_plain,
+    list_operands,
     to_dense,
 )
 from ptfile.operations.match.fingerprints import Fingerprint, Fingerprinter, get_rounding
-from ptfile.operations.match.formulas import list_weight_norms
+from ptfile.operations.match.formulas import list_layer_formulas
 from ptfile.operations.match.name_similarity import list_parents, mask_numbers
 from ptfile.tensors.computed import CastTensor
 from ptfile.tensors.ties import aliases
 
 MOST_COMPARED = 8  # tensors that have the fingerprint of one source
 FEW = 1 / 4  # of B's tensors; in a fresh model, more are constant
+NEUTRAL = 0.01  # a relative change that a cast to bfloat16 may hide
 EMBEDDING = re.compile("(?<!un)emb(?!ed_out)|wte|shared")
 
 
@@ -66,8 +71,7 @@ class DoubtFinder:
         """Yield each explanation that is less sure than it says, as an ambiguous one."""
         floats = {n: e for n, e in found.items() if to_dense(self._targets[n]).dtype.kind == "f"}
         made = {n: e.derivation for n, e in floats.items() if e.derivation and e.is_explained}
-        unused = self._sources.keys() - {name for each in made.values() for name in each.operands}
-        neutral = dict(self._find_neutral_operands(made, unused))
+        neutral = self._find_neutral_terms(made) | self._find_neutral_norms(made)
         neutral |= self._find_odd_constants(made)
         yield from neutral.items()
         rivals = {
@@ -105,28 +109,48 @@ class DoubtFinder:
         first, second = (CastTensor(each, key.rounding) if key.rounding else each for each in pair)
         return not measure_error(first, second, self._threads, must_be_equal=True)
 
-    def _find_neutral_operands(
-        self, made: Mapping[str, Derivation], unused: set[str]
-    ) -> Iterator[tuple[str, Explanation]]:
-        """Find the targets that are the same with and without an operand: a fresh g, or zeros."""
-        norms = {each.source: each.recipe for each in list_weight_norms(self._sources)}
+    def _find_neutral_terms(self, made: Mapping[str, Derivation]) -> dict[str, Explanation]:
+        """Find the targets that may be a sum, of their source and some zeros that are left out."""
+        unused = self._sources.keys() - {name for each in made.values() for name in each.operands}
         zeros = {
             (list_parents(name)[-1], self._sources[name].shape): name
             for name in sorted(unused)
             if self._old[name].is_zeros and self._sources[name].dtype.kind == "f"
         }
-        for name, derivation in made.items() if norms or zeros else ():
-            source, (used, *_) = self._sources[derivation.source], derivation.formulas or (None,)
-            if rival := zeros.get((list_parents(derivation.source)[-1], source.shape)):
-                yield name, Explanation("ambiguous", derivation, (f"(its sum with {rival})",))
-            recipe = norms.get(derivation.source)
-            if recipe and is_plain(source) and (used or str(recipe.sources[0]) in unused):
-                error = measure_error(evaluate(recipe, self._sources), source, self._threads)
-                if error < (1e-6 if used else 0.01):
-                    formulas = (used or recipe, *derivation.formulas[1:])
-                    if len(derivation.sources) == 1:
-                        derivation = derivation._replace(formulas=formulas)
-                    yield name, Explanation("ambiguous", derivation, (UNVARIED,))
+        return {
+            name: Explanation("ambiguous", each, (f"(its sum with {term})",))
+            for name, each in (made.items() if zeros else ())
+            if (
+                term := zeros.get((list_parents(each.source)[-1], self._sources[each.source].shape))
+            )
+        }
+
+    def _find_neutral_norms(self, made: Mapping[str, Derivation]) -> dict[str, Explanation]:
+        """Find the weights that are the same with and without a fresh weight norm or BatchNorm."""
+        copied = {s for each in made.values() if not any(each.formulas) for s in each.sources}
+        floats = {n: t for n, t in self._sources.items() if is_plain(t) and t.dtype.kind == "f"}
+        loose = {n: t for n, t in floats.items() if t.ndim > 1 or n not in copied}
+        norms: dict[str, Recipe] = {}
+        for source, recipe in list_layer_formulas(floats, loose):
+            if floats[source].ndim > 1 and set(list_operands(recipe)) - copied - {source}:
+                norms.setdefault(source, recipe)
+        found = {}
+        for name, derivation in made.items():
+            used = derivation.formulas[0] if derivation.formulas else None
+            if derivation.source in norms and self._is_neutral(
+                used or norms[derivation.source], derivation.source, 1e-6 if used else NEUTRAL
+            ):
+                if len(derivation.sources) == 1:
+                    derivation = derivation._replace(formulas=(used or norms[derivation.source],))
+                found[name] = Explanation("ambiguous", derivation, (UNVARIED,))
+        return found
+
+    def _is_neutral(self, recipe: Recipe, source: str, tolerance: float) -> bool:
+        """Whether a formula leaves its source as it is, within a relative error."""
+        with suppress(UsageError):  # a formula that gives NaN
+            result = evaluate(recipe, self._sources)
+            return measure_error(result, self._sources[source], self._threads) < tolerance
+        return False
 
     def _find_odd_constants(self, made: Mapping[str, Derivation]) -> dict[str, Explanation]:
         """Find the targets with a factor that is not round, and that no other source has.

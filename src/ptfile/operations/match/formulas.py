@@ -35,7 +35,7 @@ class Formula(NamedTuple):
 
 def list_layer_formulas(tensors: Tensors, unused: Tensors) -> Iterator[Formula]:
     """Yield the formulas that the names of A's layers call for."""
-    yield from list_weight_norms(tensors)
+    yield from _list_weight_norms(tensors)
     yield from _list_folds(tensors, unused)
     for name in unused:
         if "log" in name.lower() and "log" in split_words(_split_name(name)[1]):
@@ -66,7 +66,7 @@ def _group_by_layer(tensors: Tensors) -> dict[str, list[str]]:
     return layers
 
 
-def list_weight_norms(tensors: Tensors) -> Iterator[Formula]:
+def _list_weight_norms(tensors: Tensors) -> Iterator[Formula]:
     """Yield the weight of each g and v, under the names of torch's old and new weight norm."""
     for name, v in tensors.items():
         for own, other in (("_v", "_g"), (".v", ".g"), (".original1", ".original0")):
@@ -100,6 +100,8 @@ def _find_batch_norm(names: list[str], tensors: Tensors) -> _BatchNorm | None:
 
 def _list_folds(tensors: Tensors, loose: Tensors) -> Iterator[Formula]:
     """Yield the weight and bias that each BatchNorm makes of the layers nearest to it."""
+    if not any(tensor.ndim == 1 for tensor in loose.values()):
+        return
     layers, positions = _group_by_layer(tensors), {name: at for at, name in enumerate(tensors)}
     weights = [name for name, tensor in loose.items() if tensor.ndim > 1]
     for names in layers.values():

@@ -125,7 +125,8 @@ def _list_with_repeats(source: Shape, target: Shape) -> Iterator[Rearrangement]:
     for back in _list_axis_orders(target):
         view = tuple(target[axis] for axis in back)
         yield Rearrangement(view, tuple(map(back.index, range(len(back)))))
-    for order in _list_axis_orders(source) if len(source) <= 3 else [tuple(range(len(source)))]:
+    fitting = [*(each.axes for each in list_permutations(source, target)), (*range(len(source)),)]
+    for order in _list_axis_orders(source) if len(source) <= 3 else dict.fromkeys(fitting):
         for axis in range(len(source)):
             yield from _shuffle_within_axis(source, order, axis)
 

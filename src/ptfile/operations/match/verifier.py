@@ -33,7 +33,12 @@ from ptfile.operations.match.rearrangements import (
     list_permutations,
     list_rearrangements,
 )
-from ptfile.operations.match.sampling import FEW_DRAWS, TensorSampler, estimate_quantization_error
+from ptfile.operations.match.sampling import (
+    FEW_DRAWS,
+    GREATEST_LOSS,
+    TensorSampler,
+    estimate_quantization_error,
+)
 from ptfile.tensors.base import Array, Shape, Tensor
 from ptfile.tensors.computed import CastTensor
 
@@ -148,7 +153,8 @@ class Verifier:
         source_name, target = candidate.sources[at], self._targets[name]
         source, tolerance = self._sources[source_name], 0.0
         if candidate.is_close:
-            tolerance = hypot(self._source_loss(source_name), self._target_loss(name))
+            losses = self._source_loss(source_name), self._target_loss(name)
+            tolerance = min(hypot(*losses), GREATEST_LOSS)
         if not (tolerance or (is_plain(source) and is_plain(target))):
             forms = {(each.dtype, each.layout, each.shape) for each in (source, target)}
             is_alike = candidate.is_whole and len(forms) == 1
