@@ -46,6 +46,7 @@ class ValueMatcher:
         self._pools: dict[str, CandidatePool] = {}
         self._confirm = self._verifier.confirm
         self._holders: dict[Fingerprint, list[str]] = {}
+        self._has_quantized_sources = any(tensor.encoding for tensor in sources.values())
         self._done = 0
         self._total = sum(t.nbytes for t in (*sources.values(), *[*targets.values()] * 2))
         roundings = list(dict.fromkeys(map(get_rounding, targets.values()))) or [None]
@@ -132,6 +133,8 @@ class ValueMatcher:
     def _is_worth_a_slice_search(self, name: str) -> bool:
         """Whether a target is too large for a chance hit, and is not just a retrained namesake."""
         tensor = self._targets[name]
+        if tensor.encoding and not self._has_quantized_sources:  # it is close to a slice at best
+            return False
         is_distinctive = tensor.nbytes >= FEWEST_BYTES and (
             tensor.dtype.kind in "fc" or tensor.size >= FEWEST_INTEGERS
         )
