@@ -9,8 +9,10 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 PTFILE = os.path.join(os.path.dirname(sys.executable), "ptfile")
+DENSITY = 0.5  # of TIES and DARE
 TORCH_LS = """import sys, torch
 for name, tensor in torch.load(sys.argv[1], mmap=True).items():
     print(name, tensor.dtype, list(tensor.shape))"""
@@ -253,6 +255,58 @@ def torch_merge(source, out, count=2):
     return merge
 
 
+def ptfile_method(source, out, method):
+    merge, tunings = _ptfile("merge"), [f"{source}/first", f"{source}/second"]
+    options = {} if method == "slerp" else {"base": f"{source}/base", "density": DENSITY}
+    return lambda: merge(tunings, f"{out}/", method=method, **options)
+
+
+def ptfile_mean_of_three(source, out):
+    merge = _ptfile("merge")
+    return lambda: merge([f"{source}/{name}" for name in ("base", "first", "second")], f"{out}/")
+
+
+def mergekit_method(source, out, method):
+    from mergekit.config import MergeConfiguration
+    from mergekit.merge import MergeOptions, run_merge
+
+    models = [{"model": f"{source}/{name}"} for name in ("first", "second")]
+    config = {
+        "merge_method": {"dare": "dare_linear"}.get(method, method),
+        "models": models,
+        "base_model": f"{source}/first" if method == "slerp" else f"{source}/base",
+        "parameters": {"t": 0.5} if method == "slerp" else {"weight": 0.5, "density": DENSITY},
+        "dtype": "float32",
+        "out_dtype": "bfloat16",
+    }
+    options = MergeOptions(copy_tokenizer=False, quiet=True)
+    return lambda: run_merge(MergeConfiguration.model_validate(config), out, options)
+
+
+def torch_ties(source, out):
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    def trim(change):
+        magnitudes = change.abs()
+        dropped = change.numel() - int(DENSITY * change.numel())
+        return change * (magnitudes >= magnitudes.flatten().kthvalue(dropped + 1).values)
+
+    def merge():
+        base, *tunings = (
+            load_file(f"{source}/{name}/model.safetensors") for name in ("base", "first", "second")
+        )
+        for name, tensor in base.items():
+            origin = tensor.float()
+            changes = torch.stack([trim(tuning[name] - origin) for tuning in tunings])
+            agree = torch.where(changes.sum(0) < 0, changes < 0, changes > 0)
+            mean = (changes * agree).sum(0) / agree.sum(0).clamp(min=1)
+            base[name] = (origin + mean).to(tensor.dtype)
+        save_file(base, f"{out}/model")
+
+    return merge
+
+
 def ptfile_lora(source, out):
     convert = _ptfile("convert")
     return lambda: convert(source, f"{out}/", lora=f"{source}/../adapter")
@@ -317,6 +371,11 @@ def gguf_convert(source, out):
         save_file(arrays, f"{out}/model")
 
     return convert
+
+
+def ptfile_like(source, out, template):
+    convert = _ptfile("convert")
+    return lambda: convert(source, f"{out}/", like=Path(source).with_name(template))
 
 
 def ptfile_densify(source, out):
@@ -391,6 +450,29 @@ def bnb_densify(source, out):
         return dequantize_4bit(parts.pop("weight"), QuantState.from_dict(parts, "cpu"))
 
     return _densify(source, out, "weight", decode)
+
+
+def ptfile_qlora(source, out):
+    convert = _ptfile("convert")
+    return lambda: convert(source, f"{out}/", lora=f"{source}/adapter")
+
+
+def bnb_qlora(source, out):
+    from bitsandbytes.functional import QuantState, dequantize_4bit
+    from safetensors.torch import load_file, save_file
+
+    def fold():
+        tensors, dense = load_file(f"{source}/model.safetensors"), {}
+        factors = load_file(f"{source}/adapter/adapter_model.safetensors")
+        for name in [name for name in tensors if name.endswith(".weight")]:
+            parts = {n: t for n, t in tensors.items() if n.startswith(f"{name}.")}
+            weight = dequantize_4bit(tensors[name], QuantState.from_dict(parts, "cpu")).float()
+            layer = "base_model.model." + name.removesuffix("weight")
+            down, up = (factors[f"{layer}lora_{side}.weight"] for side in "AB")
+            dense[name] = weight.addmm_(up, down).bfloat16()
+        save_file(dense, f"{out}/model")
+
+    return fold
 
 
 def mxfp4_densify(source, out):

@@ -19,10 +19,12 @@ import ptfile
 import ptfile.tensors
 from ptfile import lazy
 from ptfile.dtypes import DTYPES
+from ptfile.editing.merges.methods import parse_method
+from ptfile.editing.options import Options
 from ptfile.models.quantization.schemes.gptq import SymmetricZeros
 from ptfile.sources.reader import Reader
 from ptfile.tensors.adapters import DeviceTensor, as_tensor
-from ptfile.tensors.arithmetic import CheckedSum, RescaledToNorm
+from ptfile.tensors.arithmetic import Hadamard, Kronecker, RescaledToNorm
 from ptfile.tensors.base import Chunk, Tensor, box_slices, whole
 from ptfile.tensors.blocks import EncodedTensor, Encoding
 from ptfile.tensors.chunked import ChunkedTensor, DeferredTensor, concatenated
@@ -38,9 +40,13 @@ from ptfile.tensors.dequantized import dequantize, with_encoding
 from ptfile.tensors.elementwise import Elementwise, Norms
 from ptfile.tensors.foreign import ForeignTensor
 from ptfile.tensors.probe import Probe
+from ptfile.tensors.quantizing import BlockScales, RoundedCodes
 from ptfile.tensors.rounded import RoundedWeight
+from ptfile.tensors.scattered import Scattered
 from ptfile.tensors.structural import Flattened, RowCached, SlicedTensor
 from ptfile.tensors.tiled import Tiled
+from ptfile.tensors.unchanged import UnchangedIfEqual
+from ptfile.tensors.undoing import undo
 from tests.oracle import saved
 from tests.support import ROOT, members, quiet, written, zipped
 
@@ -77,7 +83,10 @@ def kinds():
     codes = np.stack([cube % 16, cube // 16], 2).reshape(3, 8, 5).astype("u1")
     scaled = dequantize(plain, stored(CUBE[:, :2, :2]), (3, 4), zero=1)
     scaled_cube = (cube - 1) * cube[:, [0, 0, 0, 1]][:, :, [0, 0, 0, 0, 1]]
+    linear = parse_method(Options({}), 2)
     eights = np.full((3, 4), 8, "u1")
+    largest = BlockScales(plain, (1, 3, 5), plain.dtype, np.copy)
+    assigned = (plain._view((3, 4), (20, 5), 1), stored(-CUBE[..., 1]), "column")
     return {
         "stored": (plain, cube),
         "another view": (plain._view((3, 4, 5), (1, 3, 12), 0), cube.reshape(5, 4, 3).T),
@@ -109,11 +118,14 @@ def kinds():
         "on a device": (DeviceTensor(CUBE.mT, plain.dtype), cube.transpose(0, 2, 1)),
         "cast to integers": (lazy.cast(plain, "int8"), cube.astype("i1")),
         "summed": (lazy.weighted_sum([plain, plain], [2, 0.5]), cube * 2.5),
-        "merged": (CheckedSum([plain, plain], [3.0, -1.0], plain.dtype), cube * 2),
+        "unchanged": (UnchangedIfEqual(lazy.weighted_sum([plain], [2]), [plain] * 2), cube),
+        "merged": (linear.combine("w", [plain, plain], [3.0, -1.0]), cube * 2),
         "elementwise": (Elementwise(np.add, [plain, stored(CUBE[:1])]), cube + cube[:1]),
         "norms": (Norms(plain, (1, 4, 1)), np.sqrt((cube**2).sum((0, 2), keepdims=True))),
         "probe": (Probe(plain, 7), Probe(plain, 7).numpy()),
         "product": (lazy.matmul(square, square), cube[0, :, :4] @ cube[0, :, :4]),
+        "Hadamard": (Hadamard(square, square), cube[0, :, :4] ** 2),
+        "Kronecker": (Kronecker(square, square), np.kron(cube[0, :, :4], cube[0, :, :4])),
         "called": (lazy.call(np.negative, plain, shape=plain.shape, dtype="float32"), -cube),
         "renormed": (
             RescaledToNorm(
@@ -128,6 +140,16 @@ def kinds():
         "scaled codes": (scaled, scaled_cube),
         "decoded": (with_encoding(scaled, "toy"), scaled_cube),
         "rounded": (RoundedWeight(scaled, DTYPES["float16"], "toy", 4), scaled_cube.astype("f2")),
+        "block scales": (largest, cube[:, 2:, 4:]),
+        "rounded codes": (
+            RoundedCodes(largest, plain.dtype, np.divide),
+            cube / cube[:, [2, 2, 2, 3], 4:],
+        ),
+        "packed": (undo(unpack(pairs_of_codes, 4, axis=1), as_tensor(codes))[1], cube.astype("u1")),
+        "scattered": (
+            Scattered(plain._view((60,), (1,), 0), [assigned]),
+            np.where(cube % 5 == 1, -cube, cube).flatten(),
+        ),
         "symmetric zeros": (SymmetricZeros(as_tensor(eights), 8, "gptq"), eights),
         "chunks of HDF5": (ptfile.open(in_chunks(cube))["cube"], cube),
         "densified": (stored(CUBE.to_sparse())._dense(), cube),
@@ -189,7 +211,7 @@ def test_every_kind_is_held_to_the_contract_or_has_no_box_to_read():
     assert {kind.__name__ for kind in untested} == {
         *("Tensor", "Computed", "Unreadable", "Unread", "MetaTensor", "EncodedChunk"),
         *("SparseTensor", "NestedTensor", "PackedTensor", "_Unpacked", "_Calculated"),
-        *("_Blocks", "_Bits", "UndecodedTensor"),
+        *("_Blocks", "_Bits", "_OfTwoMatrices", "UndecodedTensor"),
     }
 
 
