@@ -15,7 +15,7 @@ from ptfile.wording import option
 KINDS = {
     "overflow": "Values that are too large for their new dtype",
     "rounding": "An adapter's update that the output's dtype mostly rounds away",
-    "mismatch": "A config, a tokenizer, a learnt map or an optimizer's state that does not fit the weights",
+    "mismatch": "A config, tokenizer, learnt map or optimizer's state that does not fit, or unlike models",
     "incomplete": "A model that lacks tensors, a part or a file that its loader reads",
     "guess": "A result that rests on a guess, which nothing has confirmed",
     "overwrite": "Replacing a file with one that holds less of it",
