@@ -231,12 +231,21 @@ def test_memory_does_not_grow_with_the_tensor(method, monkeypatch):
     assert peak < 20 << 20
 
 
+def test_settings_may_be_numpys_numbers():
+    base, tuned = {"w": np.zeros(64)}, {"w": np.arange(64.0)}
+    for target, density, seed in (("a.pt", 0.5, 3), ("b.pt", np.float32(0.5), np.int64(3))):
+        ptfile.merge([tuned], target, base=base, method="dare", density=density, seed=seed)
+    assert np.array_equal(ptfile.load("a.pt")["w"], ptfile.load("b.pt")["w"])
+
+
 @pytest.mark.parametrize(
     ("words", "count", "options"),
     [
         ("must be one of", 2, {"method": "mean"}),
         ("takes 2 sources, not 3", 3, {"method": "slerp"}),
         ("add up to 0", 2, {"method": "slerp", "weights": [1, -1]}),
+        ("must be finite", 2, {"weights": [1e308, 1e308]}),
+        ("takes numbers", 2, {"weights": [10**400, 1]}),
         ("name that with base", 2, {"method": "ties"}),
         ("not for linear", 2, {"density": 0.5}),
         ("not for ties", 2, {"method": "ties", "base": "b", "seed": 1}),

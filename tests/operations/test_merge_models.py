@@ -4,11 +4,13 @@ import base64
 import json
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 import torch
 from tokenizers import Tokenizer, models
 from transformers import (
+    AutoConfig,
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
@@ -138,14 +140,33 @@ def test_mismatch_first_gives_a_whole_model_of_other_depths_and_labels(order):
     assert config.num_labels == config.num_hidden_layers == int(sources[0])
 
 
-def test_mismatch_first_drops_an_extra_head_and_keeps_what_the_model_needs():
-    a, b = llama("a"), llama("b", template="hi")
+@pytest.mark.parametrize(("weights", "template"), [([0.5, 0.5], "b"), ([0.7, 0.3], "a")])
+def test_mismatch_first_drops_an_extra_head_and_keeps_what_the_model_needs(weights, template):
+    a, b = llama("a", template="a"), llama("b", template="b")
     del a["model.norm.weight"]
     ptfile.save(a, "a/model.safetensors")
     ptfile.save(b | {"v_head.weight": torch.ones(8)}, "b/model.safetensors")
-    ptfile.merge(["a", "b"], "out/", mismatch="first")
+    ptfile.merge(["a", "b"], "out/", weights, mismatch="first")
     assert torch.equal(load("out").model.norm.weight, b["model.norm.weight"])
-    assert AutoTokenizer.from_pretrained("out").chat_template == "hi"
+    assert AutoTokenizer.from_pretrained("out").chat_template == template
+
+
+def test_mismatch_first_takes_no_side_files_from_a_source_that_lacks_the_tokenizer():
+    llama("large", "?abcdefgxy")
+    weights = llama("small")
+    Path("small/tokenizer.json").unlink()
+    for target, other in (("a/", "small"), ("b/", weights)):
+        ptfile.merge(["large", other], target, mismatch="first")
+        assert load(target).config.vocab_size == len(AutoTokenizer.from_pretrained(target)) == 10
+    ptfile.merge(["small", "large"], "c/", mismatch="first")
+    assert load("c").config.vocab_size == 8
+
+
+def test_mismatch_first_takes_other_added_tokens_and_refuses_another_vocabulary():
+    llama("a", "?abcdefgx"), llama("b", "?abcdefgyz"), llama("other", "?gfedcbaxy")
+    assert ptfile.merge(["a", "b"], "out/", mismatch="first").ok
+    with pytest.raises(ptfile.UnsupportedError, match="numbers tokens differently"):
+        ptfile.merge(["a", "other"], "unlike/", mismatch="first")
 
 
 def configured(one, other):
@@ -198,6 +219,41 @@ def test_the_configs_of_ordinary_tunings_agree():
     assert ptfile.merge(configured(old, new | {"mlp_bias": False}), "out/").ok
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "gemma", "hidden_act": "gelu"},
+        {"model_type": "gemma3_text", "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+        {"model_type": "qwen2_vl", "rope_scaling": {"type": "mrope", "mrope_section": [1, 2, 2]}},
+        {"model_type": "mamba2", "time_step_limit": [0.0, float("inf")]},
+        {"model_type": "mt5", "tie_word_embeddings": False},
+        {"model_type": "t5", "tie_word_embeddings": False},
+        {"model_type": "blip", "projection_dim": 512, "text_config": {}},
+        {"model_type": "idefics2", "vision_config": {"model_type": "idefics2"}},
+    ],
+    ids=lambda config: config["model_type"],
+)
+def test_an_old_config_agrees_with_what_transformers_saves_of_it(config):
+    sources = [lay(name, {"config.json": config}) for name in ("old", "new")]
+    AutoConfig.from_pretrained("old").save_pretrained("new")
+    assert ptfile.merge(sources, "out.pt").ok
+
+
+def test_gguf_headers_are_compared_like_configs():
+    for name, length, theta in (("a", 8, 1e4), ("longer", 16, 1e4), ("other", 8, 5e5)):
+        writer = gguf.GGUFWriter(f"{name}.gguf", "llama")
+        writer.add_context_length(length)
+        writer.add_rope_freq_base(theta)
+        writer.add_tensor("w", np.ones(2, "f4"))
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+    assert ptfile.merge(["a.gguf", "longer.gguf"], "out.pt").ok
+    with pytest.raises(ptfile.UnsupportedError, match=r"another meaning.*rope\.freq_base"):
+        ptfile.merge(["a.gguf", "other.gguf"], "unlike.pt")
+
+
 def encode(word):
     return base64.b64encode(word.encode())
 
@@ -232,6 +288,26 @@ def test_tokenizers_are_compared_by_their_numbering_in_any_layout(layout, is_mix
     assert ptfile.merge(["a", "more"], "out.pt").ok
     with pytest.raises(ptfile.UnsupportedError, match="0 is 'y' here, and 'x' in a"):
         ptfile.merge(["a", "other"], "out/")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_pieces_that_the_loader_shifts_are_compared_by_their_order(order):
+    special, slow = ["<s>", "<pad>", "</s>", "<unk>"], ["<unk>", "<s>", "</s>", "x", "y", "z"]
+    added = {"added_tokens_decoder": {n: {"content": text} for n, text in enumerate(special)}}
+    lay("xlm-r", {"sentencepiece.bpe.model": pieces(slow)})
+    lay("saved", {"sentencepiece.bpe.model": pieces(slow), "tokenizer_config.json": added})
+    for name, words in (("fast", "xyz"), ("other", "xzy")):
+        lay(name, {"tokenizer.json": LAYOUTS["tokenizer.json"]([*special, *words, "<mask>"])})
+    for name in ("saved", "fast"):
+        assert ptfile.merge(["xlm-r", name][::order], f"{name}.pt").ok
+    with pytest.raises(ptfile.UnsupportedError, match="numbers tokens differently"):
+        ptfile.merge(["xlm-r", "other"][::order], "out.pt")
+
+
+def test_gemmas_tab_is_the_byte_whose_place_it_takes():
+    lay("a", {"tokenizer.model": pieces(["x", "<0x09>"])})
+    lay("b", {"tokenizer.json": LAYOUTS["tokenizer.json"](["x", "\t"])})
+    assert ptfile.merge(["a", "b"], "out.pt").ok
 
 
 def test_two_tunings_that_add_other_tokens_are_refused():

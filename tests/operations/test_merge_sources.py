@@ -78,7 +78,7 @@ def test_the_last_glob_that_matches_gives_the_weights():
     names = ("h.0.mlp.w", "h.0.attn.w", "h.1.mlp.w", "norm")
     for value in (0, 8):
         ptfile.save(filled(value, *names), f"{value}.pt")
-    rules = ("*.mlp.*=0.25,0.75", "h.1=0.5,0.5", "1,0")
+    rules = ("h.1=0,0", "*.mlp.*=0.25,0.75", "h.1=0.5,0.5", "1,0")
     run("merge", "0.pt", "8.pt", "-o", "a.pt", *(f"--weights={rule}" for rule in rules))
     assert firsts("a.pt") == dict(zip(names, (6, 0, 4, 0), strict=True))
     ptfile.merge(["0.pt", "8.pt"], "b.pt", {"norm": [0, 1]})
@@ -120,7 +120,19 @@ def test_mismatch_first_gives_the_first_sources_names_and_shapes(nest):
         ["2024-Nov-30", "2024-Dec-1", "2025-January-2"],
         ["20241230_235959", "20241231_000000", "20241231_010000"],
         ["2024.12.30-9.59.00", "2024.12.30-10.00.00", "2024.12.30-10.01.00"],
+        ["2024-01-05_09-15-30", "2024-01-05_10-20-05", "2024-01-05_11-25-12"],
+        ["24-01-05_09-15-30", "24-01-05_10-20-05", "24-01-05_11-25-12"],
+        [
+            "2024-01-05_10-20-05_30.12.2024",
+            "2024-01-05_10-20-05_31.12.2024",
+            "2024-01-05_10-20-05_01.01.2025",
+        ],
+        ["2024-01-05_11-30AM", "2024-01-05_12-30PM", "2024-01-05_01-30PM"],
+        ["23h_30.12.2024", "10h_31.12.2024", "09h_13.01.2025"],
+        ["11-2024", "12-2024", "01-2025"],
+        ["weights.01-2013.45", "weights.02-1987.52", "weights.03-1950.61"],
         ["step-500k", "step-1M", "step-1.5M"],
+        ["tokens-500M", "tokens-1B", "tokens-2B"],
         ["weights.01-0.92", "weights.02-0.52", "weights.10-0.61"],
     ],
 )
@@ -133,9 +145,12 @@ def test_last_orders_steps_and_dates(names):
         assert ptfile.merge(sources, "out.pt", last=2, dry_run=True).sources == tuple(paths[1:])
 
 
-def test_last_refuses_dates_that_can_be_read_in_two_ways():
+@pytest.mark.parametrize(
+    "names", [["01-02-2025.pt", "02-01-2025.pt"], ["09-15-30.pt", "10-20-05.pt"]]
+)
+def test_last_refuses_dates_that_can_be_read_in_two_ways(names):
     with pytest.raises(ptfile.UsageError, match="cannot tell the day from the month"):
-        ptfile.merge(["01-02-2025.pt", "02-01-2025.pt"], "out.pt", last=1)
+        ptfile.merge(names, "out.pt", last=1)
 
 
 @pytest.mark.parametrize("pattern", ["checkpoint-{}/", "checkpoints/epoch={}.ckpt"])

@@ -22,6 +22,9 @@ LAYOUTS = (
     "sentencepiece.bpe.model", "dict.txt", "prophetnet.tokenizer", "vocab-src.json",
 )  # fmt: skip
 ADDED_TOKENS = ("added_tokens.json", "tokenizer_config.json")
+# Loaders put their own special tokens before these files' pieces: XLM-R one more, Pegasus 103.
+SHIFTED = ("sentencepiece.bpe.model", "spiece.model", "dict.txt")
+_SPECIAL = ("<unk>", "<s>", "</s>", "<pad>")
 _SENTENCEPIECE_TAG = 0x0A  # of the model's pieces, and of a piece's text
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 # A byte-level vocabulary spells each byte as a printable character.
@@ -39,19 +42,34 @@ def open_vocabulary(folder: Folder, layout: str) -> dict[str, Record]:
     return {name: record for name in (layout, *ADDED_TOKENS) if (record := folder.record(name))}
 
 
-def read_vocabulary(files: Mapping[str, Record]) -> dict[int, str]:
-    """Read the token of each id. Added tokens take the place of those in the vocabulary."""
+def read_vocabulary(files: Mapping[str, Record], like: Mapping[int, str]) -> dict[int, str]:
+    """Read the token of each id. Added tokens take the place of those in the vocabulary.
+
+    Some layouts give only the order of their tokens. Those start where `like` has their first.
+    """
     tokens: dict[int, str] = {}
+    shifted: dict[int, str] = {}
     for name, record in files.items():
         if record.nbytes > LARGEST_TOKENIZER:
             raise record.blame(
                 CorruptError(f"{record.nbytes:,} bytes are too many for a tokenizer")
             )
         try:
-            tokens |= {number: text for text, number in reversed(_read_file(name, record))}
+            own = {number: text for text, number in reversed(_read_file(name, record))}
         except (ValueError, LookupError, TypeError, RecursionError):
             raise record.blame(CorruptError("its tokens cannot be read")) from None
-    return tokens
+        if name in SHIFTED:
+            shifted = _shift(own, like)
+        else:
+            tokens |= own
+    return tokens | shifted
+
+
+def _shift(tokens: Mapping[int, str], like: Mapping[int, str]) -> dict[int, str]:
+    ordinary = {number: text for number, text in tokens.items() if text not in _SPECIAL}
+    first = min(ordinary, default=0)
+    start = next((number for number, text in like.items() if text == tokens.get(first)), first)
+    return {number - first + start: text for number, text in ordinary.items()}
 
 
 def _read_file(name: str, record: Record) -> Sequence[tuple[str, int]]:

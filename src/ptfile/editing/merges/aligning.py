@@ -66,24 +66,27 @@ def _find_omitted(
         if stored := next((name for name in names if name in own), None):
             yield from ((n, stored) for n in names if n in lacking and (may_tie or not is_head(n)))
     classes = config.get("architectures")
-    if (
-        may_tie
-        and is_model_config(config)
-        and (not classes or _PREDICTS_TOKENS.search(str(classes)))
-    ):
-        tables = find_embeddings({name: entry.tensor for name, entry in own.items()})
-        for name in sorted(name for name in lacking if tables and is_token_table(name)):
-            width = known[name].tensor.shape[1:]
-            if stored := next((n for n, shape in tables.items() if shape[1:] == width), None):
-                yield name, stored
-        for name in lacking:  # BERT's kind also ties the output layer's bias
-            stored = name.replace(".decoder.bias", ".bias")
-            if stored in own and is_head(name.removesuffix("bias") + "weight"):
-                yield name, stored
+    predicts_tokens = not classes or _PREDICTS_TOKENS.search(str(classes))
+    if may_tie and is_model_config(config) and predicts_tokens:
+        yield from _find_tied_by_config(own, {name: known[name] for name in sorted(lacking)})
     yield from ((a, name) for a, name in draft.tie_notes.items() if a in lacking and name in own)
 
 
+def _find_tied_by_config(own: Entries, lacking: Entries) -> Iterator[tuple[str, str]]:
+    """Pair what a language model omits with the tensor that `tie_word_embeddings` puts there."""
+    tables = find_embeddings({name: entry.tensor for name, entry in own.items()})
+    for name, entry in lacking.items():
+        if is_token_table(name):
+            width = entry.tensor.shape[1:]
+            if stored := next((n for n, shape in tables.items() if shape[1:] == width), None):
+                yield name, stored
+        bias = name.replace(".decoder.bias", ".bias")  # BERT's kind also ties the output layer's
+        if bias in own and is_head(name.removesuffix("bias") + "weight"):
+            yield name, bias
+
+
 def is_head(name: str) -> bool:
+    """Tell whether a name is that of a language model's output layer."""
     return bool(_HEAD.search(name)) and not LAYER_NUMBER.search(name)
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from functools import partial
-from math import fsum, isclose
+from math import isclose
 from typing import NamedTuple, TypeAlias
 
-from ptfile.editing.draft import Draft, Entry
+from ptfile.editing.draft import Draft, EditContext, Entry
 from ptfile.editing.merges import joining, likeness, mismatches
 from ptfile.editing.merges.aligning import (
     Entries,
@@ -85,12 +85,20 @@ def _require_alike(drafts: Drafts, columns: Columns, unlike: Collection[str]) ->
     is_whole = not unlike and not any(draft.excluded for draft in drafts.all)
     lengths = {length for column in columns.values() for length in column[0].tensor.shape[:1]}
     likeness.require_same_settings(contexts, lengths, is_whole=is_whole)
+    # The ids do not matter if the tensors that they index are there, and none of them is merged.
     unmerged = [*unlike, *(name for draft in drafts.all for name in draft.excluded)]
     if any(map(is_token_table, columns)) or not any(map(is_token_table, unmerged)):
         likeness.require_same_numbering(contexts)
+    elif any(map(is_embedding, unlike)):
+        # Tunings add tokens at the end. Vocabularies that differ early come from different bases.
+        likeness.require_same_numbering(contexts, whole=False)
+    _require_same_integers(contexts, columns)
+
+
+def _require_same_integers(contexts: Sequence[EditContext], columns: Columns) -> None:
+    """Refuse a matrix of small integers that differs. Whatever its name, it is a weight."""
     for name, (first, *others) in columns.items():
         ours = first.tensor
-        # Whatever its name, a matrix of small integers that differs is a weight.
         if ours.dtype.kind in "iu" and ours.dtype.itemsize <= 4 and ours.ndim > 1:
             for context, other in zip(contexts[1:], others, strict=True):
                 if not same_bytes(ours, other.tensor):
@@ -113,12 +121,17 @@ def _join_copies(main: Draft, columns: Columns) -> None:
 
 
 def _follow_ties(main: Draft, drafts: Drafts, columns: Columns) -> None:
-    """Give the main source the names that it ties and another does not, and untie its config."""
+    """Give the main source the names that it ties and another source does not."""
     stored = {_identify(column) for name, column in columns.items() if name in main.entries}
     for name, column in columns.items():
         if _identify(column) not in stored:
             mismatches.add_entry(main, name, column[0])
             main.report("tie", name, "no longer tied, as a source has its own", "untied")
+    _untie_config(main, drafts, columns)
+
+
+def _untie_config(main: Draft, drafts: Drafts, columns: Columns) -> None:
+    """Make the config say so, if the merged output layer is no longer the embedding."""
     config = main.context.config
     tables = {_identify(c): c[0].tensor.shape for n, c in columns.items() if is_embedding(n)}
     heads = [column for name, column in columns.items() if is_head(name)]
@@ -169,7 +182,7 @@ def _merge_tensor(
 ) -> Tensor:
     models, base = terms[: method.count], next(iter(terms[method.count :]), None)
     merged = method.combine(name, models, weights, base)
-    adds_up_to_one = isclose(fsum(weights), 1, rel_tol=1e-7)
+    adds_up_to_one = isclose(sum(weights), 1, rel_tol=1e-7)
     if method.name == "slerp" or (method.name == "linear" and adds_up_to_one):
         return UnchangedIfEqual(merged, models) if models[1:] or base is None else merged
     return merged if base is None else UnchangedIfEqual(merged, terms)

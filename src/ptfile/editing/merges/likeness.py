@@ -5,9 +5,9 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from ptfile.editing.draft import EditContext
 from ptfile.editing.merges import configs
@@ -25,10 +25,13 @@ from ptfile.text import quoted, shorten
 MOST_SHOWN = 5
 _SCHEDULER = "scheduler/scheduler_config.json"
 _ADVICE = "merge models that were tuned from one base"
-# A place that a vocabulary keeps free, for a tuning to name.
+# A place that a vocabulary keeps free, for a tuning to name. Gemma's tokenizer.json names the tab.
 _RESERVED = re.compile(
-    r"[<\[].*(reserved|unused|placeholder|dummy|control_|special_|extra_|pad[0-9]).*", re.I
+    r"[<\[].*(reserved|unused|placeholder|dummy|control_|special_|extra_|pad[0-9]).*|<0x09>", re.I
 )
+
+
+TokenizerFiles: TypeAlias = tuple[EditContext, dict[str, Record]]
 
 
 class Tokenizer(NamedTuple):
@@ -39,6 +42,8 @@ class Tokenizer(NamedTuple):
 def read_settings(context: EditContext) -> dict[str, Any]:
     """Read what gives a part its meaning: its config, and for a denoiser what it predicts."""
     settings = configs.read_settings(context.config)
+    if context.opened is not None:
+        settings |= configs.read_gguf_settings(context.opened.metadata)
     model, is_denoiser = context.model, context.part.startswith(("unet", "transformer"))
     if is_denoiser and model and model.parts and (record := model.parts.folder.record(_SCHEDULER)):
         predicted = parsed(record, model.opener).get("prediction_type", "epsilon")
@@ -89,24 +94,34 @@ def read_tokenizers(contexts: Sequence[EditContext]) -> Iterator[Tokenizer]:
     found = [(c, folder) for c in contexts if (folder := _find_tokenizer_folder(c))]
     layouts = [vocabulary.list_layouts(folder) for _, folder in found]
     shared = [name for name in vocabulary.LAYOUTS if all(name in own for own in layouts if own)]
-    distinct: dict[object, tuple[EditContext, dict[str, Record]]] = {}
+    distinct: dict[object, TokenizerFiles] = {}
     for (context, folder), own in zip(found, layouts, strict=True):
         if own:
             files = vocabulary.open_vocabulary(folder, layout := (shared or own)[0])
             small = [r for r in files.values() if r.nbytes <= LARGEST_TOKENIZER]
             digests = [hashlib.sha256(Reader().read_all(record)).digest() for record in small]
             distinct.setdefault((layout, *digests), (context, files))
-    for context, files in distinct.values() if len(distinct) > 1 else ():
-        try:
-            yield Tokenizer(context.file, vocabulary.read_vocabulary(files))
-        except CorruptError as error:
-            problem = f"its tokenizer cannot be compared with the others: {error}"
-            loss = Loss("guess", problem, "copy or download it again")
-            context.accepted.require(loss, file=context.file)
+    if len(distinct) > 1:
+        yield from _read_vocabularies(distinct.values())
     for context in contexts:
         metadata = {} if context.opened is None else context.opened.metadata
         if isinstance(tokens := metadata.get("tokenizer.ggml.tokens"), list):
             yield Tokenizer(context.file, dict(enumerate(map(str, tokens))))
+
+
+def _read_vocabularies(found: Iterable[TokenizerFiles]) -> Iterator[Tokenizer]:
+    """Read first the layouts that state their ids, and line the others up with them."""
+    first: dict[int, str] = {}
+    for context, files in sorted(found, key=lambda each: bool(each[1].keys() & vocabulary.SHIFTED)):
+        try:
+            tokens = vocabulary.read_vocabulary(files, like=first)
+        except CorruptError as error:
+            problem = f"its tokenizer cannot be compared with the others: {error}"
+            loss = Loss("guess", problem, "copy or download it again")
+            context.accepted.require(loss, file=context.file)
+        else:
+            first = first or tokens
+            yield Tokenizer(context.file, tokens)
 
 
 def _find_tokenizer_folder(context: EditContext) -> Folder | None:
@@ -118,12 +133,19 @@ def _find_tokenizer_folder(context: EditContext) -> Folder | None:
     return None
 
 
-def require_same_numbering(contexts: Sequence[EditContext]) -> None:
-    """Refuse an id that stands for two tokens. One tokenizer may have tokens that another lacks."""
+def require_same_numbering(contexts: Sequence[EditContext], *, whole: bool = True) -> None:
+    """Refuse an id that stands for two tokens. One tokenizer may have tokens that another lacks.
+
+    Unless `whole`, only the first half of each vocabulary is compared.
+    """
     known: dict[int, tuple[str, str]] = {}
     ids: dict[str, tuple[int, str]] = {}
     for tokenizer in read_tokenizers(contexts):
-        tokens = {n: text for n, text in tokenizer.tokens.items() if not _RESERVED.fullmatch(text)}
+        tokens = {
+            n: text
+            for n, text in tokenizer.tokens.items()
+            if (whole or 2 * n < len(tokenizer.tokens)) and not _RESERVED.fullmatch(text)
+        }
         if problem := _find_renumbered(tokens, known, ids):
             loss = Loss("mismatch", f"its tokenizer numbers tokens differently: {problem}", _ADVICE)
             contexts[0].accepted.require(loss, file=tokenizer.file)
@@ -144,6 +166,11 @@ def _find_renumbered(
         elif text in ids and tokens.get(ids[text][0]) != text:
             return f"{quoted(text)} is {number:,} here, and {ids[text][0]:,} in {ids[text][1]}"
     return ""
+
+
+def has_tokenizer(context: EditContext) -> bool:
+    folder = _find_tokenizer_folder(context)
+    return folder is not None and bool(vocabulary.list_layouts(folder))
 
 
 def have_same_tokens(one: EditContext, other: EditContext) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 from ptfile import lazy
@@ -108,10 +109,10 @@ def parse_method(options: Options, count: int) -> Method:
             f"{name} works on each model's change from the model that it was tuned from",
             advice=f"name that with {option('base')}",
         )
-    if density is not None and not (isinstance(density, int | float) and 0 < density <= 1):
+    if density is not None and not (isinstance(density, Real) and 0 < float(density) <= 1):
         raise UsageError(f"{option('density')} must be above 0 and at most 1, not {density!r}")
-    if seed is not None and not isinstance(seed, int):
+    if seed is not None and not isinstance(seed, Integral):
         raise UsageError(f"{option('seed')} must be a whole number, not {seed!r}")
     return Method(
-        name, count, float(density or 1), seed or 0, options["threads"], options["accept"]
+        name, count, float(density or 1), int(seed or 0), options["threads"], options["accept"]
     )

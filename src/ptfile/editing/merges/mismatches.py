@@ -21,13 +21,19 @@ class FirstMustBeMain(Exception):
 def take_from_first(
     main: Draft, drafts: Sequence[Draft], sources: Sequence[Entries], unlike: Mapping[str, int]
 ) -> None:
-    """`unlike` has the names that do not line up, each with a source that differs from the first."""
+    """Give the main source the first one's names and shapes, and report each tensor.
+
+    `unlike` has the names that do not line up, each with a source that differs from the first.
+    """
     first, own = sources[0], sources[drafts.index(main)]
     if main is not drafts[0] and not _can_stay_main(main, own, drafts[0], first):
         raise FirstMustBeMain
-    surplus = [name for name in main.entries if name in unlike and name not in first]
-    needed = _list_needed(main, surplus, first)
-    unneeded = [name for name in surplus if name not in needed]
+    needed: dict[str, Draft] = {}  # what the first source has lost, and a source that has it
+    for draft in [main, *drafts]:
+        if draft is main or _has_same_architecture(draft, main):
+            surplus = [name for name in draft.entries if name in unlike and name not in first]
+            needed = dict.fromkeys(_list_needed(draft, surplus, first), draft) | needed
+    unneeded = [n for n in main.entries if n in unlike and n not in first and n not in needed]
     main.unneeded.update(main.entries[name].source_name for name in unneeded)
     if unneeded:
         main.remove(unneeded)
@@ -41,8 +47,11 @@ def take_from_first(
             detail = f"taken from the first source, as {drafts[index].context.file} {fault}"
             main.report("mismatch", name, detail, "first")
         elif name in needed:
-            detail = "taken from the main source, as the model needs it and the first lacks it"
-            main.report("mismatch", name, detail, "main")
+            if name not in main.entries:
+                add_entry(main, name, needed[name].entries[name])
+            file = needed[name].context.file
+            detail = f"taken from {file}, as the model needs it and the first source lacks it"
+            main.report("mismatch", name, detail, "needed")
         else:
             main.report("mismatch", name, "left out, as the first source lacks it", "left out")
 
@@ -52,23 +61,40 @@ def _can_stay_main(main: Draft, own: Entries, draft: Draft, first: Entries) -> b
     if own.keys() != first.keys() and not _is_flat(main):
         return False
     reshaped = [name for name in own if name in first and not are_alike(own[name], first[name])]
-    ours = main.context.config
-    theirs = draft.context.config or ours
-    if not ours or (own.keys() == first.keys() and not reshaped):
+    if own.keys() == first.keys() and not reshaped:
         return True
-    settings = configs.read_settings(ours), configs.read_settings(theirs)
-    # The folder's config follows the rows of an embedding by itself.
-    return (
-        all(map(is_token_table, reshaped))
-        and ours.get("architectures") == theirs.get("architectures")
-        and configs.find_differences(*settings).keys() <= {"vocab_size"}
-        and (not reshaped or likeness.have_same_tokens(main.context, draft.context))
-    )
+    if not main.context.config:
+        return not (reshaped and draft.context.config)
+    if draft.context.config and not _has_same_architecture(main, draft):
+        return False
+    return not reshaped or _does_tokenizer_fit(main, own, draft, first, reshaped)
 
 
-def _list_needed(main: Draft, surplus: Sequence[str], first: Entries) -> set[str]:
+def _does_tokenizer_fit(
+    main: Draft, own: Entries, draft: Draft, first: Entries, reshaped: Sequence[str]
+) -> bool:
+    """Tell whether only the number of tokens differs, and the main source's tokenizer will do."""
+    if not all(map(is_token_table, reshaped)):
+        return False
+    if not draft.context.config:  # it has no side files to offer in their place
+        return True
+    if likeness.has_tokenizer(main.context) and likeness.has_tokenizer(draft.context):
+        return likeness.have_same_tokens(main.context, draft.context)
+    has_room = all(own[name].tensor.shape <= first[name].tensor.shape for name in reshaped)
+    return has_room and not likeness.has_tokenizer(draft.context)
+
+
+def _has_same_architecture(one: Draft, other: Draft) -> bool:
+    """Compare two configs, but for `vocab_size`, which follows the embedding when a folder is written."""
+    ours, theirs = one.context.config, other.context.config
+    differences = configs.find_differences(*map(configs.read_settings, (ours, theirs)))
+    is_same_class = ours.get("architectures") == theirs.get("architectures")
+    return is_same_class and all(key.endswith("vocab_size") for key in differences)
+
+
+def _list_needed(draft: Draft, surplus: Sequence[str], first: Entries) -> set[str]:
     """Find what the first source has lost. A whole module that it lacks, such as a value head, is extra."""
-    config, tensors = main.context.config, main.tensors()
+    config, tensors = draft.context.config, draft.tensors()
     if not is_model_config(config):
         return set()
     modules = {name.partition(".")[0] for name in first}

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, suppress
 from datetime import datetime
 from itertools import pairwise
+from numbers import Integral
 
 from ptfile.errors import UsageError
 from ptfile.formats import sniffing, table
@@ -21,6 +22,7 @@ from ptfile.wording import option
 
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
 _DAY, _YEAR, _GAP = r"[0-9]{1,2}", r"(?:19|20)[0-9]{2}", r"[-._/]"
+_PAIR = "([0-9]{2})"
 # The ways to write a date, each with the orders in which people mean its fields.
 _DATES = (
     (rf"({_YEAR}){_GAP}?({_MONTH}){_GAP}?({_DAY})", ("%Y %b %d",)),
@@ -28,13 +30,23 @@ _DATES = (
     (rf"({_MONTH}){_GAP}?({_DAY}){_GAP}({_YEAR})", ("%b %d %Y",)),
     (rf"({_YEAR}){_GAP}({_DAY}){_GAP}({_DAY})", ("%Y %m %d",)),
     (rf"({_DAY}){_GAP}({_DAY}){_GAP}({_YEAR})", ("%d %m %Y", "%m %d %Y")),
-    (rf"({_YEAR})([0-9]{{2}})([0-9]{{2}})", ("%Y %m %d",)),
-    (rf"([0-9]{{2}})([0-9]{{2}})({_YEAR})", ("%d %m %Y", "%m %d %Y")),
-    (r"([0-9]{2})[-.]([0-9]{2})[-.]([0-9]{2})", ("%y %m %d", "%d %m %y", "%m %d %y")),
+    (rf"({_YEAR}){_PAIR}{_PAIR}", ("%Y %m %d",)),
+    (rf"{_PAIR}{_PAIR}({_YEAR})", ("%d %m %Y", "%m %d %Y")),
+    (rf"{_PAIR}[-.]{_PAIR}[-.]{_PAIR}", ("%y %m %d", "%d %m %y", "%m %d %y", "%H %M %S")),
     (rf"(?<!=)({_YEAR})\.({_DAY})", ("%Y %m",)),
+    (rf"(?<!=){_PAIR}[-.]({_YEAR})(?!\.[0-9])", ("%m %Y",)),
 )
+_TIME = re.compile(r"[-._/\\ T]{1,3}[0-9]{2}[-.:][0-9]{2}[-.:][0-9]{2}(?![0-9])")
+_HALF_DAY = re.compile(
+    r"(?<![0-9])(?P<date>(?:[0-9]{1,4}[-._ T]){3})?(?P<hour>1[0-2]|0?[1-9])"
+    r"(?P<rest>(?P<gap>[-.:_])[0-9]{2}(?:(?P=gap)[0-9]{2})?)[-_ ]?(?P<half>[AP])M(?![A-Z])",
+    re.I,
+)
+_FACTORS = {"k": 1e3, "K": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}
 _SCORE = re.compile(r"(?<![0-9])(?<![0-9]\.)[0-9]++\.[0-9]++(?!\.[0-9])(e-?[0-9]+)?")
-_ABBREVIATED = re.compile(r"(?<![0-9])([0-9]{1,9}(?:\.[0-9]{1,9})?)([kKM])(?![A-Za-z])")
+_ABBREVIATED = re.compile(
+    r"(?<![0-9])([0-9]{1,9}(?:\.[0-9]{1,9})?)([kKM]|[BT](?![0-9]))(?![A-Za-z])"
+)
 _UNFINISHED = re.compile(r"\.|te?mp[-_.]|.*\.te?mp$")
 _SHARD = re.compile(r"-[0-9]+-of-[0-9]+")
 
@@ -51,13 +63,20 @@ def find_checkpoints(run: Input, storage_options: StorageOptions) -> list[Input]
     if not names:
         problem = "no checkpoint with a number in its name was found in this folder"
         raise UsageError(problem, advice="give the checkpoints themselves", file=name_of(run))
-    series = sorted({re.sub(rf"[0-9]+({_MONTH})?|{_MONTH}(?=[-._]?[0-9])", "*", n) for n in names})
-    series = sorted({re.sub(r"\*([-._*]*\*)?[kKM]?", "*", glob) for glob in series})
+    series = sorted(set(map(_make_glob, names)))
     if len(series) > 1:
         problem = f"it has more than one series of checkpoints: {listing(series)}"
         advice = f"give the checkpoints of one, such as {quoted(child(name_of(run), series[0]))}"
         raise UsageError(problem, advice=advice, file=name_of(run))
     return [child(os.fspath(run), name) for name in names]
+
+
+def _make_glob(name: str) -> str:
+    """Put a star in the place of each step, date and time of a name."""
+    starred = re.sub(
+        rf"[0-9]+({_MONTH}|[-_ ]?(?i:[ap]m)(?![A-Za-z]))?|{_MONTH}(?=[-._]?[0-9])", "*", name
+    )
+    return re.sub(r"\*([-._*]*\*)?[kKMBT]?", "*", starred)
 
 
 def _list_numbered(files: Collection[str], prefix: str) -> list[str]:
@@ -77,39 +96,47 @@ def _list_numbered(files: Collection[str], prefix: str) -> list[str]:
 
 def take_last(sources: Sequence[Input], count: int) -> list[Input]:
     """Take the newest sources, the oldest of them first."""
-    if not isinstance(count, int) or not 0 < count <= len(sources):
+    if not isinstance(count, Integral) or not 0 < count <= len(sources):
         there = f"there {'is' if len(sources) == 1 else 'are'} {counted(len(sources), 'source')}"
         raise UsageError(f"{option('last')} is {count!r}, and {there}")
     names = [name_of(source) for source in sources]
-    order, *others = (_sort(reading, names)[-count:] for reading in _rewrite_dates(names))
+    readings = _rewrite_dates([_HALF_DAY.sub(_rewrite_hour, name) for name in names])
+    order, *others = (_sort(reading, names)[-count:] for reading in readings)
     if any(other != order for other in others):
         raise UsageError(
-            f"{option('last')} cannot tell the day from the month or the year in {listing(names, 3)}",
+            f"{option('last')} cannot tell the day from the month, the year or the hour "
+            f"in {listing(names, 3)}",
             advice=f"give the sources that you want, without {option('last')}",
         )
     return [sources[index] for index in order]
 
 
+def _rewrite_hour(time: re.Match[str]) -> str:
+    """Spell a time such as 01-30PM with 24 hours."""
+    hour = int(time["hour"]) % 12 + (12 if time["half"] in "Pp" else 0)
+    return f"{time['date'] or ''}{hour:02}{time['rest']}"
+
+
 def _rewrite_dates(names: Sequence[str]) -> list[Sequence[str]]:
-    """Spell the date in each name as one number, once for each way to read them all."""
+    """Move the date in each name to its front as one number, once for each way to read them all."""
     for pattern, formats in _DATES:
-        dates = [_find_last(rf"(?<![0-9]){pattern}(?![0-9])", name) for name in names]
-        found = [date for date in dates if date]
-        tells_apart = len(found) == len(names) and len({date[0] for date in found}) > 1
-        if tells_apart and (readings := list(_read_dates(found, formats))):
-            return readings
+        found = [re.finditer(rf"(?<![0-9]){pattern}(?![0-9])", name) for name in names]
+        for dates in zip(*found, strict=False):
+            if not (readings := list(_read_dates(dates, formats))):
+                continue
+            if len({date[0] for date in dates}) > 1:
+                return readings
+            times = [_TIME.match(date.string, date.end()) for date in dates]
+            if len({time[0] for time in times if time}) > 1:
+                return [names]  # of one day, so their times order them as they are written
     return [names]
-
-
-def _find_last(pattern: str, name: str) -> re.Match[str] | None:
-    return [None, *re.finditer(pattern, name)][-1]
 
 
 def _read_dates(dates: Sequence[re.Match[str]], formats: Sequence[str]) -> Iterator[Sequence[str]]:
     def rewrite(date: re.Match[str], format: str) -> str:
         fields = (field if field.isdigit() else field[:3] for field in date.groups())
-        day = datetime.strptime(" ".join(fields), format).toordinal()
-        return f"{date.string[: date.start()]}<{day}>{date.string[date.end() :]}"
+        moment = datetime.strptime(" ".join(fields), format)
+        return f"{moment:%Y%m%d%H%M%S} {date.string[: date.start()]} {date.string[date.end() :]}"
 
     for format in formats:
         with suppress(ValueError):  # some name has no such date
@@ -135,6 +162,6 @@ def _make_sort_key(name: str) -> list[tuple[int, str]]:
     """Make a key in which 500k comes before 1M. Any other number with a fraction is a score."""
 
     def expand(number: re.Match[str]) -> str:
-        return str(round(float(number[1]) * (1e6 if number[2] == "M" else 1e3)))
+        return str(round(float(number[1]) * _FACTORS[number[2]]))
 
     return natural_order(_SCORE.sub("", _ABBREVIATED.sub(expand, name)))

@@ -36,7 +36,10 @@ class Weights(NamedTuple):
 
 
 def parse_weights(given: WeightsOption, method: Method) -> Weights:
-    rules = {glob: _parse_numbers(glob, numbers, method) for glob, numbers in _list_rules(given)}
+    rules: dict[str, tuple[float, ...]] = {}
+    for glob, numbers in _list_rules(given):
+        rules.pop(glob, None)  # a glob that is repeated counts at its last place
+        rules[glob] = _parse_numbers(glob, numbers, method)
     return Weights(rules.pop("*", method.default_weights), rules)
 
 
@@ -58,12 +61,12 @@ def _parse_numbers(glob: str, numbers: Any, method: Method) -> tuple[float, ...]
     subject = option("weights") if glob == "*" else f"{option('weights')} for {quoted(glob)}"
     try:
         weights = tuple(map(float, numbers.split(",") if isinstance(numbers, str) else numbers))
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         raise UsageError(f"{subject} takes {_FORM}") from None
     if len(weights) != method.count:
         given = counted(len(weights), "number")
         raise UsageError(f"{subject} has {given}, for {counted(method.count, 'source')}")
-    if not all(map(isfinite, weights)):
+    if not isfinite(sum(weights)):
         raise UsageError(f"{subject} must be finite")
     method.check_weights(weights)
     return weights
