@@ -40,10 +40,13 @@ from ptfile.tensors.dequantized import dequantize, with_encoding
 from ptfile.tensors.elementwise import Elementwise, Norms
 from ptfile.tensors.foreign import ForeignTensor
 from ptfile.tensors.probe import Probe
+from ptfile.tensors.quantizing import BlockScales, RoundedCodes
 from ptfile.tensors.rounded import RoundedWeight
+from ptfile.tensors.scattered import Scattered
 from ptfile.tensors.structural import Flattened, RowCached, SlicedTensor
 from ptfile.tensors.tiled import Tiled
 from ptfile.tensors.unchanged import UnchangedIfEqual
+from ptfile.tensors.undoing import undo
 from tests.oracle import saved
 from tests.support import ROOT, members, quiet, written, zipped
 
@@ -82,6 +85,8 @@ def kinds():
     scaled_cube = (cube - 1) * cube[:, [0, 0, 0, 1]][:, :, [0, 0, 0, 0, 1]]
     linear = parse_method(Options({}), 2)
     eights = np.full((3, 4), 8, "u1")
+    largest = BlockScales(plain, (1, 3, 5), plain.dtype, np.copy)
+    assigned = (plain._view((3, 4), (20, 5), 1), stored(-CUBE[..., 1]), "column")
     return {
         "stored": (plain, cube),
         "another view": (plain._view((3, 4, 5), (1, 3, 12), 0), cube.reshape(5, 4, 3).T),
@@ -135,6 +140,16 @@ def kinds():
         "scaled codes": (scaled, scaled_cube),
         "decoded": (with_encoding(scaled, "toy"), scaled_cube),
         "rounded": (RoundedWeight(scaled, DTYPES["float16"], "toy", 4), scaled_cube.astype("f2")),
+        "block scales": (largest, cube[:, 2:, 4:]),
+        "rounded codes": (
+            RoundedCodes(largest, plain.dtype, np.divide),
+            cube / cube[:, [2, 2, 2, 3], 4:],
+        ),
+        "packed": (undo(unpack(pairs_of_codes, 4, axis=1), as_tensor(codes))[1], cube.astype("u1")),
+        "scattered": (
+            Scattered(plain._view((60,), (1,), 0), [assigned]),
+            np.where(cube % 5 == 1, -cube, cube).flatten(),
+        ),
         "symmetric zeros": (SymmetricZeros(as_tensor(eights), 8, "gptq"), eights),
         "chunks of HDF5": (ptfile.open(in_chunks(cube))["cube"], cube),
         "densified": (stored(CUBE.to_sparse())._dense(), cube),

@@ -20,6 +20,7 @@ from ptfile.operations.match.rules import format_percent
 from ptfile.sources.locations import is_url
 from ptfile.text import counted, listing, shape_text
 from ptfile.writing.suffixes import suffix_of
+from ptfile.writing.templates.table import find_needed_template
 
 EXAMPLES = """\b
 Examples:
@@ -64,7 +65,11 @@ def command(a: str, b: str, join: bool, as_json: bool, **rest: Any) -> int:
         terminal.print_json(report.to_dict())
     else:
         _show_report(report)
-        _advise(report, [a if join else report.file, *["--join"] * join], rest)
+        source = [a if join else report.file, *["--join"] * join]
+        _advise(report, source, rest)
+        is_guessed = any(origin.status == "ambiguous" for origin in report.tensors)
+        if report.by == "values" and (is_guessed or report.assumed):
+            _suggest_probe(source, rest)
     return terminal.FINE if report.ok else terminal.FINDING
 
 
@@ -134,19 +139,15 @@ def _advise(report: MatchReport, source: list[str], given: dict[str, Any]) -> No
         terminal.say("if B has other values, as a fresh or retrained model does, try --by names")
     if any(origin.rivals and origin.status == "unexplained" for origin in report.tensors):
         terminal.say("if A holds several models, pick one with --key-a or --exclude")
-    is_guessed = any(origin.status == "ambiguous" for origin in report.tensors)
-    if report.by == "values" and (is_guessed or report.assumed):
-        _suggest_probe(report, source, given)
     if not report.rules:
         return
-    suffix = suffix_of(report.other)
-    suffix = suffix if suffix in _WRITTEN_AS_IS else ".safetensors"
-    words = [*source, next(free_names("converted", suffix))]
+    target, like = _choose_form(report.other, given)
+    words = [*source, target]
     words[0] = as_argument(words[0])
     words += ["--map", os.fspath(given["write"] or "map.json")]
     key = given["key"] if given["key_a"] is None else given["key_a"]
     words += flags(key=key, member=given["member"])
-    words += ["--all"] * given["all_tensors"]
+    words += [*["--all"] * given["all_tensors"], *like]
     if report.unexplained:
         lacking = counted(len(report.unexplained), "tensor")
         terminal.say(f"the map lacks {lacking}: add their entries, or accept an incomplete output")
@@ -159,7 +160,23 @@ def _advise(report: MatchReport, source: list[str], given: dict[str, Any]) -> No
     terminal.say(f"ptfile convert {shlex.join(words)}", "bold")
 
 
-def _suggest_probe(report: MatchReport, source: list[str], given: dict[str, Any]) -> None:
+def _choose_form(b: str, given: dict[str, Any]) -> tuple[str, list[str]]:
+    """Name the target, and give the flags that make B its template if B is more than its names."""
+    suffix, key = suffix_of(b), given["key"] if given["key_b"] is None else given["key_b"]
+    is_part = given["member"] is not None or given["include"] or given["exclude"]
+    kind = None if is_part else find_needed_template(b, given["limits"], given["storage_options"])
+    if kind is None:
+        return next(
+            free_names("converted", suffix if suffix in _WRITTEN_AS_IS else ".safetensors")
+        ), []
+    target = next(free_names("converted", suffix if kind == "file" else "")) + "/" * (
+        kind == "folder"
+    )
+    prefix = ["--rename", f"^={key}."] if key else []
+    return target, [*prefix, "--like", as_argument(b)]
+
+
+def _suggest_probe(source: list[str], given: dict[str, Any]) -> None:
     """Print the commands that make an example in which no tensor is constant or like another."""
     suffix = suffix_of(source[0])
     is_folder = os.path.isdir(source[0]) or (is_url(source[0]) and not suffix)
