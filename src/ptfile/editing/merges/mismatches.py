@@ -51,7 +51,7 @@ def take_from_first(
                 add_entry(main, name, needed[name].entries[name])
             file = needed[name].context.file
             detail = f"taken from {file}, as the model needs it and the first source lacks it"
-            main.report("mismatch", name, detail, "needed")
+            main.report("mismatch", name, detail, "completed")
         else:
             main.report("mismatch", name, "left out, as the first source lacks it", "left out")
 
