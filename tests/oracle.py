@@ -12,6 +12,7 @@ import ptfile
 from ptfile.dtypes import TORCH_DTYPES
 
 DENSE = [name for name, dtype in TORCH_DTYPES.items() if dtype.kind in "biufc"]
+DENSE.remove("bcomplex32")  # torch 2.13 lacks it
 if not hasattr(ml_dtypes, "complex32"):  # its oldest release that ptfile supports
     DENSE.remove("complex32")
 CLASSIC = [name for name in DENSE if TORCH_DTYPES[name]._storage]

@@ -34,15 +34,16 @@ class Budget(Limits):
     """`Limits`, with the work that reading one file has left. Each walk of its tree may use that."""
 
     left: int
+    file_bytes: int  # as they are stored, so before any decompression; 0 for a tree in memory
 
     @staticmethod
-    def of(limits: Limits, left: int) -> Budget:
+    def of(limits: Limits, left: int, file_bytes: int = 0) -> Budget:
         budget = Budget(*limits)
-        budget.left = left
+        budget.left, budget.file_bytes = left, file_bytes
         return budget
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Budget.of, (Limits(*self), self.left)
+        return Budget.of, (Limits(*self), self.left, self.file_bytes)
 
 
 def walk_allowance(limits: Limits) -> Allowance:
@@ -53,3 +54,23 @@ def walk_allowance(limits: Limits) -> Allowance:
 def text_cost(text: str | bytes | bytearray) -> int:
     """For text that is escaped or encoded on its way out, and so grows up to sixfold."""
     return 2 * len(text)
+
+
+class Expansion(Allowance):
+    """What compressed data may expand to. Each such byte adds a unit to the reserve of `work`.
+
+    That pays for holding the arrays of a pickle that compresses very well, as a mask does.
+    """
+
+    __slots__ = ("_unearned", "_work")
+
+    def __init__(self, limits: Limits, work: Allowance) -> None:
+        problem = "its compressed data expands to far more than its size accounts for"
+        super().__init__(limits.expanded_bytes, limits, "expanded_bytes", problem)
+        self._work, self._unearned = work, limits.expanded_bytes // 4  # they are held, and copied
+
+    def spend(self, amount: int = 1) -> None:
+        super().spend(amount)
+        earned = min(amount, self._unearned)
+        self._unearned -= earned
+        self._work.reserve += earned

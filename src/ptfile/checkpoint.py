@@ -28,7 +28,7 @@ from ptfile.tensors.ties import distinct
 from ptfile.text import byte_size, counted, listing, printable, quoted, suggestion
 from ptfile.trees.names import Names, plain_values
 from ptfile.trees.patterns import Filters
-from ptfile.trees.selection import Key, select
+from ptfile.trees.selection import Key
 from ptfile.trees.surprises import bytes_values, has_placeholders
 from ptfile.wording import either, option
 
@@ -94,7 +94,7 @@ class Checkpoint(Mapping[str, Tensor]):
         self._file_count = len(opener.open_files.sources)
         self._names: Names | None = None
         self.format, self.metadata = contents.format, dict(contents.metadata)
-        self.tree = select(contents.tree, key, file, self._open_bytes)
+        self.tree = opener.select(contents, key, file, self._open_bytes)
 
     def _open_bytes(self, data: bytes | bytearray) -> object:
         """The tree of a checkpoint that this one holds as a bytes value, or None."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import os
 import threading
 from typing import Any
 
@@ -29,6 +30,21 @@ def _set_building(is_building: bool) -> bool:
                 _age_new_objects()
                 gc.enable()
     return was_building
+
+
+def _forget_other_threads() -> None:
+    """In a forked child, drop the builders that did not come along, and so will never stop."""
+    were_building = bool(_builders)
+    _builders.intersection_update({threading.get_ident()})
+    if were_building and not _builders and _was_enabled:
+        gc.enable()
+    _lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_forget_other_threads
+    )
 
 
 def _age_new_objects() -> None:

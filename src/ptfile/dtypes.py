@@ -83,6 +83,7 @@ _TABLE = (
     DType("complex128", "c", 128, "ComplexDouble", ""),
     DType("complex64", "c", 64, "ComplexFloat", "C64"),
     DType("complex32", "c", 32, "", ""),
+    DType("bcomplex32", "c", 32, "", ""),
     DType("qint8", "q", 8, "QInt8", "", "int8"),
     DType("quint8", "q", 8, "QUInt8", "", "uint8"),
     DType("qint32", "q", 32, "QInt32", "", "int32"),
@@ -108,6 +109,7 @@ BY_STORAGE_CLASS = {f"{dtype._storage}Storage": dtype for dtype in _TABLE if dty
 BY_SAFETENSORS = {dtype._safetensors: dtype for dtype in DTYPES.values() if dtype._safetensors}
 UINT8, INT64 = DTYPES["uint8"], DTYPES["int64"]
 FLOAT32, FLOAT64 = DTYPES["float32"], DTYPES["float64"]
+HALF_COMPLEX = ("complex32", "bcomplex32")  # pairs of float16, and of bfloat16
 
 
 def _named(name: str) -> DType:
@@ -115,7 +117,7 @@ def _named(name: str) -> DType:
 
 
 def needs_ml_dtypes(dtype: DType) -> bool:
-    return dtype._array_name.startswith(("bfloat16", "float8", "complex32"))
+    return dtype._array_name.startswith(("bfloat16", "float8", *HALF_COMPLEX))
 
 
 @cache

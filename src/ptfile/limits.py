@@ -35,17 +35,24 @@ def exceeded(limits: Limits, field: str, problem: str) -> LimitError:
 
 
 class Allowance:
-    """A quantity that may be spent until a limit is reached."""
+    """A quantity that may be spent until a limit is reached, and a `reserve` for data alone."""
 
-    __slots__ = ("_field", "_limits", "_problem", "left")
+    __slots__ = ("_field", "_limits", "_problem", "left", "reserve")
 
     def __init__(self, amount: int, limits: Limits, field: str, problem: str) -> None:
         self.left, self._limits, self._field, self._problem = amount, limits, field, problem
+        self.reserve = 0
 
     def spend(self, amount: int = 1) -> None:
         self.left -= amount
         if self.left < 0:
             raise exceeded(self._limits, self._field, self._problem)
+
+    def spend_on_data(self, amount: int) -> None:
+        """Pay for bytes that are only held or copied, from the reserve while it lasts."""
+        covered = min(amount, self.reserve)
+        self.reserve -= covered
+        self.spend(amount - covered)
 
 
 class PricedAllowance(Allowance):

@@ -156,7 +156,7 @@ def test_blocks_must_be_known_and_fill_their_record(name, nbytes, shape, error):
         block_tensor(memory_record(bytes(nbytes)), name, shape)
 
 
-@pytest.mark.parametrize(("number", "encoding"), [(15, "Q8_K"), (41, "Q1_0"), (99, "type 99")])
+@pytest.mark.parametrize(("number", "encoding"), [(15, "Q8_K"), (41, "Q1_0")])
 def test_a_type_without_a_decoder_is_listed_and_refuses_to_be_read(number, encoding):
     tensors = [(b"odd", [256], number, 0), (b"w", [8], 0, 320)]
     path = put("m.gguf", by_hand(tensors=tensors, data=bytes(352)))
@@ -167,6 +167,32 @@ def test_a_type_without_a_decoder_is_listed_and_refuses_to_be_read(number, encod
         with pytest.raises(ptfile.UnsupportedError, match=f"'odd'.*{encoding}"):
             call(path)
     assert len(ptfile.convert(path, "out.safetensors", exclude="odd").tensors) == 1
+
+
+@pytest.mark.parametrize("order", ["<", ">"])
+def test_q2_0_is_decoded_as_ggml_does(order):
+    block = struct.pack(f"{order}e", 0.5) + bytes([0b11100100] * 15 + [0b00000011])
+    tensor = block_tensor(memory_record(block * 2), "Q2_0", (2, 64), big_endian=order == ">")
+    assert tensor.numpy().tolist() == [[-0.5, 0, 0.5, 1] * 15 + [1, -0.5, -0.5, -0.5]] * 2
+
+
+@pytest.mark.parametrize(
+    ("number", "nbytes", "ok"), [(42, 36, True), (42, 20, False), (99, 36, False)]
+)
+def test_verify_passes_only_what_it_knows_to_be_whole(number, nbytes, ok):
+    data = by_hand(tensors=[(b"w", [64, 2], number, 0)], data=bytes(nbytes))
+    assert ptfile.verify(data).ok is ok
+
+
+def test_show_reaches_the_metadata_that_it_lists():
+    path = put(
+        "m.gguf", by_hand([(b"a.template", 8, text(b"long " * 99))], [(b"w", [1], 0, 0)], bytes(32))
+    )
+    assert "a.template" in str(ptfile.show(path))
+    for key in ("a.template", "__metadata__.a.template", ("__metadata__", "a.template")):
+        assert ptfile.show(path, key).value == "long " * 99
+    with pytest.raises(ptfile.UsageError, match="no key 'a.other'"):
+        ptfile.show(path, "a.other")
 
 
 def test_big_endian_blocks_with_wide_integers_are_not_guessed_at():

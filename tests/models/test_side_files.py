@@ -231,8 +231,8 @@ def test_a_member_that_can_be_no_file_of_the_target_is_left_out(name):
 
 @POSIX
 def test_a_name_that_a_url_cannot_hold_is_refused(tmp_path):
-    lay(model(), {"what?.txt": b"x"})
-    with pytest.raises(ptfile.Error, match=r"cannot hold the name 'what\?.txt'"):
+    lay(model(), {"a::b.txt": b"x"})
+    with pytest.raises(ptfile.Error, match=r"cannot hold the name 'a::b.txt'"):
         ptfile.convert("m", f"memory://{tmp_path.name}/", copy="*.txt")
     ptfile.convert("m", f"memory://{tmp_path.name}/", copy="*.txt", accept="incomplete")
     found = fsspec.filesystem("memory").find(tmp_path.name)

@@ -152,7 +152,13 @@ def test_burn_s_dialect_has_no_tensor_table_memo_or_persistent_id(suite):
 
 def test_the_suite_covers_every_dtype_and_choice(suite):
     answers = [answers_of(suite / name) for name in SOUND]
-    assert {t["dtype"] for each in answers for t in each["tensors"].values()} == set(TORCH_DTYPES)
+    dtypes = {t["dtype"] for each in answers for t in each["tensors"].values()}
+    assert dtypes == set(TORCH_DTYPES) - {"bcomplex32"}
+    singles = [a for a in answers if [t["dtype"] for t in a["tensors"].values()] == ["float32"]]
+    layouts = [
+        {(a["container"], str(a["written_with"])) for a in some} for some in (singles, answers)
+    ]
+    assert layouts[0] == layouts[1]
     for field in ptfile.Layout._fields[1:]:
         assert len({each["written_with"][field] for each in answers}) > 1
     assert ["embedding", "tied"] in answers_of(suite / "tar_shared.tar")["shares"]

@@ -9,8 +9,10 @@ import pickle
 import shutil
 from pathlib import Path
 
+import gguf
 import h5py
 import numpy as np
+import onnx
 import pytest
 import torch
 from safetensors.torch import load_file, save
@@ -146,3 +148,40 @@ def test_an_hdf5_file_is_not_replaced_by_a_torch_zip_unasked():
     with h5py.File("x.h5", "w") as file:
         file["w"] = np.ones(2)
     assert "written as a torch zip" in run("convert", "x.h5", "x.h5", "--force", status=2)[1]
+
+
+@pytest.mark.parametrize("words", [["-r", "m"], ["m/*"]])
+def test_a_model_of_several_files_counts_once(words):
+    os.mkdir("m")
+    weight = onnx.numpy_helper.from_array(np.random.default_rng(0).random((9, 9), "f4"), "w")
+    model = onnx.helper.make_model(onnx.helper.make_graph([], "g", [], [], [weight]))
+    onnx.save(model, "m/b.onnx", save_as_external_data=True, location="a.bin", size_threshold=0)
+    writer = gguf.GGUFWriter("m/c.gguf", "llama", split_max_tensors=1)
+    for name in "xyz":
+        writer.add_tensor(name, np.ones(8, "f4"))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    for command in ("verify", "scan", "info", "stats"):
+        assert len(run(command, *words, "--json")[0].splitlines()) == 2
+    run("convert", *words, "--out-dir", "out")
+    outputs = {path.name: list(load_file(path)) for path in Path("out").glob("*.safetensors")}
+    assert outputs == {"b.safetensors": ["w"], "c.safetensors": ["x", "y", "z"]}
+    put("m/a.bin", b"cos\nsystem\n(Vtrue\ntR.".ljust(324))  # being named hides no pickle
+    assert "a.bin" in "".join(run("scan", *words, status=1))
+
+
+@pytest.mark.parametrize(
+    ("name", "status"),
+    [
+        ("fold-1-of-3.pt", 0),
+        ("model_cv-2-of-5.pt", 0),
+        ("model-1-of-3.pt", 1),
+        ("w-00001-of-00003.pt", 1),
+    ],
+)
+def test_a_lone_numbered_file_is_whole_unless_it_is_named_as_a_shard(name, status):
+    put(f"run/{name}", written())
+    for words in (["-r", "run"], ["run"]):
+        run("verify", *words, status=status)

@@ -57,6 +57,7 @@ RIGHT = {
         "tied='drop' asked to leave out the names",
         "the chosen format has no metadata, and every tensor is written",
     ],
+    "sources/leftovers:_remove_marked": ["they are another run's, and no loader reads them"],
     "sources/locks:lock_folder": ["a wait"],
     "sources/remote/routing:_share_of": ["the option is for another store; the bytes are the same"],
     "sources/remote/stores:_whole_reply": ["a slow path"],

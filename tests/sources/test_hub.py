@@ -15,7 +15,7 @@ from huggingface_hub import constants
 
 import ptfile
 from tests.oracle import assert_same
-from tests.support import flipped, put, written
+from tests.support import flipped, put, run, written
 from tests.webserver import WebServer
 
 TREE = {f"t{i}": np.arange(50_000, dtype="f4") + i for i in range(4)}
@@ -198,3 +198,34 @@ def test_a_file_that_the_repository_ignores_is_refused_and_nothing_is_committed(
             written(TREE), "hf://o/m/", max_shard_size=250_000, storage_options=hub.options
         )
     assert not hub.commits
+
+
+@pytest.mark.parametrize("repository", ["hf://models/o/m", "hf://models/o/m@main", "hf://o/m"])
+def test_a_repository_and_an_odd_name_open_in_every_spelling(hub, repository):
+    name = "why[1]#2.safetensors" if os.name == "nt" else "why?[1]#2.safetensors"
+    ptfile.save(TREE, f"{repository}/{name}", storage_options=hub.options)
+    assert hub.commits == [[name]]
+    for url in (repository, f"{repository}/{name}"):
+        assert_same(ptfile.load(url, storage_options=hub.options), TREE)
+    flags = [f"--storage-option={key}={value}" for key, value in hub.options.items()]
+    assert f"{repository}/{name}: ok" in run("verify", f"{repository}/*.safetensors", *flags)[0]
+
+
+def test_offline_the_local_cache_stands_in_for_the_hub(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", os.path.abspath("cache"))
+    put("cache/models--o--m/refs/main", SHA.encode())
+    blob = put("cache/models--o--m/blobs/1", written(TREE, "safetensors"))
+    os.makedirs(snapshot := f"cache/models--o--m/snapshots/{SHA}")
+    os.symlink(os.path.abspath(blob), f"{snapshot}/model.safetensors")
+    for url in ("hf://o/m", "hf://models/o/m/model.safetensors", f"hf://o/m@{SHA}/"):
+        assert_same(ptfile.load(url, storage_options=hub.options), TREE)
+    for words in (["hf://o/m/*.safetensors"], ["-r", "hf://o/m"]):
+        assert "hf://o/m/model.safetensors: ok" in run("verify", *words)[0]
+    ptfile.convert("hf://o/m", "out/", storage_options=hub.options)
+    for url in ("hf://o/other", "hf://o/m@v2", "hf://o/m/absent.pt"):
+        with pytest.raises(FileNotFoundError, match=r"local cache.*HF_HUB_OFFLINE"):
+            ptfile.open(url, storage_options=hub.options)
+    with pytest.raises(ptfile.UsageError, match="HF_HUB_OFFLINE"):
+        ptfile.save(TREE, "hf://o/m/new.pt", storage_options=hub.options)
+    assert not hub.web.requests and os.listdir(snapshot) == ["model.safetensors"]

@@ -16,13 +16,16 @@ import fsspec
 import numpy as np
 import pytest
 import safetensors.numpy
+from moto.s3.models import FakeMultipart
 from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
 from werkzeug.wrappers import Request, Response
 
 import ptfile
 from ptfile.cli.storage import storage_options
+from ptfile.sources.locations import split_url
 from ptfile.sources.remote.schemes import store_for
+from ptfile.sources.remote.stores import Store
 from tests.support import STATE, put, run, signature, written
 
 LARGE = {"w": np.arange(2_500_000, dtype="f4")}  # two parts of an upload
@@ -340,3 +343,57 @@ def test_a_hash_in_an_objects_name_does_not_hide_its_suffix():
     ptfile.save({"w": np.arange(3)}, url)
     with fsspec.open(url) as file:
         assert safetensors.numpy.load(file.read())["w"].tolist() == [0, 1, 2]
+
+
+ODD_NAMES = ["best?", "seed[1]", "a*b", "run#1", "what?lr=0.1"]
+
+
+@pytest.mark.parametrize("store", ["s3", "memory"])
+def test_a_name_with_the_signs_of_a_glob_or_a_query_means_itself(bucket, store):
+    root = f"{store}://{bucket.name}"
+    access, flags = (bucket.access, bucket.flags) if store == "s3" else ({}, [])
+    fs = fsspec.filesystem(store, **access.get("storage_options", {}))
+    for decoy in ("best1", "seed1", "a_b"):
+        fs.pipe_file(f"{bucket.name}/{decoy}/{decoy}.safetensors", b"not this one")
+    for name in ODD_NAMES:
+        file = f"{root}/{name}/{name}.safetensors"
+        ptfile.save(STATE, file, **access)
+        assert safetensors.numpy.load(fs.cat_file(file)).keys() == STATE.keys()
+        assert run("verify", file, *flags)[0].startswith(f"{file}: ok")
+        assert run("verify", "-r", f"{root}/{name}", *flags)[0].startswith(f"{file}: ok")
+    assert len(fs.find(bucket.name)) == 8
+    assert run("verify", f"{root}/ru?#[0-9]/*.safetensors", *flags)[0].count(": ok") == 1
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no such names")
+def test_side_files_keep_odd_names_in_a_store(bucket):
+    ptfile.save(STATE, "m/")
+    for name in ODD_NAMES:
+        put(f"m/{name}.txt", name.encode())
+    ptfile.convert("m", f"{bucket.url}/out[0]/", copy="*.txt", **bucket.access)
+    ptfile.convert(f"{bucket.url}/out[0]", "back/", copy="*.txt", **bucket.access)
+    assert [Path(f"back/{name}.txt").read_text() for name in ODD_NAMES] == ODD_NAMES
+
+
+def test_a_back_end_that_parses_urls_gets_the_whole_name():
+    url = "ftp://127.0.0.1/run#1/best?.pt"
+    assert Store(None, "ftp").path(url) == "/run#1/best?.pt"
+
+
+@pytest.mark.parametrize("query", ["?versionId=3", "?a=b&X-Amz-Signature=x", "#" + "1" * 16])
+def test_a_version_or_a_secret_is_no_part_of_a_name(query):
+    assert split_url(f"s3://b/what?/m.pt{query}") == ("s3://b/what?/m.pt", query)
+
+
+def test_all_parts_of_an_upload_but_the_last_have_one_size(bucket, monkeypatch):
+    sizes, set_part = [], FakeMultipart.set_part
+
+    def note(upload, number, data):
+        sizes.append(len(data))
+        return set_part(upload, number, data)
+
+    monkeypatch.setattr(FakeMultipart, "set_part", note)
+    tree = {f"w{n}": np.full(700_001 * n, n, "f4") for n in (1, 2, 4)}
+    ptfile.save(tree, f"{bucket.url}/m.safetensors", **bucket.access)
+    assert sizes[0] == sizes[1] > sizes[2]
+    assert bucket.read("m.safetensors") == written(tree, "safetensors")

@@ -14,6 +14,7 @@ from typing import Any
 from ptfile.cli import terminal
 from ptfile.errors import Error, UsageError, warn
 from ptfile.operations.batch import Failure, batch
+from ptfile.operations.batch.model_files import find_parts
 from ptfile.operations.batch.search import SearchResult, Wanted, is_model, search
 from ptfile.reports import Problem, Report
 from ptfile.sources.locations import display_name
@@ -60,9 +61,11 @@ class Run:
         """
         storage, found = self._options["storage_options"], list[Any]()
         find = partial(search, options=storage, wanted=wanted, whole=whole, with_parts=with_parts)
+        named: set[str] = set()
         for argument in arguments:
             try:
                 paths = [self.reachable(path) for path in matches(argument, storage)]
+                named.update(paths)
                 if self._recursive:
                     paths = [inner for path in paths for inner in self._take(find(path), may_skip)]
             except (Error, OSError) as error:
@@ -74,7 +77,10 @@ class Run:
                 found += [paths] if self._join else paths
                 if self._join and len(paths) > 1:
                     self.joined[display_name(paths)] = display_name(argument)
-        return found if self._join else list(dict.fromkeys(found))
+        if self._join:
+            return found
+        parts = find_parts([path for path in found if path in named], storage)
+        return [path for path in dict.fromkeys(found) if path not in parts]
 
     def _take(self, found: SearchResult, may_skip: bool) -> list[str]:
         self._skipped += found.skipped

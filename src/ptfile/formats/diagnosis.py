@@ -7,6 +7,7 @@ import json
 import re
 
 from ptfile.errors import Error, NotACheckpointError
+from ptfile.formats.other_frameworks import TF_LITE, describe_unread
 from ptfile.sources.base import Source
 from ptfile.text import byte_size, shorten
 from ptfile.wording import either
@@ -16,7 +17,7 @@ _FETCH = "if it was downloaded, check the link and your access, and fetch it aga
 _OTHER_FORMATS = (
     (rb"lmgg|tjgg|fmgg", "a GGML model; read it with llama.cpp or whisper.cpp"),
     (rb"[34]\n1\n", "a Lua Torch file in text mode; save it again from Lua in binary mode"),
-    (rb"....TFL3", "a TensorFlow Lite model"),
+    (rb"....TFL3", TF_LITE),
     (rb"....ET\d\d", "an ExecuTorch program (.pte)"),
     (rb"....PTMF", "a PyTorch Mobile flatbuffer; open the model from which it was made"),
     (rb"ftrt|ptrt", "a TensorRT engine"),
@@ -48,6 +49,9 @@ def diagnose(source: Source) -> Error:
             "download or the save never filled it"
         )
         return NotACheckpointError(problem, advice="fetch or save it again", file=source.name)
+    unread = describe_unread([source.name.replace("\\", "/")])
+    if unread and not is_stand_in(source):
+        return NotACheckpointError(f"ptfile does not read {unread}", file=source.name)
     return NotACheckpointError(_describe(head), file=source.name)
 
 

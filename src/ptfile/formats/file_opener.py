@@ -72,7 +72,7 @@ class FileOpener(ABC):
 
     def budget(self) -> Budget:
         """For walking the tree that was read."""
-        return Budget.of(self.limits, self.work.left)
+        return Budget.of(self.limits, self.work.left, self.open_files.stored_bytes)
 
     def apart(self) -> Self:
         """For a read whose damage may turn out not to count."""

@@ -12,6 +12,7 @@ from ptfile.errors import CorruptError, Error, NotACheckpointError, UnsupportedE
 from ptfile.formats import sniffing, table
 from ptfile.formats.contract import Claim, Format, ReaderContext
 from ptfile.formats.loader_choice import choose_weights
+from ptfile.formats.other_frameworks import describe_unread
 from ptfile.sources.folders import Folder
 from ptfile.sources.records import Record
 from ptfile.text import listing
@@ -194,5 +195,7 @@ def none_found(folder: Folder, names: list[str]) -> Error:
     what = "archive" if folder.is_archive else "folder"
     if any(re.search(r"(^|/)data/\d+$", name) for name in names):
         return CorruptError(f"this {what} has storages, but data.pkl is missing", file=folder.name)
+    if unread := describe_unread(names):
+        return NotACheckpointError(f"ptfile does not read {unread}", file=folder.name)
     held = f"; it holds {listing(names)}" if names else ""
     return NotACheckpointError(f"there is no checkpoint in this {what}{held}", file=folder.name)

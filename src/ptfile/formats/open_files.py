@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import TypeVar
 
 from ptfile import budget
-from ptfile.errors import UsageError
+from ptfile.errors import NotACheckpointError, UsageError
 from ptfile.formats import table
+from ptfile.formats.other_frameworks import TF_CHECKPOINT
 from ptfile.limits import DEFAULT_LIMITS, Allowance, Limits
 from ptfile.pickling.machine import Census
 from ptfile.sources import places
@@ -41,11 +43,8 @@ class OpenFiles:
         self.abandoned: list[Record] = []  # of archives that could not be read whole
         self.tried: list[Source] = []  # for `scan`: all that was taken for a checkpoint
         self.visited: list[tuple[Folder, Collection[str]]] = []  # and the files that it covers
-        problem = "its compressed data expands to far more than its size accounts for"
-        self.expansion = Allowance(
-            self.limits.expanded_bytes, self.limits, "expanded_bytes", problem
-        )
         self.work = budget.new_work(self.limits)
+        self.expansion: Allowance = budget.Expansion(self.limits, self.work)
         self._pool = DescriptorPool()
 
     def own(self, source: S) -> S:
@@ -58,7 +57,14 @@ class OpenFiles:
 
     def resolve(self, location: OneSource) -> Source | Folder:
         clues = places.Clues(table.SUFFIXES + table.FOREIGN_SUFFIXES, _MARKS)
-        return places.resolve(location, self.storage_options, self.own, self._pool, clues)
+        try:
+            return places.resolve(location, self.storage_options, self.own, self._pool, clues)
+        except FileNotFoundError:
+            # TensorFlow's users name a checkpoint by what its files' names begin with.
+            if isinstance(location, str | os.PathLike) and os.path.isfile(f"{location}.index"):
+                problem = f"ptfile does not read {TF_CHECKPOINT}"
+                raise NotACheckpointError(problem, file=str(location)) from None
+            raise
 
     def folder_around(self, location: OneSource) -> tuple[Folder, str] | None:
         return places.folder_around(location, self.storage_options, self.own, self._pool)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from ptfile import collector
 from ptfile.errors import UNREADABLE_HERE, CorruptError, Error, LimitError, UnsupportedError, warn
@@ -20,6 +21,7 @@ from ptfile.sources.folders import Archive, Directory, Folder
 from ptfile.sources.locations import AnySource, OneSource, display_name
 from ptfile.sources.records import Record
 from ptfile.text import natural_order, quoted
+from ptfile.trees.selection import Key, OpenBytes, select
 from ptfile.trees.surprises import is_hollow
 
 NOT_ONE_FILE = "torch.load opens neither folders, wrapped files nor files in parts"
@@ -47,6 +49,10 @@ class Opener(FileOpener):
             raise error._at(file=display_name(location)) from None
         self._check_member_taken(contents, display_name(location))
         return contents._replace(torch_objection=NOT_ONE_FILE) if contents.wrappers else contents
+
+    def select(self, contents: Contents, key: Key, file: str, open_bytes: OpenBytes) -> Any:
+        """Find the subtree that a caller's key names."""
+        return select(contents.tree, key, file, open_bytes)
 
     def archive_in(self, source: Source) -> Archive | None:
         """The files of a zip or tar, perhaps a compressed one, without a search for a checkpoint."""

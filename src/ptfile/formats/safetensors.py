@@ -19,7 +19,7 @@ from ptfile.sources.base import Source
 from ptfile.sources.records import Record
 from ptfile.tensors.base import Tensor, Unreadable, checked_index, checked_shape
 from ptfile.tensors.strided import PackedTensor, contiguous
-from ptfile.text import quoted
+from ptfile.tensors.undecoded import UnknownDTypeTensor
 from ptfile.wording import option
 
 if TYPE_CHECKING:
@@ -87,7 +87,7 @@ def _record(source: Source, start: int, name: str, entry: Any) -> Record:
 def _tensor(record: Record, entry: Any) -> Tensor:
     dtype, shape = BY_SAFETENSORS.get(entry["dtype"]), checked_shape(entry["shape"])
     if dtype is None:
-        raise UnsupportedError(f"its dtype {quoted(str(entry['dtype']))} is not one ptfile knows")
+        return UnknownDTypeTensor(entry["dtype"], shape, record)
     if prod(shape) * dtype._bits != 8 * record.nbytes:
         raise CorruptError(f"its {record.nbytes} bytes do not fit {dtype}{list(shape)}")
     if dtype._bits >= 8:

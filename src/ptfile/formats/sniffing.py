@@ -12,6 +12,7 @@ from ptfile.errors import Error, LimitError
 from ptfile.formats import table
 from ptfile.formats.contract import HEAD, Format, ReaderContext
 from ptfile.formats.open_files import is_lfs_pointer
+from ptfile.formats.other_frameworks import CORE_ML_DATA
 from ptfile.limits import DEFAULT_LIMITS
 from ptfile.pickling.harmful import is_dangerous
 from ptfile.pickling.machine import Census, Dialect, Machine
@@ -49,6 +50,8 @@ def by_name(name: str) -> Literal["weights", "bin", "pickle", "foreign", "other"
     leaf = _leaf(name)
     if leaf.startswith("._"):  # macOS names it after another file
         return "other"
+    if leaf.endswith(".bin") and re.search(CORE_ML_DATA, name):
+        return "foreign"
     if leaf.endswith(table.SUFFIXES):
         return "bin" if ".bin" in leaf[-8:] and leaf not in table.MODEL_FILES else "weights"
     if re.search(_PICKLE, leaf):

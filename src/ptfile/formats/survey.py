@@ -95,7 +95,7 @@ class FolderSurvey:
         from ptfile.formats.sharded import ranks
 
         if len(shards.fellows) < 2:
-            return False
+            return not any(map(is_named_as_shard, shards.fellows))
         trial = self._opening.apart()
         records = filter(None, map(self._folder.record, shards.fellows))
         try:
@@ -113,8 +113,7 @@ class FolderSurvey:
         return list(first.values())
 
     def _place(self, name: str) -> object:
-        record = self._folder.record(name) if self._folder.is_archive else None
-        return (record.source, record.position) if record and record.nbytes else name
+        return self._folder.identify(name) if self._folder.is_archive else name
 
     def passed_over(self, chosen: Member) -> list[str]:
         """The weights that are no part of `chosen`."""
@@ -125,6 +124,17 @@ class FolderSurvey:
         folder = None if len(names) > MOST_LOOKS else self._folder
         names = [name for name in names if sniffing.find_weights(folder, name) != "none"]
         return [*(name for member in others for name in _weights_of(member)), *names]
+
+
+def is_named_as_shard(name: str) -> bool:
+    """Whether a numbered file that lies alone is a shard, and not whole as fold-1-of-3.pt is.
+
+    Libraries write five digits, and people name a shard after the model's file, or call it one.
+    """
+    if not (found := re.fullmatch(SHARD, name.rpartition("/")[2])):
+        return False
+    stem, digits = found[1][:-1].partition(".")[0], found.start(2) - found.end(1)
+    return digits >= 5 or stem in _MODEL_STEMS or stem.endswith(("shard", "part"))
 
 
 def _weights_of(member: Member) -> Collection[str]:

@@ -1,6 +1,5 @@
 /* The compiled kernels: arithmetic on buffers whose sizes are checked here. No parsing, no I/O. */
 
-#define Py_LIMITED_API 0x030B0000
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <math.h>
@@ -468,7 +467,15 @@ static PyMethodDef methods[] = {
     {"use", use, METH_O, NULL},
     {0},
 };
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods};
+static PyModuleDef_Slot slots[] = {
+#ifdef Py_GIL_DISABLED
+    {Py_mod_gil, Py_MOD_GIL_NOT_USED}, /* the loops run without the GIL in every build */
+#endif
+    {0},
+};
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods, .m_slots = slots,
+};
 
 PyMODINIT_FUNC PyInit__native(void) {
     for (int format = E4M3FN; format < FORMAT_COUNT; format++)

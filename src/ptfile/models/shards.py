@@ -14,6 +14,7 @@ from ptfile.formats import table
 from ptfile.formats.contract import Contents
 from ptfile.formats.loader_choice import choose_weights
 from ptfile.formats.sharded import hub, ranks
+from ptfile.formats.survey import is_named_as_shard
 from ptfile.losses import Loss
 from ptfile.models.folders import folder_of, stem_of
 from ptfile.sources.folders import Directory, Folder
@@ -101,7 +102,7 @@ def _is_shard(checkpoint: Checkpoint, folder: Folder, shard: re.Match[str]) -> b
         return True
     other = _read(checkpoint, folder, _renumber(shard, 2 if int(shard[1]) == 1 else 1))
     if other is None:
-        return len(shard[1]) == 5  # as libraries write it
+        return is_named_as_shard(shard.string)
     return not ranks.repeat_whole_tensors([checkpoint._contents, other], checkpoint._opener)
 
 

@@ -14,6 +14,7 @@ from ptfile.sources.jobs import Job, Progress
 from ptfile.sources.reader import Reader, is_small, threads_for
 from ptfile.sources.records import Record
 from ptfile.tensors.base import Tensor
+from ptfile.tensors.undecoded import UnknownDTypeTensor
 
 
 class Damage:
@@ -72,8 +73,8 @@ class Damage:
             for record in tensor._records():
                 if error := record.error or self._errors.get(record):
                     return error
-            if tensor._fault():
-                return tensor._damage()
+            if fault := tensor._fault():
+                return fault if isinstance(tensor, UnknownDTypeTensor) else tensor._damage()
             tensor._validate(Reader(check=False))
         except Error as raised:
             return raised

@@ -97,6 +97,7 @@ def opened(
         checkpoint._enter_bytes()
         if isinstance(source, Checkpoint):
             checkpoint._lender, checkpoint._decoding = source, source._decoding
+            checkpoint._limits.file_bytes = source._limits.file_bytes
         if whole is not None:
             checkpoint._contents = checkpoint._contents._replace(tree=whole)
         return checkpoint

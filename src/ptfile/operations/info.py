@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from ptfile.checkpoint import Checkpoint
+from ptfile.float_mode import in_default_float_mode
 from ptfile.limits import Limits
 from ptfile.models.dense import Decoding, find_decoding
 from ptfile.operations.open import open as open_checkpoint
@@ -81,6 +82,7 @@ class InfoReport(Report):
     _counts_codes: bool = field(default=False, repr=False, kw_only=True)
 
 
+@in_default_float_mode
 def info(
     source: AnySource,
     *,

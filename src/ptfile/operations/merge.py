@@ -14,6 +14,7 @@ from ptfile.editing.merges.linear import Merge, list_unshared
 from ptfile.editing.options import Options
 from ptfile.editing.pipeline import Pipeline
 from ptfile.errors import UsageError, check_choice
+from ptfile.float_mode import in_default_float_mode
 from ptfile.formats.table import WritableFormat
 from ptfile.limits import Limits
 from ptfile.models.source import ModelSource
@@ -37,6 +38,7 @@ class MergeReport(ConvertReport):
     weights: tuple[float, ...] = ()
 
 
+@in_default_float_mode
 def merge(
     sources: Sequence[Input],
     target: Location,

@@ -5,12 +5,14 @@ from __future__ import annotations
 from contextlib import ExitStack
 
 from ptfile.checkpoint import Checkpoint, read
+from ptfile.float_mode import in_default_float_mode
 from ptfile.formats.opener import Opener
 from ptfile.limits import Limits
 from ptfile.sources.locations import AnySource, StorageOptions
 from ptfile.trees.selection import Key
 
 
+@in_default_float_mode
 def open(
     source: AnySource,
     *,

@@ -14,6 +14,7 @@ from ptfile.editing.finishing import Finished, describe_weights, finish
 from ptfile.editing.options import Options
 from ptfile.editing.pipeline import Pipeline
 from ptfile.errors import Error, check_choice, warn
+from ptfile.float_mode import in_default_float_mode
 from ptfile.formats.layout import Layout
 from ptfile.formats.open_files import checked_limits
 from ptfile.formats.table import WritableFormat
@@ -41,6 +42,7 @@ from ptfile.writing.plan import Plan, plan
 from ptfile.writing.target import Tied, WriteOptions, parse_write_options
 
 
+@in_default_float_mode
 def save(
     tree: Any,
     target: Location,

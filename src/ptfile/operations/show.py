@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from typing import Any
 
 from ptfile import budget
-from ptfile.errors import Error, LimitError, UsageError
+from ptfile.errors import Error, LimitError, UnknownNameError, UsageError
+from ptfile.float_mode import in_default_float_mode
+from ptfile.formats.contract import Contents
+from ptfile.formats.opener import Opener
 from ptfile.limits import Limits
 from ptfile.opening.inputs import Input, opened
 from ptfile.reports import Report, strict
@@ -19,7 +23,7 @@ from ptfile.text import printable, shorten
 from ptfile.trees.children import LEAF, kind_of
 from ptfile.trees.outline import as_lines, brief, describe, outline
 from ptfile.trees.plain import Simplifier
-from ptfile.trees.selection import Key
+from ptfile.trees.selection import Key, OpenBytes, select
 from ptfile.wording import option
 
 DEEPEST_JSON = 200  # JSON readers and writers recurse
@@ -56,6 +60,20 @@ class ShowReport(Report):
         return self.text
 
 
+class _MetadataOpener(Opener):
+    """Looks in the file's metadata for a key that its tree lacks."""
+
+    def select(self, contents: Contents, key: Key, file: str, open_bytes: OpenBytes) -> Any:
+        try:
+            return super().select(contents, key, file, open_bytes)
+        except UnknownNameError:
+            for tree in ({METADATA: dict(contents.metadata)}, dict(contents.metadata)):
+                with suppress(UnknownNameError):
+                    return select(tree, key)
+            raise
+
+
+@in_default_float_mode
 def show(
     source: Input,
     key: Key = None,
@@ -71,7 +89,8 @@ def show(
         source: A path, a URL, bytes, a binary file object, an open `Checkpoint`, or a list of
             those as ranks; or a tree of arrays and lazy tensors. It is not edited.
         key: A dotted path, or a tuple of steps, to the subtree to take. "__metadata__" means
-            the file's own metadata, which the outline of a whole file also has, cut short.
+            the file's own metadata, which the outline of a whole file also has, cut short. Its
+            keys can be given with or without that prefix.
         depth: How many levels to unfold.
         member: One of several checkpoints in a file or folder, by name or position.
         limits: How much a file may ask for.
@@ -92,18 +111,15 @@ def show(
     """
     if depth < 0:
         raise UsageError(f"{option('depth')} must not be negative, and is {depth}")
-    asks_for_metadata = key == METADATA
     with opened(
         source,
-        None if asks_for_metadata else key,
+        key,
         member=member,
         limits=limits,
         storage_options=storage_options,
+        opener_class=_MetadataOpener,
     )._checked() as checkpoint:
         tree, limits = checkpoint.tree, checkpoint._limits
-        if asks_for_metadata:
-            has_own = isinstance(tree, dict) and METADATA in tree
-            tree = tree[METADATA] if has_own else checkpoint.metadata
         if kind_of(tree) == LEAF:
             text, tree = _read_corner(tree)
         elif isinstance(tree, str):

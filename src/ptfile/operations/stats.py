@@ -12,6 +12,7 @@ import numpy as np
 
 from ptfile import markup
 from ptfile.errors import Error, check_choice
+from ptfile.float_mode import in_default_float_mode
 from ptfile.kernels.moments import Moments, measure
 from ptfile.limits import Limits
 from ptfile.markup import badge, cell, name_cell, number_cell, section
@@ -83,6 +84,7 @@ class StatsReport(Report):
         return _render_page(self)
 
 
+@in_default_float_mode
 def stats(
     source: Input,
     *,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ptfile.checkpoint import Checkpoint, read
 from ptfile.errors import Error, UsageError
+from ptfile.float_mode import in_default_float_mode
 from ptfile.formats.diagnosis import diagnose
 from ptfile.limits import Limits
 from ptfile.models.consistency import check_folder
@@ -36,6 +37,7 @@ class VerifyReport(Report):
         return not self.problems
 
 
+@in_default_float_mode
 def verify(
     source: AnySource,
     *,
@@ -100,7 +102,11 @@ def _report(checkpoint: Checkpoint, damage: Damage) -> VerifyReport:
         )
         some = "some of its tensors have" if is_mixed else "this file has"
         notes.append(f"{some} no checksums, so only structure and sizes were checked")
-    unreadable = [name for name, tensor in checkpoint.items() if _is_sound_but_unreadable(tensor)]
+    unreadable = [
+        name
+        for name, tensor in checkpoint.items()
+        if name not in damage.faults and _is_sound_but_unreadable(tensor)
+    ]
     if coded := [name for name in unreadable if checkpoint[name].encoding]:
         notes.append(f"ptfile cannot decode {counted(len(coded), 'tensor')}: {listing(coded)}")
     if partial := [name for name in unreadable if not checkpoint[name].encoding]:

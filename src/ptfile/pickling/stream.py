@@ -44,7 +44,7 @@ class Stream:
         offset = self.tell()
         self._expect(offset + 1)
         if self.work:
-            self.work.spend(self.pos // 2)
+            self.work.spend_on_data(self.pos // 2)
         kept = self.data[self.pos : self.end]
         self.data = kept + self.source.peek(offset + len(kept), self._window)
         largest = LARGEST_REMOTE_WINDOW if self.source.remote else LARGEST_WINDOW
@@ -75,7 +75,7 @@ class Stream:
             self.refill()
             return self.take(length)
         if self.work:
-            self.work.spend(self.pos // 2 + length // HELD_BYTES)
+            self.work.spend_on_data(self.pos // 2 + length // HELD_BYTES)
         data = self.source.read(offset, length)
         self.seek(offset + length)
         return data

@@ -44,7 +44,7 @@ def raw_bytes(machine: Machine, value: object) -> bytes | bytearray:
     """Binary data. A Python 2 string was decoded if it happened to be UTF-8."""
     if not isinstance(value, str | bytes | bytearray):
         raise TypeError("it is not binary data")
-    machine.work.spend(len(value) // 4)
+    machine.work.spend_on_data(len(value) // 4)
     return value.encode() if isinstance(value, str) else value
 
 
@@ -89,7 +89,7 @@ def _set(machine: Machine, content: Any = ()) -> set[object]:
 def _encode(machine: Machine, text: object, encoding: object) -> object:
     if type(text) is not str or type(encoding) is not str or encoding not in _LATIN_1:
         return NotImplemented
-    machine.work.spend(len(text) // 4)
+    machine.work.spend_on_data(len(text) // 4)
     return text.encode("latin-1")
 
 

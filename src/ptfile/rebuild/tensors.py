@@ -39,6 +39,7 @@ from ptfile.tensors.nested import NestedTensor
 from ptfile.tensors.quantized import QuantizedTensor
 from ptfile.tensors.sparse import INDEX_NAMES, SparseTensor
 from ptfile.tensors.strided import PackedTensor, StridedTensor, contiguous
+from ptfile.tensors.undecoded import UnknownDTypeTensor
 from ptfile.text import quoted
 
 REBUILD_V2 = "torch._utils._rebuild_tensor_v2"
@@ -153,6 +154,9 @@ def old_view(machine: Machine, data: Any, offset: Any, shape: Any, strides: Any)
 
 
 def _view_v3(machine: Machine, *args: object) -> Tensor:
+    if is_global(args[6]) and (name := origins.name_of(args[6])).startswith("torch."):
+        record = _as_storage(machine, args[0]).storage
+        return UnknownDTypeTensor(name.removeprefix("torch."), checked_shape(args[2]), record)
     return view(machine, *args[:6], *args[7:], dtype=_as_dtype(args[6]))
 
 

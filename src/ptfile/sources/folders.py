@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import posixpath
 import re
 from collections.abc import Callable, Collection
+from contextlib import suppress
 
 from ptfile.errors import CorruptError, UsageError
 from ptfile.sources.base import Source
@@ -36,6 +38,10 @@ class Folder:
     def has(self, name: str) -> bool:
         return self.record(name) is not None
 
+    def identify(self, name: str) -> object:
+        """Give a key that is equal for the names of one file, without opening it."""
+        return name
+
     def real_name(self, name: str, model: str) -> str:
         """The same for all names of one file. `model` is the file here that asks for it."""
         return name
@@ -58,6 +64,10 @@ class Archive(Folder):
     def record(self, name: str) -> Record | None:
         return self.records.get(name)
 
+    def identify(self, name: str) -> object:
+        record = self.records.get(name)
+        return (record.source, record.position) if record and record.nbytes else name
+
     def files(self) -> Collection[str]:
         return self.records.keys()
 
@@ -70,6 +80,9 @@ class _Subfolder(Folder):
 
     def record(self, name: str) -> Record | None:
         return self._parent.record(self._prefix + name)
+
+    def identify(self, name: str) -> object:
+        return self._parent.identify(self._prefix + name)
 
     def files(self) -> Collection[str]:
         skip = len(self._prefix)
@@ -96,7 +109,14 @@ class Directory(Folder):
     def has(self, name: str) -> bool:
         return os.path.isfile(os.path.join(self.name, inside(name, self.name)))
 
+    def identify(self, name: str) -> object:
+        with suppress(OSError, ValueError):
+            if (status := os.stat(os.path.join(self.name, name))).st_ino:  # some systems have none
+                return status.st_dev, status.st_ino
+        return name
+
     def record(self, name: str) -> Record | None:
+        name = posixpath.normpath(inside(name, self.name))  # each file that is opened buys work
         if name not in self._records:
             if not self.has(name):
                 return None

@@ -13,6 +13,12 @@ OneSource: TypeAlias = Location | bytes | bytearray | memoryview
 AnySource: TypeAlias = OneSource | Sequence[OneSource]
 StorageOptions: TypeAlias = Mapping[str, Any] | None
 
+# In a store, ? and # are part of a name, unless an object's version or a secret follows.
+_STORE_QUERY = (
+    r"\?(?:[^?/]*&)?(?i:versionid=|generation=\d+(?:&|$)|sig=|[\w-]*(?:signature|token|credential)=)"
+    r"|#\d{16}$"
+)
+
 
 def is_url(location: object) -> bool:
     if not isinstance(location, str) or "://" not in location or _is_file_url(location):
@@ -90,6 +96,6 @@ def child(folder: str, name: str) -> str:
 
 def split_url(url: str) -> tuple[str, str]:
     """Up to the end of the path, and what follows it: a query, or the rest of an fsspec chain."""
-    marks = "?#" if is_web(url) else "?"
-    found = re.match(rf".*?://.*?(?=[{marks}]|::\w+://|$)", url, re.DOTALL)
+    query = "[?#]" if is_web(url) else _STORE_QUERY
+    found = re.match(rf".*?://.*?(?={query}|::\w+://|$)", url, re.DOTALL)
     return (url[: found.end()], url[found.end() :]) if found else (url, "")

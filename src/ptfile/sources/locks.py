@@ -1,4 +1,4 @@
-"""A lock on a local folder, so that two runs never write into it at the same time."""
+"""Locks on local files, which the system frees when their process is killed."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 from ptfile.errors import warn
 
@@ -15,29 +16,44 @@ LOCK_FILE = ".ptfile.lock"
 RETRY_SECONDS = 0.05
 
 
+class Lock(NamedTuple):
+    """A lock file that this process has open."""
+
+    path: str
+    descriptor: int
+    is_enforced: bool  # some file systems have no locks
+
+    def release(self) -> None:
+        """Remove the file, and let go of it."""
+        if sys.platform == "win32":  # which removes no open file, and so none that is locked
+            os.close(self.descriptor)
+        with suppress(OSError):
+            os.unlink(self.path)
+        if sys.platform != "win32":
+            os.close(self.descriptor)
+
+
 @contextmanager
 def lock_folder(folder: str) -> Iterator[None]:
-    """Hold a folder's lock, and wait for it if need be. The system frees that of a killed run."""
-    path = os.path.join(folder, LOCK_FILE)
-    if (descriptor := _try_lock(path)) is None:
+    """Hold a folder's lock, so that two runs never write into it at once. Wait if need be."""
+
+    def attempt() -> Lock | None:
+        os.makedirs(folder, exist_ok=True)  # a run that fails takes its new folder away
+        return try_lock(os.path.join(folder, LOCK_FILE))
+
+    if (lock := attempt()) is None:
         warn(f"{folder}: waiting for another run, which is writing into it")
-    while descriptor is None:
+    while lock is None:
         time.sleep(RETRY_SECONDS)
-        descriptor = _try_lock(path)
+        lock = attempt()
     try:
         yield
     finally:
-        if sys.platform == "win32":  # which removes no open file, and so none that is locked
-            os.close(descriptor)
-        with suppress(OSError):
-            os.unlink(path)
-        if sys.platform != "win32":
-            os.close(descriptor)
+        lock.release()
 
 
-def _try_lock(path: str) -> int | None:
+def try_lock(path: str) -> Lock | None:
     """Open and lock the file. Return None if another run has it, or has just removed it."""
-    os.makedirs(os.path.dirname(path), exist_ok=True)  # a run that fails takes its new folder away
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), 0o666)
     try:
         if sys.platform == "win32":
@@ -49,9 +65,9 @@ def _try_lock(path: str) -> int | None:
 
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         if os.path.samestat(os.fstat(descriptor), os.stat(path)):
-            return descriptor
+            return Lock(path, descriptor, is_enforced=True)
     except OSError as error:
         if error.errno not in (errno.EAGAIN, errno.EACCES, errno.ENOENT):
-            return descriptor  # this file system has no locks
+            return Lock(path, descriptor, is_enforced=False)
     os.close(descriptor)
     return None

@@ -11,6 +11,7 @@ from typing import Any
 
 from ptfile.errors import UsageError
 from ptfile.sources import windows
+from ptfile.sources.leftovers import ASIDE, FORMER, HiddenFiles, hidden_files_in
 from ptfile.wording import option
 
 
@@ -128,15 +129,19 @@ class FileOutput(Output):
     def __init__(self, path: str, *, replace: bool = True, through_link: bool = True) -> None:
         self._name, self._path, self._replace = path, resolve_target(path, through_link), replace
         folder, name = os.path.split(self._path)
-        hidden = os.path.join(folder, f".{name[:55]}.{os.urandom(6).hex()}")
-        self._aside, self._former = f"{hidden}.tmp", f"{hidden}.old"
+        self._hidden: HiddenFiles | None = hidden_files_in(folder)
+        stem = os.path.join(folder, f".{name[:55]}.{os.urandom(4).hex()}{self._hidden.mark}")
+        self._aside, self._former = stem + ASIDE, stem + FORMER
         self._is_committed = False
         self._reserved = 0
         unnamed = _open_unnamed(folder)
         self._is_named = unnamed is None
         try:
+            if self._is_named:
+                self._hidden.claim()
             self._file = io.BufferedWriter(unnamed or io.FileIO(self._aside, "x"), 1 << 18)
         except OSError as error:
+            self._hidden = None
             raise OSError(error.errno, error.strerror, path) from None
 
     def write(self, data: Any) -> None:
@@ -165,7 +170,8 @@ class FileOutput(Output):
         replaces = os.path.exists(self._path)
         if replaces:
             os.fsync(self._file.fileno())  # only now could a power cut lose old data
-        if not self._is_named:
+        if self._hidden and not self._is_named:
+            self._hidden.claim()
             _link(self._file.fileno(), self._aside)
         self._file.close()
         if replaces and os.name != "nt":  # there a mode says only that a file cannot be removed
@@ -229,6 +235,7 @@ class FileOutput(Output):
             self._file.close()
         with contextlib.suppress(OSError):
             os.unlink(self._aside)
+        self._hidden = None
 
     def drop_former(self) -> None:
         with contextlib.suppress(OSError):

@@ -22,6 +22,7 @@ from ptfile.sources.locations import (
     display_name,
     is_url,
     local_path,
+    split_url,
 )
 from ptfile.text import natural_order, quoted
 
@@ -192,17 +193,21 @@ def matches(pattern: str, options: StorageOptions) -> list[str]:
     import glob
 
     if is_url(pattern):
-        if not re.search(r"[*\[]", pattern.partition("?")[0].partition("://")[2].partition("/")[2]):
+        path = split_url(pattern)[0].partition("://")[2].partition("/")[2]
+        if not glob.has_magic(path):
             return [pattern]
         from ptfile.sources.remote.schemes import store_for
 
+        store = store_for(pattern, options)
         try:
-            found = store_for(pattern, options).glob(pattern)
+            if store.presence(pattern) or store.files(pattern):
+                return [pattern]
+            found = store.glob(pattern)
         except PermissionError:
-            if "*" in pattern:
+            if "*" in path:
                 raise
-            found = []  # the brackets may be part of a name, which needs no right to list
-        if not found and "*" not in pattern:
+            found = []  # it may be the name of a folder, which opens without the right to list
+        if not found and "*" not in path:
             return [pattern]
     elif os.path.lexists(local_path(pattern)) or not glob.has_magic(pattern):
         return [pattern]
@@ -238,7 +243,9 @@ def open_output(
             from ptfile.sources.remote.schemes import store_for
 
             store = store_for(target, options)
-            assert isinstance(store, HubStore)
+            if not isinstance(store, HubStore):
+                problem = "nothing can be written to the hub while HF_HUB_OFFLINE is set"
+                raise UsageError(problem, advice="unset it", file=display_name(target))
             return HubUpload(target, store, replace=replace)
         return Upload(target, options, replace=replace)
     if isinstance(target, str | os.PathLike):

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
 from ptfile.dtypes import DType
 from ptfile.errors import CorruptError, Error, UnsupportedError, UsageError
+from ptfile.float_mode import in_default_float_mode
 from ptfile.pickling.opaque import attribute_dicts
 from ptfile.sources.records import Record
 
@@ -187,6 +188,7 @@ class Tensor:
     def _lacks(self, name: str, kind: str) -> AttributeError:
         return AttributeError(f"only a {kind} tensor has {name}")
 
+    @in_default_float_mode
     def numpy(self, dtype: object = None, *, accept: str | Iterable[str] | None = None) -> Array:
         """The values as a new C-contiguous array. Quantized and packed types give integers.
 
@@ -200,6 +202,7 @@ class Tensor:
 
         return cast_array(self, dtype, accept)
 
+    @in_default_float_mode
     def torch(self) -> Any:
         """A torch tensor of the same kind, on new memory of the host and in C order."""
         from ptfile.tensors.torch_tensors import read_as_torch
@@ -227,6 +230,7 @@ class Tensor:
         box, rest = split_index(index, self.shape)
         return self._fetch(box)[rest]
 
+    @in_default_float_mode
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise UsageError("a tensor in a file cannot become an array without a copy")
@@ -247,6 +251,7 @@ class Tensor:
         notes = [note for note in (self.layout, self.device) if note not in ("strided", "cpu")]
         return f"<Tensor {' '.join([f'{self.dtype}{list(self.shape)}', *notes])}>"
 
+    @in_default_float_mode
     def _fetch(self, box: Box) -> Array:
         from ptfile.sources.reader import Reader
 

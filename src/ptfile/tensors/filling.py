@@ -7,7 +7,7 @@ from functools import partial
 from itertools import chain
 from typing import TypeAlias
 
-from ptfile.dtypes import DType, plain_dtype
+from ptfile.dtypes import HALF_COMPLEX, DType, plain_dtype
 from ptfile.errors import UsageError
 from ptfile.kernels.arrays import as_numpy, bits_of, new_array
 from ptfile.losses import Accepted
@@ -66,5 +66,5 @@ def _check_castable(tensor: Tensor, dtype: DType) -> None:
         raise tensor._blame(UsageError(f"{tensor.dtype} holds codes, not values; use {way}"))
     if tensor.dtype.kind == "c" and dtype.kind != "c":
         raise tensor._blame(UsageError(f"{dtype} would lose the imaginary parts; use numpy().real"))
-    if dtype == "complex32":
-        raise tensor._blame(UsageError("nothing is cast to complex32; use complex64"))
+    if dtype in HALF_COMPLEX:
+        raise tensor._blame(UsageError(f"nothing is cast to {dtype}; use complex64"))

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ptfile.dtypes import FLOAT32
 from ptfile.errors import CorruptError
+from ptfile.float_mode import in_default_float_mode
 from ptfile.tensors.base import Array, Box, Cost, Tensor, box_shape, box_slices, whole
 from ptfile.tensors.computed import Computed, ReshapedTensor
 from ptfile.tensors.strided import PackedTensor
@@ -48,6 +49,7 @@ class QuantizedTensor(Tensor):
     def zero_point(self) -> Any:
         return self._zero_point if self.axis is None else self._zero_point.numpy()
 
+    @in_default_float_mode
     def dequantize(self) -> Array:
         return Dequantized(self).numpy()
 

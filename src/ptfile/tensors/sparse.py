@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import TYPE_CHECKING, Any
 
+from ptfile.dtypes import needs_ml_dtypes
 from ptfile.errors import CorruptError, Error, UnsupportedError, require
+from ptfile.float_mode import in_default_float_mode
 from ptfile.limits import DEFAULT_LIMITS, Limits, exceeded
-from ptfile.tensors.base import Array, Box, Shape, Tensor, box_shape, box_slices, whole
+from ptfile.tensors.base import Array, Box, Shape, Tensor, box_shape, box_slices, c_strides, whole
 from ptfile.tensors.computed import Computed
 from ptfile.wording import convert_with
 
@@ -156,6 +158,7 @@ class SparseTensor(Tensor):
     def to_dense(self) -> Array:
         return Densified(self).numpy()
 
+    @in_default_float_mode
     def to_scipy(self) -> Any:
         from ptfile.sources.reader import Reader
 
@@ -165,7 +168,7 @@ class SparseTensor(Tensor):
             self._finish_checks(reader)
             if len(where) != 2 or self.ndim != 2:
                 raise UnsupportedError("SciPy takes matrices of scalars only; use .to_dense()")
-            if values.dtype.kind == "V" or self.dtype in ("float16", "float8_e5m2", "complex32"):
+            if self.dtype == "float16" or needs_ml_dtypes(self.dtype):
                 raise UnsupportedError(f"SciPy has no sparse {self.dtype}; use .to_dense()")
         except Error as error:
             raise self._blame(error) from None
@@ -173,6 +176,28 @@ class SparseTensor(Tensor):
         if self.layout[-3] == "b":
             return matrix.tobsr(self._block())
         return matrix.asformat(self.layout[-3:])
+
+
+def align_entries(tensors: Sequence[SparseTensor], reader: Reader) -> list[Array]:
+    """Read the values that sparse tensors of one shape have wherever any of them has an entry."""
+    import numpy as np
+
+    from ptfile.kernels.arrays import as_numpy, new_array
+
+    entries = []
+    for tensor in tensors:
+        try:
+            where, values = tensor._coalesced_entries(reader)
+        except Error as error:
+            raise tensor._blame(error) from None
+        starts = np.array(c_strides(tensor.shape)[: len(where)], np.int64) @ where
+        each = prod(values.shape[1:]) if values.size else 0  # an entry may have dense axes
+        entries.append(((starts[:, None] + np.arange(each)).reshape(-1), values.reshape(-1)))
+    union = np.unique(np.concatenate([places for places, _ in entries]))
+    aligned = [new_array(union.shape, tensor.dtype, zeros=True) for tensor in tensors]
+    for out, tensor, (places, values) in zip(aligned, tensors, entries, strict=True):
+        as_numpy(out, tensor.dtype)[np.searchsorted(union, places)] = values
+    return aligned
 
 
 class Densified(Computed):

@@ -10,6 +10,7 @@ from itertools import chain
 from math import prod
 from typing import TypeVar
 
+from ptfile.budget import Budget
 from ptfile.dtypes import swap_unit
 from ptfile.errors import Error
 from ptfile.limits import Limits, exceeded
@@ -276,5 +277,7 @@ def check_amplification(tensors: Iterable[Tensor], limits: Limits) -> None:
             is_own = tensor._outgrows_parts or not tensor._parts()
             stored[tensor] = tensor.nbytes if is_own else 0
     total = sum(stored.values())
-    if wanted > limits.view_bytes + limits.expansion * total:
-        raise exceeded(limits, "view_bytes", f"{total:,} stored bytes would become {wanted:,}")
+    # What was decompressed may be streamed once, but only the file's own bytes buy more.
+    packed = min(total, limits.file_bytes or total) if isinstance(limits, Budget) else total
+    if wanted > limits.view_bytes + total - packed + limits.expansion * packed:
+        raise exceeded(limits, "view_bytes", f"{packed:,} stored bytes would become {wanted:,}")

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ptfile import budget
 from ptfile.dtypes import TORCH_DTYPES, DType
+from ptfile.float_mode import in_default_float_mode
 from ptfile.limits import DEFAULT_LIMITS, Allowance, Limits
 from ptfile.pickling.opaque import Opaque, name_of
 from ptfile.rebuild.values import Size, Unnamed, in_stable_order, is_instance, torch_value_text
@@ -41,6 +42,7 @@ class Simplification(NamedTuple):
     now: str
 
 
+@in_default_float_mode
 def plain(tree: object) -> Any:
     """A tree as dicts, lists, tuples and scalars.
 

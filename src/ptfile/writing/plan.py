@@ -9,7 +9,7 @@ from ptfile.errors import Error, UsageError
 from ptfile.formats import table
 from ptfile.formats.contract import Choices
 from ptfile.formats.layout import chosen
-from ptfile.formats.segments import Segment, cannot_hold, tensors_in
+from ptfile.formats.segments import cannot_hold, tensors_in
 from ptfile.limits import Limits
 from ptfile.reports import Change
 from ptfile.sources.locations import child
@@ -106,26 +106,25 @@ def _list_files(tree: Any, options: WriteOptions, choices: Choices, limits: Limi
     writer, folder = table.module_of(options.format), options.folder
     file_name = options.capabilities.file_name
 
-    def list_segments(part: Any) -> list[Segment]:
-        segments: list[Segment] = writer.segments(part, choices)
-        tensors = list(tensors_in(segments))
+    def check_size(files: list[File]) -> list[File]:
+        tensors = [tensor for file in files for tensor in tensors_in(file.segments)]
         # A caller's arrays, each written once, amplify nothing.
         if set(map(type, tensors)) != {ArrayTensor} or len(set(tensors)) < len(tensors):
             check_amplification(tensors, limits)
-        return segments
+        return files
 
     if folder is None:
-        return [File(options.target, list_segments(tree))]
+        return check_size([File(options.target, writer.segments(tree, choices))])
     if not options.shard_bytes:
-        return [File(child(folder, file_name), list_segments(tree))]
+        return check_size([File(child(folder, file_name), writer.segments(tree, choices))])
     from ptfile.formats.sharded import hub
 
     spelled = writer.name_in_index(tree) if hasattr(writer, "name_in_index") else {}
     shards = hub.split(tree, options.shard_bytes, file_name)
     files = [
-        File(child(folder, file), list_segments({name: tree[name] for name in names}))
+        File(child(folder, file), writer.segments({name: tree[name] for name in names}, choices))
         for file, names in shards.items()
     ]
     weight_map = {spelled.get(name, name): file for file in shards for name in shards[file]}
     index = hub.index_text(weight_map, sum(tensor.nbytes for tensor in tree.values()))
-    return [*files, File(child(folder, f"{file_name}.index.json"), [index])]
+    return [*check_size(files), File(child(folder, f"{file_name}.index.json"), [index])]

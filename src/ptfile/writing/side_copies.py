@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Collection, Mapping
 
 from ptfile.dtypes import UINT8
@@ -23,7 +22,6 @@ from ptfile.wording import option
 from ptfile.writing.commit import File
 from ptfile.writing.target import WriteOptions
 
-_MEANS_MORE_IN_URLS = re.compile(r"[*?#\[]|::")  # to fsspec: a glob, a query or a chain
 _PIECE = 1 << 20
 
 
@@ -71,7 +69,7 @@ class SideCopies:
         for name, content in contents.items():
             is_there, is_own = self.has(name), name in self._options.own_copies
             with_keys = ", with keys set" if name in edited else ""
-            if is_url(self._folder) and _MEANS_MORE_IN_URLS.search(name):
+            if is_url(self._folder) and "::" in name:  # fsspec would take it for a chain
                 loss = Loss("incomplete", f"a URL cannot hold the name {quoted(name)}", "rename it")
                 self._options.accepted.require(loss, file=display_name(self._folder))
             elif not is_there:

@@ -16,7 +16,7 @@ from ptfile.sources.records import Record
 from ptfile.tensors.base import Array, Shape, Tensor, Unreadable, checked_index, checked_shape
 from ptfile.tensors.blocks import EncodedTensor, Encoding
 from ptfile.tensors.strided import contiguous
-from ptfile.text import quoted
+from ptfile.tensors.undecoded import UnknownDTypeTensor
 
 HEADER = Struct("<4xHI")  # the version, and the size of the index
 ALIGNMENT = 256
@@ -120,7 +120,7 @@ def _tensor(record: Record, entry: Any) -> Tensor:
     if isinstance(kind, dict) and "QFloat" in kind:
         raise UnsupportedError("it is quantized (QFloat), which ptfile does not read")
     if not isinstance(kind, str) or kind not in _TYPES:
-        raise UnsupportedError(f"its dtype {quoted(str(kind))} is not one ptfile knows")
+        return UnknownDTypeTensor(kind, shape, record)
     return _filling(record, _TYPES[kind], shape)
 
 

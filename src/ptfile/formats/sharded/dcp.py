@@ -13,6 +13,7 @@ from ptfile.formats.contract import Claim, Claims, Contents, ReaderContext, pare
 from ptfile.formats.dialect import FileDialect
 from ptfile.formats.documents import malformed
 from ptfile.formats.sharded.hub import missing_shard
+from ptfile.pickling.opaque import name_of
 from ptfile.rebuild.distributed import cannot_join, inner_tensors, unwrapped
 from ptfile.rebuild.values import WrapperSubclass
 from ptfile.sources.base import Source, Window
@@ -28,6 +29,7 @@ from ptfile.tensors.base import (
     checked_shape,
 )
 from ptfile.tensors.chunked import ChunkedTensor, DeferredTensor, EncodedChunk
+from ptfile.tensors.undecoded import UnknownDTypeTensor
 from ptfile.text import natural_order, quoted
 
 LONGEST_LIST = 1 << 20
@@ -110,7 +112,7 @@ class _ChunkFiles:
         shape, properties = checked_shape(versions[0].size), versions[0].properties
         dtype = properties.state_[0] if type(properties.state_) is tuple else properties.dtype
         if not isinstance(dtype, DType):
-            raise UnsupportedError("its dtype is not one that ptfile knows", tensor=name)
+            return UnknownDTypeTensor(name_of(dtype).removeprefix("torch."), shape)
         chunks = []
         try:
             for chunk in (chunk for version in versions for chunk in version.chunks):

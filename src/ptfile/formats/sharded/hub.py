@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import posixpath
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -62,7 +63,7 @@ def weight_map(index: Record, opening: ReaderContext) -> dict[str, str]:
 
 
 def shard_name(file: str, index: Record) -> str:
-    return inside(file, index.source.name).replace("\\", "/").removeprefix("./")
+    return posixpath.normpath(inside(file, index.source.name).replace("\\", "/"))
 
 
 def missing_shard(folder: Folder, name: str) -> CorruptError:
@@ -76,7 +77,12 @@ def read(source: Source, opening: ReaderContext) -> Contents:
         raise CorruptError("this index has no folder in which to find its shards")
     parts: list[Contents] = []
     shards: dict[str, Any] = {}
-    for file in dict.fromkeys(mapped.values()):
+    first_names: dict[object, str] = {}  # links, and upper and lower case, give a file many names
+    names = {
+        f: first_names.setdefault(folder.identify(f), f) for f in dict.fromkeys(mapped.values())
+    }
+    mapped = {name: names[file] for name, file in mapped.items()}
+    for file in first_names.values():
         try:
             if (record := folder.record(file)) is None:
                 raise missing_shard(folder, file)

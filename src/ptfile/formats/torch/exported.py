@@ -24,6 +24,7 @@ from ptfile.tensors.base import (
     extent,
 )
 from ptfile.tensors.strided import StridedTensor
+from ptfile.tensors.undecoded import UnknownDTypeTensor
 
 _COMPILED, _COMPILED_CONFIG = "data/aotinductor/", "/weights_config.json"
 # ScalarType in torch's _export/serde/schema.py.
@@ -121,10 +122,10 @@ def _payloads(archive: TorchArchive, model: str, kind: str) -> Any:
 
 def _raw_tensor(archive: TorchArchive, path: str, entry: dict[str, Any]) -> Tensor:
     meta = entry["tensor_meta"]
-    if meta["dtype"] not in SCALAR_TYPES:
-        raise UnsupportedError(f"the scalar type {int(meta['dtype'])} is not one that ptfile knows")
-    dtype = DTYPES[SCALAR_TYPES[meta["dtype"]]]
     shape = checked_shape([n["as_int"] for n in meta["sizes"]])
+    if meta["dtype"] not in SCALAR_TYPES:
+        return UnknownDTypeTensor(f"scalar type {int(meta['dtype'])}", shape, archive.record(path))
+    dtype = DTYPES[SCALAR_TYPES[meta["dtype"]]]
     strides = checked_indexes([n["as_int"] for n in meta["strides"]], "strides")
     offset = checked_index(meta["storage_offset"]["as_int"], "offset")
     reach, stored = extent(shape, strides), archive.record(path)

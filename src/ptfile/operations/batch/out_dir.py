@@ -26,6 +26,7 @@ from ptfile.operations.convert.conversion import run_conversion
 from ptfile.operations.convert.report import ConvertReport
 from ptfile.operations.open import open as open_checkpoint
 from ptfile.sources.downloads import sharing_downloads
+from ptfile.sources.leftovers import ASIDE, hidden_files_in
 from ptfile.sources.locations import StorageOptions, child, display_name, is_url, local_path
 from ptfile.sources.places import is_stream
 from ptfile.text import quoted
@@ -222,7 +223,8 @@ def _compared(
     from ptfile.operations.diff import diff
 
     target, threads = source.target, options["threads"]
-    with tempfile.TemporaryDirectory(prefix="ptfile-") as folder:
+    hidden = hidden_files_in(tempfile.gettempdir())
+    with tempfile.TemporaryDirectory(hidden.claim() + ASIDE, "ptfile-") as folder:
         trial = os.path.join(folder, os.path.basename(display_name(target)))
         report = convert(list(source), trial, **options | _WEIGHTS_ALONE)
         with ExitStack() as held:

@@ -14,6 +14,7 @@ from ptfile.errors import CorruptError, Error, NotACheckpointError, UsageError
 from ptfile.formats import members, table
 from ptfile.formats.contract import ReaderContext, parent_of
 from ptfile.formats.opener import Opener
+from ptfile.formats.other_frameworks import describe_unread
 from ptfile.formats.sniffing import (
     FileKind,
     by_name,
@@ -24,6 +25,7 @@ from ptfile.formats.sniffing import (
     is_lost,
 )
 from ptfile.formats.survey import FolderSurvey
+from ptfile.operations.batch.model_files import find_parts
 from ptfile.reports import Problem, problem_of
 from ptfile.sources.folders import Folder
 from ptfile.sources.locations import StorageOptions, child, display_name, is_url, local_path
@@ -110,6 +112,9 @@ def search(
             if name not in claimed
         )
         taken = {file.name: file for file in files if wanted(file)}
+        parts = find_parts([file.path for file in taken.values()], options)
+        loose -= {name for name, file in taken.items() if file.path in parts}
+        taken = {name: file for name, file in taken.items() if file.path not in parts}
         foreign = {
             name
             for name, file in taken.items()
@@ -133,6 +138,7 @@ def search(
     skipped = [*links, *sorted(loose - taken.keys(), key=natural_order), *hidden]
     if not (names := sorted({*claimed, *taken, *foreign}, key=natural_order)) and not lost:
         others = f"; skipped {listing(skipped, 3)}" if skipped else ""
+        others = f", but {unread}" if (unread := describe_unread(skipped)) else others
         problem = f"no checkpoint was found under this folder{others}"
         raise UsageError(problem, file=display_name(location))
     places = {name: location if name == "." else child(location, name) for name in names}

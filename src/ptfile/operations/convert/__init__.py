@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from ptfile.editing.options import Options
 from ptfile.errors import check_choice
+from ptfile.float_mode import in_default_float_mode
 from ptfile.formats.table import WritableFormat
 from ptfile.limits import Limits
 from ptfile.opening.inputs import Input
@@ -19,6 +20,7 @@ from ptfile.trees.selection import Key
 from ptfile.writing.target import Tied
 
 
+@in_default_float_mode
 def convert(
     source: Input,
     target: Location,

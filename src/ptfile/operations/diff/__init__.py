@@ -7,6 +7,7 @@ from typing import Any
 
 from ptfile.checkpoint import Checkpoint, label
 from ptfile.errors import Error, UsageError, check_choice
+from ptfile.float_mode import in_default_float_mode
 from ptfile.limits import Limits
 from ptfile.models.dense import Decoding, decode, guess_dense_name
 from ptfile.models.whole import WholeModelOpener, refuse_placeholders
@@ -33,6 +34,7 @@ __all__ = ["SORT_FIELDS", "DiffReport", "TensorDifference", "ValueDifference", "
 SORT_FIELDS = ("name", "max_abs", "max_rel", "differing", "rel_norm")
 
 
+@in_default_float_mode
 def diff(
     a: Input,
     b: Input,

@@ -13,6 +13,7 @@ from ptfile.sources.jobs import Job
 from ptfile.tensors.base import Box, Tensor
 from ptfile.tensors.quantized import QuantizedTensor
 from ptfile.tensors.rounded import unrounded
+from ptfile.tensors.sparse import SparseTensor, align_entries
 from ptfile.tensors.streaming import Pass
 from ptfile.trees.patterns import Filters
 
@@ -79,7 +80,12 @@ class TensorPair:
         self.data: list[Tensor] = []
         are_alike = old.shape == new.shape and (old.dtype is new.dtype or not is_packed)
         self._is_dtype_free = criteria.ignore_dtype and (criteria.shapes_only or not is_packed)
-        if are_alike and not (self._metas or criteria.shapes_only):
+        is_read = are_alike and not (self._metas or criteria.shapes_only)
+        self._sparse = [side for side in self._sides if isinstance(side, SparseTensor)]
+        self._by_entries = is_read and len(self._sparse) == 2
+        if self._by_entries:
+            self.data = [part for side in self._sparse for part in side._parts()]
+        elif is_read:
             # A decoded weight is rounded only to meet a dense one of its dtype, such as its copy.
             is_rounded = old.dtype is new.dtype and not (old.encoding and new.encoding)
             sides = self._sides if is_rounded else map(unrounded, self._sides)
@@ -107,6 +113,14 @@ class TensorPair:
             old, new = (reading.values(tensor, box).reshape(-1) for tensor in sides)
             return compare(old, new, (sides[0].dtype, sides[1].dtype), *self._criteria[:2])
 
+        def distances_of_entries() -> Distances:
+            old, new = align_entries(self._sparse, reading.reader)
+            dtypes = self._sides[0].dtype, self._sides[1].dtype
+            return compare(old, new, dtypes, *self._criteria[:2])
+
+        if self._by_entries:
+            yield Job(sum(part.nbytes for part in self.data), distances_of_entries, self._add)
+            return
         for sides, add in ((self.data, self._add), (self.integers, self._add_integers)):
             if sides:
                 yield from reading.map(sides, partial(distances, sides), add, any_order=True)

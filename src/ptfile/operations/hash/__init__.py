@@ -11,6 +11,7 @@ from typing import Any, overload
 
 from ptfile.checkpoint import Checkpoint
 from ptfile.errors import UnsupportedError, UsageError
+from ptfile.float_mode import in_default_float_mode
 from ptfile.formats.sniffing import SHORT_LOOK, is_checkpoint
 from ptfile.limits import Limits
 from ptfile.models.whole import WholeModelOpener, refuse_placeholders
@@ -52,6 +53,7 @@ def hash(
 ) -> HashReport: ...
 @overload
 def hash(source: None = ..., *, check: Location, **options: Any) -> CheckReport: ...
+@in_default_float_mode
 def hash(  # type: ignore[misc]  # the second form takes the keywords of the first
     source: Input | None = None,
     *,

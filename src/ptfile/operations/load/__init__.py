@@ -11,6 +11,7 @@ from ptfile.checkpoint import Checkpoint, read
 from ptfile.editing.options import Options
 from ptfile.editing.pipeline import Pipeline, has_edits
 from ptfile.errors import Error, check_choice, require
+from ptfile.float_mode import in_default_float_mode
 from ptfile.formats.opener import Opener
 from ptfile.limits import Limits
 from ptfile.sources import jobs
@@ -29,6 +30,7 @@ from ptfile.writing.provenance import describe_unusual_source
 Framework = Literal["numpy", "torch", "jax", "mlx"]
 
 
+@in_default_float_mode
 def load(
     source: AnySource,
     *,

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ptfile.dtypes import DType
+from ptfile.dtypes import HALF_COMPLEX, DType
 from ptfile.errors import Error, UnsupportedError, require, warn
 from ptfile.pickling.opaque import is_dunder
 from ptfile.rebuild.values import GET_LAYOUT, Size, torch_value_text
@@ -70,8 +70,8 @@ def _converted(convert: Callable[[Tensor], Any], tensor: Tensor) -> Any:
 
 def _to_jax(array: Array, tensor: Tensor) -> Any:
     jax = require("jax", "JAX arrays")
-    if tensor.dtype == "complex32":
-        raise UnsupportedError("JAX has no complex32")
+    if tensor.dtype in HALF_COMPLEX:
+        raise UnsupportedError(f"JAX has no {tensor.dtype}")
     narrow = jax.dtypes.canonicalize_dtype(array.dtype)
     # Step counters and indexes are int64 in nearly every checkpoint, and nearly always small.
     advice = 'call jax.config.update("jax_enable_x64", True) first'

@@ -15,6 +15,7 @@ from ptfile.checkpoint import Checkpoint
 from ptfile.editing.maps.document import Document, as_text
 from ptfile.editing.maps.templates import literal
 from ptfile.errors import UsageError, check_choice
+from ptfile.float_mode import in_default_float_mode
 from ptfile.limits import Limits
 from ptfile.models.dense import decode
 from ptfile.opening.inputs import Input, both_opened
@@ -38,6 +39,7 @@ from ptfile.writing.provenance import is_own_source
 __all__ = ["MatchReport", "Origin", "Rule", "match"]
 
 
+@in_default_float_mode
 def match(
     a: Input,
     b: Input,

@@ -11,6 +11,7 @@ from os import PathLike
 from typing import Literal, TypeAlias, get_args
 
 from ptfile.errors import Error, LimitError, UsageError, check_choice
+from ptfile.float_mode import in_default_float_mode
 from ptfile.formats.contract import Contents
 from ptfile.formats.foreign.keras import configs
 from ptfile.formats.opener import Opener
@@ -71,6 +72,7 @@ class ScanReport(Report):
         return not self.foreign and (self._fail_on == "foreign" or self.weights_only)
 
 
+@in_default_float_mode
 def scan(
     source: AnySource,
     *,

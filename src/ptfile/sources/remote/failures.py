@@ -88,6 +88,8 @@ def classify(error: Exception) -> Exception:
     if isinstance(error, FileNotFoundError):
         return for_reply(404, {})
     kinds = " ".join(kind.__name__ for kind in type(error).__mro__)
+    if "OfflineModeIsEnabled" in kinds:  # the hub's client, inside a chain
+        return RemoteError("the hub is not asked while HF_HUB_OFFLINE is set", advice="unset it")
     if isinstance(error, PermissionError) or "Credentials" in kinds:
         return for_reply(403, {}, str(error))
     if isinstance(error, OSError) and str(error).startswith("Forbidden"):  # gcsfs

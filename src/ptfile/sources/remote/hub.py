@@ -5,16 +5,18 @@ from __future__ import annotations
 import contextlib
 import os
 import posixpath
+import re
 import tempfile
 import threading
 from typing import TYPE_CHECKING, NamedTuple
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from ptfile.errors import UsageError
 from ptfile.sources.base import Buffer
+from ptfile.sources.leftovers import ASIDE, HiddenFiles, hidden_files_in
 from ptfile.sources.locations import display_name
 from ptfile.sources.output import Output, target_exists
-from ptfile.sources.remote.failures import retrying
+from ptfile.sources.remote.failures import RemoteNotFoundError, retrying
 from ptfile.sources.remote.stores import Reply, Store
 from ptfile.sources.remote.web import WebStore
 from ptfile.text import listing
@@ -26,6 +28,10 @@ MOST_LINKS = 1024
 # Where the hub sent us, by address, login and version, for the tensors that a worker unpickles.
 # A newly opened file always asks the hub: an old link would lead to an old version.
 _links: dict[tuple[str, str | None, str], str] = {}
+_ADDRESS = (
+    r"(?is)hf://(?:(?P<kind>models|datasets|spaces|kernels|buckets)/)?(?P<repository>[^/@]+/[^/@]+)"
+    r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?/?(?P<path>.*)"
+)
 
 
 class _HubPath(NamedTuple):
@@ -43,8 +49,11 @@ class HubStore(Store):
         headers = build_hf_headers(token=fs.token)
         self._web, self._login = WebStore({"headers": headers}), headers.get("authorization")
 
+    def path(self, url: str) -> str:
+        return super().path(url).removeprefix("models/")  # as the client's listings spell it
+
     def place(self, url: str) -> _HubPath:
-        found = retrying(lambda: self.fs.resolve_path(url), url)
+        found = retrying(lambda: self.fs.resolve_path(self.path(url)), url)
         if hasattr(found, "bucket_id"):
             return _HubPath(found.bucket_id, "bucket", None, found.path)
         return _HubPath(found.repo_id, found.repo_type, found.revision, found.path_in_repo)
@@ -107,6 +116,46 @@ class HubStore(Store):
         )
 
 
+def is_offline() -> bool:
+    """Whether the hub's client is told to make no request, as by HF_HUB_OFFLINE."""
+    from huggingface_hub import constants
+
+    return bool(constants.HF_HUB_OFFLINE)
+
+
+class HubCache(Store):
+    """The files that the hub's client has downloaded, which stand in for the hub offline."""
+
+    not_found = (
+        "it is not in the hub's local cache, and HF_HUB_OFFLINE is set; unset that to fetch it"
+    )
+
+    def _locate(self, url: str) -> tuple[str, str]:
+        """Find the folder of the revision that a URL names, and the path in that folder."""
+        from huggingface_hub import constants
+
+        if not (address := re.fullmatch(_ADDRESS, url)):
+            raise UsageError("it names no repository, as hf://OWNER/NAME does", file=url)
+        name = f"{address['kind'] or 'models'}/{address['repository']}".replace("/", "--")
+        home = os.path.join(constants.HF_HUB_CACHE, name)
+        revision = unquote(address["revision"] or "main")
+        with contextlib.suppress(OSError), open(os.path.join(home, "refs", revision)) as ref:
+            revision = ref.read().strip()
+        return self.fs._strip_protocol(os.path.join(home, "snapshots", revision)), address["path"]
+
+    def path(self, url: str) -> str:
+        return "/".join(self._locate(url))
+
+    def _url(self, path: str, like: str) -> str:
+        snapshot, pattern = self._locate(like)
+        return like.removesuffix(pattern) + path.removeprefix(f"{snapshot}/")
+
+    def fetch(self, url: str, start: int, stop: int) -> Reply:
+        if not os.path.isfile(self.path(url)):
+            raise RemoteNotFoundError(self.not_found)
+        return super().fetch(url, start, stop)
+
+
 class _PendingUploads(threading.local):
     """The uploads that this thread has written, and neither committed nor discarded."""
 
@@ -130,7 +179,8 @@ class HubUpload(Output):
         if not self._place.path:
             raise UsageError("the target is a repository; name a file", file=display_name(url))
         self._folder = self._place._replace(path=posixpath.dirname(self._place.path))
-        descriptor, self._aside = tempfile.mkstemp(prefix="ptfile-")
+        self._hidden: HiddenFiles | None = hidden_files_in(tempfile.gettempdir())
+        descriptor, self._aside = tempfile.mkstemp(self._hidden.claim() + ASIDE, "ptfile-")
         self._file = os.fdopen(descriptor, "wb")
 
     def write(self, data: Buffer) -> None:
@@ -162,3 +212,4 @@ class HubUpload(Output):
             self._file.close()
         with contextlib.suppress(OSError):
             os.unlink(self._aside)
+        self._hidden = None

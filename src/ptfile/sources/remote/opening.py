@@ -98,7 +98,7 @@ def open_url(
         return source
     if refusal := refusal or folder.refusal:
         raise refusal
-    raise RemoteNotFoundError("not found (HTTP 404); check the address", file=folder.name)
+    raise RemoteNotFoundError(folder._store.not_found, file=folder.name)
 
 
 def parent_of(url: str, options: StorageOptions, own: Own) -> tuple[Folder, str]:

@@ -12,9 +12,9 @@ from ptfile.errors import UsageError, require
 from ptfile.sources.locations import StorageOptions, display_name, is_web
 from ptfile.sources.remote.credentials import same_origin
 from ptfile.sources.remote.failures import cleaned
-from ptfile.sources.remote.hub import HubStore
+from ptfile.sources.remote.hub import HubCache, HubStore, is_offline
 from ptfile.sources.remote.routing import options_for
-from ptfile.sources.remote.stores import GoogleStore, S3Store, Store
+from ptfile.sources.remote.stores import GoogleStore, S3Store, Store, mask_marks
 from ptfile.sources.remote.web import WebStore, escaped
 
 if TYPE_CHECKING:
@@ -33,7 +33,9 @@ def store_for(url: str, options: StorageOptions) -> Store:
         return WebStore(options)
     if scheme in _PACKAGES:
         require(_PACKAGES[scheme], f"{scheme}://")
-    fs = _file_system(fsspec, url, guarded(url, options))
+    if scheme == "hf" and is_offline():
+        return HubCache(fsspec.filesystem("file"), scheme)
+    fs = _file_system(fsspec, mask_marks(url), guarded(url, options))
     if scheme == "hf":
         return HubStore(fs, scheme)
     kind = {"s3fs": S3Store, "gcsfs": GoogleStore}.get(_PACKAGES.get(scheme, ""), Store)

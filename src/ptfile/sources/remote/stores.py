@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from ptfile.errors import warn
 from ptfile.sources.base import Source
 from ptfile.sources.files import spool
-from ptfile.sources.locations import display_name
+from ptfile.sources.locations import display_name, is_web, split_url
 from ptfile.sources.remote.failures import RemoteError, RemoteNotFoundError, retrying
 
 if TYPE_CHECKING:
@@ -20,6 +20,19 @@ _BAD_CREDENTIAL = re.compile(
     "HTTP 401|InvalidAccessKeyId|SignatureDoesNotMatch|ExpiredToken|InvalidToken|NoCredentials"
     "|Unable to locate credentials"
 )
+
+# Private-use characters, which no parser of URLs takes for the start of a query or a fragment.
+_MASKS = str.maketrans("?#", "\uf03f\uf023")
+_UNMASKS = {mask: mark for mark, mask in _MASKS.items()}
+
+
+def mask_marks(url: str) -> str:
+    """Hide each ? and # of a name from fsspec, some of whose back ends would cut the name there."""
+    if is_web(url) or "::" in url:
+        return url
+    name, query = split_url(url)
+    steps = name.split("/", 3)
+    return "/".join([*steps[:3], *(path.translate(_MASKS) for path in steps[3:])]) + query
 
 
 class StreamingBody(Protocol):
@@ -47,6 +60,7 @@ class Store:
     """Any fsspec file system. It cannot tie a read to a version, so it asks again afterwards."""
 
     commits_late = False  # a file that is being written is invisible until it is committed
+    not_found = "not found (HTTP 404); check the address"
 
     def __init__(self, fs: AbstractFileSystem, scheme: str) -> None:
         self.fs, self._scheme = fs, scheme
@@ -55,7 +69,7 @@ class Store:
         from fsspec.core import strip_protocol
 
         own = re.sub(r"^(\w+::)+", "", url).partition("::")[0]  # a cache has no path of its own
-        return str(strip_protocol(own))
+        return str(strip_protocol(mask_marks(own))).translate(_UNMASKS)
 
     def _url(self, path: str, like: str) -> str:
         """A path that a listing gave, as a URL with the host and chain of `like`."""
@@ -113,6 +127,16 @@ class Store:
             skip += "/"
         names = [path.lstrip("/") for path in found if not path.endswith("/")]
         return [name.removeprefix(skip) for name in names if name.startswith(skip)]
+
+    def rename(self, old: str, new: str) -> None:
+        """Move one file, by its path. fsspec's general `mv` would take that for a glob."""
+        from fsspec import AbstractFileSystem
+
+        if getattr(self.fs.mv, "__func__", None) is AbstractFileSystem.mv:
+            self.fs.cp_file(old, new)
+            self.fs.rm_file(old)
+        else:
+            self.fs.mv(old, new)
 
     def glob(self, url: str) -> list[str]:
         self.fs.invalidate_cache()

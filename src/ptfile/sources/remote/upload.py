@@ -7,6 +7,7 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from ptfile.errors import Error, UsageError, warn
@@ -98,11 +99,14 @@ class Upload(Output):
         )
 
     def write(self, data: Buffer) -> None:
-        file, size = self._file, memoryview(data).nbytes
-        if self._store.commits_late and file.buffer.tell() + size >= file.blocksize:
-            self._send(lambda: file.write(data))
-        else:
-            self._without_retry(lambda: file.write(data))
+        file, rest = self._file, memoryview(data).cast("B")
+        # A full buffer is sent as one part, and R2 demands that all but the last have one size.
+        while self._store.commits_late and len(rest) >= (
+            room := file.blocksize - file.buffer.tell()
+        ):
+            self._send(partial(file.write, rest[:room]))
+            rest = rest[room:]
+        self._without_retry(partial(file.write, rest))
 
     def finish(self) -> None:
         self._send(self._file.close)
@@ -125,7 +129,7 @@ class Upload(Output):
         if self._store.commits_late:
             self._file.commit()
         else:
-            self._store.fs.mv(self._staging_path, self._path)
+            self._store.rename(self._staging_path, self._path)
         self._is_committed = True
 
     def _is_taken(self) -> bool | None:
@@ -191,7 +195,7 @@ class Upload(Output):
             with contextlib.suppress(Exception):
                 self._file.close()
             with contextlib.suppress(Exception):
-                self._store.fs.rm(self._staging_path)
+                self._store.fs.rm_file(self._staging_path)
 
     def _abort(self) -> None:
         self._file.closed = True  # or collecting it would send what is in its buffer

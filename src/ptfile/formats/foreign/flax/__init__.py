@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ptfile import budget
 from ptfile.dtypes import DTYPES, FLOAT32, TORCH_DTYPES, UINT8, DType
-from ptfile.errors import CorruptError, Error, TruncatedError, UnsupportedError, UsageError
+from ptfile.errors import CorruptError, Error, TruncatedError, UsageError
 from ptfile.formats.contract import Choices, Contents, ReaderContext
 from ptfile.formats.foreign.flax import wire
 from ptfile.formats.foreign.flax.wire import CHUNKED, read_head
@@ -21,6 +21,7 @@ from ptfile.sources.records import Record
 from ptfile.tensors.base import MOST_AXES, Array, Shape, Tensor, Unreadable, checked_shape
 from ptfile.tensors.blocks import EncodedTensor, Encoding
 from ptfile.tensors.strided import contiguous
+from ptfile.tensors.undecoded import UnknownDTypeTensor
 from ptfile.text import quoted
 from ptfile.trees.names import Names, check_depth
 
@@ -222,9 +223,9 @@ class _MsgpackParser:
         record = Record(source, start, nbytes, f"array at {start}")
         try:
             tensor = _tensor(record, name, checked_shape(shape))
-        except (CorruptError, UnsupportedError) as error:
+        except CorruptError as error:
             return self._unreadable(error)
-        if is_scalar and not tensor.ndim:
+        if is_scalar and not (tensor.ndim or tensor._fault()):
             self._work.spend(4 * budget.NODE)
             return tensor.numpy()[()]
         self.records.append(record)
@@ -248,7 +249,7 @@ def _numbered(entries: object) -> list[Any]:
 def _tensor(record: Record, name: str, shape: Shape) -> Tensor:
     dtype = UINT8 if name in _NARROW else TORCH_DTYPES.get(name)
     if dtype is None or not wire.is_array_dtype(dtype):
-        raise UnsupportedError(f"its dtype {quoted(name)} is not one ptfile knows")
+        return UnknownDTypeTensor(name, shape, record)
     if prod(shape) * dtype.itemsize != record.nbytes:
         raise CorruptError(f"its {record.nbytes} bytes do not fit {name}{list(shape)}")
     if name not in _NARROW:

@@ -12,7 +12,7 @@ from __future__ import annotations
 from struct import Struct
 from typing import Any
 
-from ptfile.dtypes import DType
+from ptfile.dtypes import HALF_COMPLEX, DType
 from ptfile.errors import CorruptError
 from ptfile.pickling.stream import Stream
 
@@ -88,4 +88,4 @@ def _range_of(layout: Struct) -> range:
 
 def is_array_dtype(dtype: DType) -> bool:
     """Whether NumPy knows it by its name, once JAX is imported."""
-    return dtype.kind not in "qp" and dtype.name != "complex32"
+    return dtype.kind not in "qp" and dtype not in HALF_COMPLEX

@@ -9,12 +9,7 @@ from ptfile.dtypes import DTYPES, UINT8
 from ptfile.errors import CorruptError
 from ptfile.formats.contract import Contents, ReaderContext, lose_misplaced
 from ptfile.formats.foreign.gguf import split
-from ptfile.formats.foreign.gguf.blocks import (
-    BLOCK_TYPES,
-    UndecodedTensor,
-    block_tensor,
-    stored_size,
-)
+from ptfile.formats.foreign.gguf.blocks import BLOCK_TYPES, block_tensor, stored_size
 from ptfile.formats.foreign.gguf.header import (
     ALIGNMENT,
     USUAL_ALIGNMENT,
@@ -27,6 +22,7 @@ from ptfile.sources.base import Source
 from ptfile.sources.records import Record
 from ptfile.tensors.base import SWAP, Tensor, Unreadable, checked_shape
 from ptfile.tensors.strided import contiguous
+from ptfile.tensors.undecoded import UnknownDTypeTensor
 
 PLAIN_TYPES = {
     0: DTYPES["float32"],
@@ -104,8 +100,7 @@ class _Data:
             record = self._record(entry, stored_size(name, shape))
             return block_tensor(record, name, shape, big_endian=self._big_endian)
         record = self._record(entry, self._room_at(entry.offset) if prod(shape) else 0)
-        problem = f"its ggml type {entry.type} is not one ptfile knows"
-        return UndecodedTensor(record, f"type {entry.type}", shape, problem)
+        return UnknownDTypeTensor(f"ggml type {entry.type}", shape, record)
 
     def _record(self, entry: TensorInfo, nbytes: int) -> Record:
         position = self._start + entry.offset if nbytes else 0  # it may lie past the last padding

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from math import prod
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from ptfile.dtypes import FLOAT32, UINT8
-from ptfile.errors import CorruptError, Error, UnsupportedError, UsageError, require
+from ptfile.errors import CorruptError, UnsupportedError, UsageError, require
 from ptfile.sources.records import Record
-from ptfile.tensors.base import Array, Box, Shape, Tensor
+from ptfile.tensors.base import Array, Shape, Tensor
 from ptfile.tensors.blocks import EncodedTensor, Encoding
 from ptfile.tensors.strided import contiguous
+from ptfile.tensors.undecoded import UndecodedTensor
 from ptfile.text import quoted
-
-if TYPE_CHECKING:
-    from ptfile.sources.reader import Reader
 
 
 class BlockType(NamedTuple):
@@ -58,31 +55,9 @@ BLOCK_TYPES = {
     "MXFP4": BlockType(39, 32, 17, ()),
     "NVFP4": BlockType(40, 64, 36, ()),
     "Q1_0": BlockType(41, 128, 18, has_decoder=False),
+    "Q2_0": BlockType(42, 64, 18, (0,)),
 }
 COMPILED = ("Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K")  # the kernels give the gguf package's values
-
-
-class UndecodedTensor(Tensor):
-    """Sound blocks that cannot be decoded. It is listed and verified, and refuses to be read."""
-
-    __slots__ = ("_problem", "_stored", "encoding")
-
-    def __init__(self, record: Record, encoding: str, shape: Shape, problem: str) -> None:
-        super().__init__(FLOAT32, shape)
-        self.encoding, self._problem = encoding, problem
-        self._stored = contiguous(record, UINT8, (record.nbytes,))
-
-    def _read(self, box: Box, reader: Reader) -> Array:
-        raise self._fault()
-
-    def _fault(self) -> Error:
-        return self._stored._fault() or UnsupportedError(self._problem)
-
-    def _parts(self) -> Sequence[Tensor]:
-        return (self._stored,)
-
-    def _stored_bytes(self) -> int:
-        return self._stored.nbytes
 
 
 def block_tensor(
@@ -114,15 +89,27 @@ def stored_size(type_name: str, shape: Shape) -> int:
 
 
 def _decode(type_name: str, swapped: tuple[int, ...], blocks: Array) -> Array:
-    gguf = require("gguf", f"decoding {type_name} blocks")
     if swapped:
         blocks = blocks.copy()
         for at in swapped:
             blocks[:, [at, at + 1]] = blocks[:, [at + 1, at]]
+    if type_name == "Q2_0":  # the gguf package lacks it
+        return _decode_q2_0(blocks)
+    gguf = require("gguf", f"decoding {type_name} blocks")
     try:
         # As one row, since the package would decode many rows sixteen at a time.
         values: Array = gguf.dequantize(blocks.reshape(1, -1), gguf.GGMLQuantizationType[type_name])
     except (KeyError, NotImplementedError):
         problem = f"decoding {type_name} blocks needs a newer gguf"
         raise UsageError(f"{problem}; run: pip install --upgrade gguf") from None
+    return values
+
+
+def _decode_q2_0(blocks: Array) -> Array:
+    """Decode a float16 scale and 64 codes of two bits, low bits first, that stand for -1 to 2."""
+    import numpy as np
+
+    scales = blocks[:, :2].copy().view("<f2").astype(np.float32)
+    codes = blocks[:, 2:, None] >> np.array([0, 2, 4, 6], np.uint8) & 3
+    values: Array = (codes.reshape(-1, 64).astype(np.float32) - 1) * scales
     return values

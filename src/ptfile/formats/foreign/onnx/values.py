@@ -23,6 +23,7 @@ from ptfile.sources.base import Source
 from ptfile.sources.records import Record
 from ptfile.tensors.base import Shape, Tensor, Unreadable, c_strides, checked_shape
 from ptfile.tensors.strided import StridedTensor
+from ptfile.tensors.undecoded import UnknownDTypeTensor
 
 if TYPE_CHECKING:
     from ptfile.formats.foreign.onnx.external import DataFiles
@@ -104,7 +105,7 @@ class TensorDecoder:
     def _dense(self, name: str, message: Dense) -> Tensor:
         kind, dims = KINDS.get(message.data_type), tuple(message.dims)
         if kind is None:
-            raise UnsupportedError(f"ptfile does not read its ONNX data type, {message.data_type}")
+            return UnknownDTypeTensor(f"ONNX type {message.data_type}", checked_shape(dims))
         if message.is_segment:
             raise UnsupportedError("it is a segment of a larger tensor, which ptfile does not read")
         if dims not in self._layouts:

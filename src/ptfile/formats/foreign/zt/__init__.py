@@ -13,12 +13,14 @@ from ptfile.formats.documents import malformed
 from ptfile.formats.foreign.cbor import named, parse_cbor
 from ptfile.formats.foreign.zt.blobs import Blobs
 from ptfile.formats.foreign.zt.layouts import assemble
+from ptfile.formats.foreign.zt.parts import UnknownType
 from ptfile.formats.magic import ZT1_MAGIC, ZT2_MAGIC
 from ptfile.sources.base import Source
 from ptfile.sources.digests import Digest
 from ptfile.sources.folders import Folder
 from ptfile.sources.records import DigestedRecord, Record
 from ptfile.tensors.base import Unreadable, checked_shape
+from ptfile.tensors.undecoded import UnknownDTypeTensor
 from ptfile.text import counted, listing
 
 FOOTER_1 = Struct("<Q8x")  # the manifest's length
@@ -102,10 +104,13 @@ def _object(name: str, entry: Any, blobs: Blobs) -> tuple[Any, dict[str, Any] | 
     layout_key, parts_key = ("format", "components") if blobs.version == 1 else ("layout", "parts")
     layout, shape = entry[layout_key], checked_shape(entry["shape"])
     attributes = named(entry.get("attributes") or {})
-    parts = {
-        role: blobs.part(f"{name}/{role}", part, layout, shape)
-        for role, part in named(entry[parts_key]).items()
-    }
+    try:
+        parts = {
+            role: blobs.part(f"{name}/{role}", part, layout, shape)
+            for role, part in named(entry[parts_key]).items()
+        }
+    except UnknownType as unknown:
+        return UnknownDTypeTensor(unknown.args[0], shape), None
     if not parts or not isinstance(layout, str):
         raise CorruptError("it has no parts, or no layout")
     note = {"layout": layout, "shape": list(shape), "attributes": attributes}

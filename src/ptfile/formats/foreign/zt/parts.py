@@ -6,7 +6,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from ptfile.dtypes import BY_SAFETENSORS, DTYPES, FLOAT32, UINT8, DType
-from ptfile.errors import CorruptError, UnsupportedError
+from ptfile.errors import CorruptError
 from ptfile.formats.foreign.small_numbers import E2M1, Code, widened
 from ptfile.sources.records import Record
 from ptfile.tensors.base import Array, Shape, Tensor
@@ -32,10 +32,14 @@ _TYPES = {name: (BY_SAFETENSORS[name.upper()], name) for name in _PLAIN} | {
 _FLOAT4_PAIRS = Encoding("f4_e2m1", FLOAT32, 2, widened, (E2M1, 4))
 
 
+class UnknownType(Exception):
+    """A part has an element type that ptfile does not know, which is the argument."""
+
+
 def element_type(stored: Any, logical: Any) -> DType:
     name = stored if logical is None else logical
     if name not in _TYPES:
-        raise UnsupportedError(f"its type {quoted(str(name))} is not one ptfile knows")
+        raise UnknownType(name)
     dtype, storage = _TYPES[name]
     if stored not in (storage, name):
         raise CorruptError(f"its type {name} is stored as {quoted(str(stored))}, not as {storage}")
