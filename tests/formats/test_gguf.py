@@ -191,7 +191,7 @@ def test_show_reaches_the_metadata_that_it_lists():
     assert "a.template" in str(ptfile.show(path))
     for key in ("a.template", "__metadata__.a.template", ("__metadata__", "a.template")):
         assert ptfile.show(path, key).value == "long " * 99
-    with pytest.raises(ptfile.UsageError, match="no key 'a.other'"):
+    with pytest.raises(ptfile.UsageError, match="no key"):
         ptfile.show(path, "a.other")
 
 

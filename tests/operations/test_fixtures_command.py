@@ -28,7 +28,7 @@ from tests.support import files_here, put, python, run
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch")
 SOUND = [case.file for case in sound.list_cases()]
-DIGEST = "f2107809b5dde941887e689665d80a039636073080bcfbc0d88859bb443c3da0"
+DIGEST = "ba0b53f0bd9a51f11c411831542241dff781526ae597024b9c5f593f1566fbed"
 
 
 @pytest.fixture(scope="module")

@@ -31,7 +31,7 @@ def write_shards(late=lambda: None):
         if 0.7 * total < done < 0.9 * total:
             late()
 
-    ptfile.save(TREE, "out/", max_shard_size=4000, progress=progress, force=True)
+    ptfile.save(TREE, "out/", max_shard_size=4000, progress=progress)
 
 
 def run_until_killed(*args):
@@ -55,7 +55,7 @@ def test_a_later_run_removes_a_killed_ones_files_and_no_others():
 def test_a_live_runs_files_stay():
     def write_beside():
         before = hidden("*.tmp")
-        ptfile.save(TREE, "out/other.npz", force=True)
+        ptfile.save(TREE, "out/other.npz")
         leftovers._remove_leftovers(os.path.realpath("out"))  # as another process would
         assert before and hidden("*.tmp") == before
         os.remove("out/other.npz")

@@ -53,8 +53,8 @@ def hash(
 ) -> HashReport: ...
 @overload
 def hash(source: None = ..., *, check: Location, **options: Any) -> CheckReport: ...
-@in_default_float_mode
-def hash(  # type: ignore[misc]  # the second form takes the keywords of the first
+@in_default_float_mode  # type: ignore[misc]  # the second form takes the keywords of the first
+def hash(
     source: Input | None = None,
     *,
     per_tensor: bool = False,
