@@ -94,7 +94,7 @@ def salvaged(source):
 def test_the_tables_have_every_type_of_the_package():
     ours = {name: kind[:3] for name, kind in BLOCK_TYPES.items()}
     theirs = {k.name: (k.value, *size) for k, size in gguf.GGML_QUANT_SIZES.items() if size[0] > 1}
-    assert ours == theirs | {"Q8_1": (9, 32, 36)}
+    assert ours == theirs | {"Q8_1": (9, 32, 36), "Q2_0": (42, 64, 18)}
     assert {*PLAIN_TYPES, *(kind.number for kind in BLOCK_TYPES.values())} == set(KINDS)
     assert {name for name, kind in BLOCK_TYPES.items() if kind.has_decoder} == set(DECODED)
 
@@ -129,7 +129,9 @@ def test_blocks_that_the_packages_converter_made_big_endian_keep_their_values(mo
     assert "big-endian" in run("info", "m.gguf")[0]
 
 
-@pytest.mark.parametrize("name", [name for name, kind in BLOCK_TYPES.items() if kind.scales])
+@pytest.mark.parametrize(
+    "name", [n for n, kind in BLOCK_TYPES.items() if kind.scales and n != "Q2_0"]
+)
 def test_the_bytes_that_are_swapped_are_the_scales_of_the_block(name):
     kind, data = BLOCK_TYPES[name], blocks(name, 4)[0].reshape(8, -1)
 

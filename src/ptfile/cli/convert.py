@@ -21,6 +21,7 @@ Examples:
   ptfile convert dcp_folder hub_folder --key model --max-shard-size 5GB
   ptfile convert checkpoint-500/ out/ --dtype bfloat16
   ptfile convert base/ tuned/ --lora adapter/
+  ptfile convert tuned/ tuned.gguf --map port.json --like base.gguf
   ptfile convert in.pt out.npz --rename 'layers\.(\d+)=block_\1'
   ptfile convert --recursive runs/ --out-dir published/ --jobs 4
 """
@@ -38,6 +39,7 @@ Examples:
 @options.all_tensors
 @options.heading("Editing, in this order")
 @options.edits
+@click.option("--probe", is_flag=True, help="Make up distinct weights, as an example for match.")
 @options.heading("Writing")
 @click.option(
     "--output", "-o", metavar="TARGET", type=options.PATH, help="TARGET, as merge takes it."
@@ -71,6 +73,8 @@ def command(files: tuple[str, ...], output: str | None, out_dir: str | None, **r
     if output is not None and out_dir is not None:
         raise UsageError("give --output or --out-dir, not both")
     files += () if output is None else (output,)
+    if out_dir is not None and rest["like"] is not None:
+        raise UsageError("--like writes one TARGET, and cannot go with --out-dir")
     if out_dir is not None:
         from ptfile.cli.convert_many import convert_many
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import re
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -25,6 +25,7 @@ from ptfile.formats.opener import Opener
 from ptfile.formats.table import OWN_WEIGHTS
 from ptfile.losses import Loss
 from ptfile.models.folders import (
+    ADAPTER_CONFIG,
     CONFIG,
     MODULES,
     PIPELINE,
@@ -103,6 +104,7 @@ def find_side_files(
     opener: Opener,
     copy: Sequence[str],
     weights: Collection[str] = (),
+    is_wanted: Callable[[str], bool] = lambda _: True,
 ) -> SideFiles:
     """Sort a folder's files. `parts` are the subfolders that a loader reads; the root is ""."""
     homes = {f"{part}/" if part else "" for part in parts} | ({""} if parts else set())
@@ -123,7 +125,7 @@ def find_side_files(
         above = homes.intersection(members.parents_of(name))
         return any(is_loader_file(name.removeprefix(home)) for home in above)
 
-    needed = set(filter(is_read_by_loader, names))
+    needed = {name for name in names if is_read_by_loader(name) and is_wanted(name)}
     configs = [name for name in needed if name.endswith(("config.json", PIPELINE, MODULES))]
     needed.update(find_code(folder, filter(has, configs), has, opener) if homes else ())
     asked = _match_globs(copy, names, folder.name)
@@ -280,6 +282,15 @@ def without_own_weights(found: SideFiles, entries: Collection[str]) -> SideFiles
     own = [family(name) for name in entries]
     left_out = {name: why for name, why in found.left_out.items() if family(name) not in own}
     return found._replace(left_out=left_out)
+
+
+def without_adapter_config(found: SideFiles) -> SideFiles:
+    """Leave out the file by which a loader would add an adapter to a model that has it folded in."""
+    records = dict(found.records)
+    if records.pop(ADAPTER_CONFIG, None) is None:
+        return found
+    left_out = {**found.left_out, ADAPTER_CONFIG: "it would make loaders look for an adapter"}
+    return found._replace(records=records, left_out=left_out)
 
 
 def warn_of_unread(names: Collection[str], file: str) -> None:

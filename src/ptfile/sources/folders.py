@@ -116,12 +116,14 @@ class Directory(Folder):
         return name
 
     def record(self, name: str) -> Record | None:
-        name = posixpath.normpath(inside(name, self.name))  # each file that is opened buys work
-        if name not in self._records:
+        plain = posixpath.normpath(inside(name, self.name))  # each file that is opened buys work
+        if plain not in self._records:
             if not self.has(name):
                 return None
-            self._records[name] = whole_file(self._open_file(os.path.join(self.name, name)), name)
-        return self._records[name]
+            self._records[plain] = whole_file(
+                self._open_file(os.path.join(self.name, plain)), plain
+            )
+        return self._records[plain]
 
     def real_name(self, name: str, model: str) -> str:
         """A link may lead to where the model really lies, or to a Hugging Face cache's blobs."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from ptfile.editing.options import Options
@@ -29,13 +29,16 @@ def convert(
     set: Rules = None,
     include: Globs = None,
     exclude: Globs = None,
-    lora: Location | None = None,
+    lora: Location | Sequence[Location] | None = None,
+    strength: float | Iterable[float] | None = None,
     drop_layers: Rules = None,
+    probe: bool = False,
     map: Location | Mapping[str, Any] | None = None,
     strip_prefix: Globs = None,
     rename: Rules = None,
     reindex: bool = False,
     transpose: Rules = None,
+    like: Location | None = None,
     dtype: object = None,
     keep_dtype: Globs = None,
     tied: Tied = "copy",
@@ -72,13 +75,18 @@ def convert(
             globs. VALUE is JSON or a Python literal, or else text.
         include: Globs on dotted paths; only what they match is taken, with all below it.
         exclude: Globs for what is left out.
-        lora: The folder of a PEFT adapter, to fold into the weights.
+        lora: An adapter to fold into the weights, or a list of them: a PEFT folder, or a single file.
+        strength: One number for each adapter, by which its change is multiplied.
         drop_layers: Rules, each such as "model.layers:8-11". The rest of that list is renumbered.
+        probe: Give the weights distinct, made-up values. What a converter makes of such a copy is
+            an example from which `match` learns without guessing.
         map: A JSON file, or its content as a dict, that says how each output tensor is made.
         strip_prefix: Text to take off the front of names, such as "module.".
         rename: Rules, each "REGEX=REPLACEMENT" or a pair, applied one after another.
         reindex: Close the gaps in layer numbers.
         transpose: Rules, each "GLOB" to reverse the axes, or "GLOB:2,3,1,0" to permute them.
+        like: A file or a model folder, the template. The output is that, with the source's
+            weights in the place of its own.
         dtype: A floating type, or its name, to which floating tensors are cast. An overflow is
             refused, and what the cast would break, such as a quantizer's scales, is spared.
         keep_dtype: Globs on the new names, for further tensors or subtrees to spare.
@@ -120,4 +128,13 @@ def convert(
         'embed.weight'
     """
     check_choice("objects", objects, ("plain", "keep"))
-    return run_conversion(source, Options(locals()))
+    return run(source, Options(locals()))
+
+
+def run(source: Input, options: Options) -> ConvertReport:
+    """Write a source anew, or into a template."""
+    if options["like"] is None:
+        return run_conversion(source, options)
+    from ptfile.operations.convert.like import run_conversion_like
+
+    return run_conversion_like(source, options)
