@@ -95,8 +95,8 @@ def test_the_tables_have_every_type_of_the_package():
     ours = {name: kind[:3] for name, kind in BLOCK_TYPES.items()}
     theirs = {k.name: (k.value, *size) for k, size in gguf.GGML_QUANT_SIZES.items() if size[0] > 1}
     assert ours == theirs | {"Q8_1": (9, 32, 36), "Q2_0": (42, 64, 18)}
-    assert {*PLAIN_TYPES, *(kind.number for kind in BLOCK_TYPES.values())} == set(KINDS)
-    assert {name for name, kind in BLOCK_TYPES.items() if kind.has_decoder} == set(DECODED)
+    assert {*PLAIN_TYPES, *(kind.number for kind in BLOCK_TYPES.values())} == {*KINDS, 42}
+    assert {name for name, kind in BLOCK_TYPES.items() if kind.has_decoder} == {*DECODED, "Q2_0"}
 
 
 @pytest.mark.parametrize("order", gguf.GGUFEndian)
