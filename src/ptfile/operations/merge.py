@@ -15,6 +15,7 @@ from ptfile.editing.merges.sources import Sources
 from ptfile.editing.merges.weights import WeightsOption, parse_weights
 from ptfile.editing.options import Options
 from ptfile.errors import UsageError, check_choice
+from ptfile.float_mode import in_default_float_mode
 from ptfile.formats.table import WritableFormat
 from ptfile.limits import Limits
 from ptfile.opening.inputs import Input, name_of
@@ -39,6 +40,7 @@ class MergeReport(ConvertReport):
     base: str | None = None
 
 
+@in_default_float_mode
 def merge(
     sources: Sequence[Input] | Location,
     target: Location,

@@ -11,6 +11,7 @@ from typing import Any, overload
 
 from ptfile.checkpoint import Checkpoint
 from ptfile.errors import UnsupportedError, UsageError
+from ptfile.float_mode import in_default_float_mode
 from ptfile.formats.sniffing import SHORT_LOOK, is_checkpoint
 from ptfile.limits import Limits
 from ptfile.models.whole import WholeModelOpener, refuse_placeholders
@@ -52,7 +53,8 @@ def hash(
 ) -> HashReport: ...
 @overload
 def hash(source: None = ..., *, check: Location, **options: Any) -> CheckReport: ...
-def hash(  # type: ignore[misc]  # the second form takes the keywords of the first
+@in_default_float_mode  # type: ignore[misc]  # the second form takes the keywords of the first
+def hash(
     source: Input | None = None,
     *,
     per_tensor: bool = False,

@@ -17,6 +17,7 @@ from ptfile.editing.maps.document import Document, as_text
 from ptfile.editing.maps.example import fold_layers, record_example
 from ptfile.editing.maps.templates import literal
 from ptfile.errors import UsageError, check_choice
+from ptfile.float_mode import in_default_float_mode
 from ptfile.limits import Limits
 from ptfile.models.dense import decode
 from ptfile.models.graph_constants import find_graph_constants
@@ -44,6 +45,7 @@ __all__ = ["MatchReport", "Origin", "Rule", "match"]
 FEWEST_INTEGERS = 16  # a shape or an axis equals one of A's counters only by chance
 
 
+@in_default_float_mode
 def match(
     a: Input,
     b: Input,
