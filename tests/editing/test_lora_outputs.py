@@ -110,7 +110,7 @@ def test_other_labels_end_the_bases_problem_type():
     trained(maker(kind, **TEXT, num_labels=1)(), task_type="SEQ_CLS")
     ptfile.convert("base", "out/", lora="adapter")
     config = transformers.AutoConfig.from_pretrained("out")
-    assert (config.num_labels, config.problem_type) == (1, None)
+    assert (config.num_labels, config.problem_type) == (1, "regression")
 
 
 @pytest.mark.parametrize(

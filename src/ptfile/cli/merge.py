@@ -19,7 +19,7 @@ Examples:
   ptfile merge a.safetensors b.safetensors -o soup.safetensors
   ptfile merge run/ --last 5 -o averaged/
   ptfile merge chat/ code/ --base base/ --weights 1,0.5 -o both/
-  ptfile merge chat/ code/ --base base/ --method ties --density 0.5 -o both/
+  ptfile merge code/ chat/ --base base/ --method ties --density 0.5 -o both/
 """
 
 

@@ -109,6 +109,7 @@ class Draft:
         self.transposed: list[str] = []
         self.unmade: list[str] = []  # the names that a map says it cannot make
         self.config_changes: dict[str, Any] = {}  # the keys that must change with the tensors
+        self.unknown_keys: dict[str, str] = {}  # what to report, if the config lacks one of these
         self.is_dequantized = False
         self.trained_files: dict[str, Record] = {}  # an adapter's, which replace the source's
         self.unneeded: set[str] = set()  # the source's tensors that the edited model does not have

@@ -60,6 +60,7 @@ def describe_weights(draft: Draft, finished: Finished, plan: Plan) -> WrittenWei
         config_changes=draft.config_changes,
         is_dequantized=draft.is_dequantized,
         trained_files=draft.trained_files,
+        unknown_keys=draft.unknown_keys,
         unneeded=draft.unneeded,
         cast_dtype=draft.cast_dtype,
         file_name=os.path.basename(display_name(plan.files[-1].target)),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ptfile.checkpoint import Checkpoint
@@ -100,6 +101,14 @@ def read_vocabulary(model: Description) -> dict[str, int]:
     return {
         text: n for name in names if name in files for text, n in read_tokens(name, files[name])
     }
+
+
+def read_chat_template(folder: Folder) -> object:
+    """Read the chat template of a model's tokenizer, or None if it has none that can be read."""
+    files = {name: record for name in (SETTINGS, CHAT_TEMPLATE) if (record := folder.record(name))}
+    with suppress(CorruptError):
+        return _read_settings(Description({}, files)).get("chat_template")
+    return None
 
 
 def _read_settings(model: Description) -> dict[str, Any]:

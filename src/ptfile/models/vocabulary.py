@@ -25,6 +25,10 @@ ADDED_TOKENS = ("added_tokens.json", "tokenizer_config.json")
 # Loaders put their own special tokens before these files' pieces: XLM-R one more, Pegasus 103.
 SHIFTED = ("sentencepiece.bpe.model", "spiece.model", "dict.txt")
 _SPECIAL = ("<unk>", "<s>", "</s>", "<pad>")
+# A place that a vocabulary keeps free, for a tuning to name. Gemma's tokenizer.json names the tab.
+_RESERVED = re.compile(
+    r"[<\[].*(reserved|unused|placeholder|dummy|control_|special_|extra_|pad[0-9]).*|<0x09>", re.I
+)
 _SENTENCEPIECE_TAG = 0x0A  # of the model's pieces, and of a piece's text
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 # A byte-level vocabulary spells each byte as a printable character.
@@ -63,6 +67,10 @@ def read_vocabulary(files: Mapping[str, Record], like: Mapping[int, str]) -> dic
         else:
             tokens |= own
     return tokens | shifted
+
+
+def drop_reserved(tokens: Mapping[int, str]) -> dict[int, str]:
+    return {number: text for number, text in tokens.items() if not _RESERVED.fullmatch(text)}
 
 
 def _shift(tokens: Mapping[int, str], like: Mapping[int, str]) -> dict[int, str]:

@@ -56,6 +56,7 @@ class WrittenWeights(NamedTuple):
     file_name: str  # by which a loader finds them
     is_dequantized: bool = False  # so no side file may name a quantizer
     trained_files: Mapping[str, Record] = {}  # an adapter's side files, which replace the source's
+    unknown_keys: Mapping[str, str] = {}  # what to report, if the config lacks one of these
     unneeded: Collection[str] = ()  # the names in `before` that the edited model does not have
 
 

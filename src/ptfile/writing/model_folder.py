@@ -296,6 +296,9 @@ class ModelFolderWriter:
                 edited = plan_config(weights, files, asked, self._options.accepted)
         except Error as error:
             raise error._at(file=display_name(child(self._folder, name))) from None
+        for key, detail in weights.unknown_keys.items():
+            if edited.config.get(key) is None:
+                self.changes.append(Change("config", within(part, key), detail, "needed"))
         if record:
             self._keep_edits(part, name, edited)
 

@@ -11,6 +11,7 @@ from ptfile.editing.draft import Draft
 from ptfile.losses import Loss
 from ptfile.tensors.base import Tensor
 from ptfile.text import quoted
+from ptfile.wording import option
 
 _CLASSES = {
     "SEQ_CLS": "ForSequenceClassification",
@@ -26,6 +27,12 @@ _LANGUAGE_HEAD = re.compile(
     r"|discriminator_predictions)\.|decoder\.(weight|bias)$|final_logits_bias$"
 )
 _FROM_TRAINING = ("problem_type", "pad_token_id")
+# The model types whose sequence classifier reads a pooler, which a language model may lack.
+POOLED = (
+    "albert", "bert", "canine", "deberta", "deberta-v2", "ernie", "fnet", "gte", "layoutlm", "luke",
+    "markuplm", "megatron-bert", "mobilebert", "nomic_bert", "rembert", "roc_bert", "squeezebert",
+    "tapas",
+)  # fmt: skip
 
 
 def follow_classifier(
@@ -64,6 +71,41 @@ def follow_classifier(
         draft.config_changes["architectures"] = [new]
         if new.endswith(("Classification", "QuestionAnswering")):
             _drop_language_head(draft, brought)
+    if str(new or old).endswith(_CLASSES["SEQ_CLS"]):
+        _require_pooler(draft, brought)
+        if len(brought[heads[-1]]) == 1 and "id2label" in labels and not trained_config:
+            draft.config_changes["problem_type"] = "regression"  # as transformers' loss sets it
+        _note_unknown_keys(draft, is_decoder=heads[-1] == "score.weight")
+
+
+def _require_pooler(draft: Draft, brought: Mapping[str, Tensor]) -> None:
+    """Refuse a classifier whose pooler was drawn at random for training, and never saved."""
+    config, names = draft.context.config, (*draft.entries, *draft.excluded, *brought)
+    # Without `classifier_activation`, MobileBERT's pooler has no weights.
+    if config.get("model_type") not in POOLED or config.get("classifier_activation") is False:
+        return
+    if not any("pooler" in name.split(".") for name in names):
+        problem = (
+            "its classifier reads a pooler that neither it nor the base holds, and that loaders "
+            "would fill at random"
+        )
+        advice = 'train it with modules_to_save=["pooler"]'
+        draft.context.accepted.require(Loss("incomplete", problem, advice))
+
+
+def _note_unknown_keys(draft: Draft, *, is_decoder: bool) -> None:
+    """Note the settings of a sequence classifier that PEFT does not save."""
+    multiple = option("config", "problem_type=multi_label_classification")
+    draft.unknown_keys["problem_type"] = (
+        f"not saved by PEFT; unless each text has exactly one label, pass {multiple} or "
+        f"{option('config', 'problem_type=regression')}"
+    )
+    text = draft.context.config.get("text_config")
+    if is_decoder and not (isinstance(text, dict) and text.get("pad_token_id") is not None):
+        draft.unknown_keys["pad_token_id"] = (
+            "not saved by PEFT, and needed to classify a batch; pass the id that training padded "
+            f"with, as {option('config', 'pad_token_id=ID')}"
+        )
 
 
 def _choose_labels(

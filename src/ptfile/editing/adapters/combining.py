@@ -8,6 +8,7 @@ also for DoRA and for a tensor that an adapter replaces, and the order does not 
 from __future__ import annotations
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from math import isfinite
@@ -59,6 +60,11 @@ def parse_adapters(options: Mapping[str, Any]) -> list[tuple[Any, float]]:
         raise UsageError(f"{option('strength')} must be finite")
     if not any(strengths):
         raise UsageError(f"a {option('strength')} of 0 changes nothing")
+    totals: dict[str, float] = defaultdict(float)
+    for path, each in zip(paths, strengths, strict=True):
+        totals[os.path.abspath(path)] += each
+    if not any(totals.values()):
+        raise UsageError(f"each adapter's {option('strength')} adds up to 0, which changes nothing")
     return [pair for pair in zip(paths, strengths, strict=True) if pair[1]]
 
 

@@ -3,28 +3,27 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from typing import Any
 
 from ptfile.checkpoint import Checkpoint
 from ptfile.editing.adapters.keys import simplify_keys, unwrap_name
+from ptfile.editing.adapters.methods import parse_key
 from ptfile.editing.draft import Draft, EditContext
 from ptfile.editing.options import Options
 from ptfile.errors import UsageError
 from ptfile.formats import sniffing
 from ptfile.formats.opener import Opener
-from ptfile.losses import Loss
 from ptfile.models.config import parsed
 from ptfile.models.folders import ADAPTER_CONFIG, CONFIG, stem_of
 from ptfile.models.shards import is_named_as_model
-from ptfile.models.trained_files import EXTRA_WEIGHTS, find_trained_files
+from ptfile.models.trained_files import EXTRA_WEIGHTS
 from ptfile.opening.inputs import opened
 from ptfile.sources import places
 from ptfile.sources.locations import child, display_name
-from ptfile.sources.reader import Reader
 from ptfile.tensors.base import Tensor
-from ptfile.text import quoted
+from ptfile.wording import option
 
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
 _USUAL_EXTRAS = ("non_lora_trainables.bin", "non_lora_state_dict.bin", "trainable_params.bin")
@@ -73,21 +72,21 @@ def read_trained_config(adapter: Checkpoint) -> Mapping[str, Any]:
     return parsed(record, adapter._opener) if record else {}
 
 
-def take_trained_files(adapter: Checkpoint, draft: Draft) -> None:
-    """Give a target folder the tokenizer and the other files that were saved with the adapter."""
-    if (folder := adapter._folder()) is None:
+def refuse_swapped(adapter: Checkpoint, draft: Draft) -> None:
+    """Refuse a model that is given as the adapter, where the source is an adapter."""
+    folder = adapter._folder()
+    if not _has_update(draft.entries) or _has_update(simplify_keys(adapter)):
         return
-    found, read = find_trained_files(folder, adapter._opener), Reader().read_all
-    losses = list(found.losses)
-    for name, record in found.records.items():
-        if (other := draft.trained_files.get(name)) and read(other) != read(record):
-            problem = (
-                f"an earlier adapter has another {quoted(name)}, which this one's would replace"
-            )
-            losses.append(Loss("mismatch", problem, "remove the one that is not wanted"))
-    for loss in losses:
-        draft.context.accepted.require(loss)
-    draft.trained_files |= found.records
+    if not (folder and folder.has(ADAPTER_CONFIG)):
+        raise UsageError(
+            f"it is an adapter, and {adapter._file} is none, so the two look swapped",
+            advice=f"give the model as the source, and the adapter as {option('lora')}",
+            file=draft.context.file,
+        )
+
+
+def _has_update(keys: Iterable[str]) -> bool:
+    return any(piece and piece.role != "alpha" for piece in map(parse_key, keys))
 
 
 def refuse_target_beside_adapter(context: EditContext) -> None:

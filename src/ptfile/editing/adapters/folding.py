@@ -17,6 +17,7 @@ from ptfile.editing.adapters.names import is_embedding
 from ptfile.editing.adapters.peft_fold import PeftFold
 from ptfile.editing.adapters.placing import SingleFile
 from ptfile.editing.adapters.sentence_modules import TrainedModule, require_modules
+from ptfile.editing.adapters.side_files import take_trained_files
 from ptfile.editing.adapters.single_file import is_single_file
 from ptfile.editing.adapters.untying import untie_in_config
 from ptfile.editing.adapters.wrapped import unwrap
@@ -68,6 +69,8 @@ def _open_adapters(options: Options, draft: Draft) -> list[_Opened]:
         (folder.open_adapter(path, options, draft.context), strength)
         for path, strength in parse_adapters(options)
     ]
+    for files, _ in given:
+        folder.refuse_swapped(files, draft)
     was_wrapped = unwrap(draft, [files for files, _ in given])
     found = []
     for files, strength in given:
@@ -162,7 +165,7 @@ def _describe_trained_model(files: Checkpoint, fold: PeftFold, draft: Draft) -> 
     follow_classifier(draft, adapter.settings, brought, folder.read_trained_config(files))
     if draft.context.target and draft.context.target.folder is not None:
         require_modules(files, draft.context)
-        folder.take_trained_files(files, draft)
+        take_trained_files(files, fold, draft)
 
 
 def _prefix_bare_base(draft: Draft, added: Sequence[str], folds: Sequence[PeftFold]) -> None:

@@ -71,6 +71,16 @@ class PeftFold:
         names += (placed.name for placed in self._parameters)
         return [each for name in names for each in base.tied(name) or [name]]
 
+    def count_brought_rows(self) -> int:
+        """Count the rows of the embedding that the adapter holds whole, or give 0 without one."""
+        whole = self._select(self.adapter.originals | self.adapter.copies)
+        tables = (t for n, t in whole.items() if is_embedding(n) or n in self.base.embeddings)
+        return max(map(len, tables), default=0)
+
+    def list_trained_tokens(self) -> set[int]:
+        settings = self.adapter.settings
+        return {n for module in self.adapter.tokens for n in settings.list_tokens(module) or ()}
+
     def fold(self) -> Folded:
         base, adapter = self.base, self.adapter
         self._mismatches.require_same_layers()

@@ -52,9 +52,13 @@ def prepare(options: Options) -> Edit:
 
 def _merge(merge: Merge, main: Draft) -> None:
     drafts = merge.sources.draft(main)
+    joining.require_plain_sum(drafts, merge.method)
     if joining.are_adapters(drafts.all):
-        joining.join_adapters(drafts, main, merge.method, merge.weights)
+        joining.join_adapters(drafts, main, merge.weights)
+        likeness.report_other_templates(main, drafts.models, "put its source first")
         return
+    if drafts.base is None:
+        merge.method.check_without_base()
     sources = list_weights(drafts.all)
     for draft, entries in zip(drafts.all, sources, strict=True):
         _require_summable(entries, draft.context.file)
@@ -76,6 +80,8 @@ def _merge(merge: Merge, main: Draft) -> None:
     _combine(merge, main, floating)
     if (dtype := _find_main_dtype(main.entries.values())) != old_dtype and dtype in MODEL_DTYPES:
         main.config_changes |= dtype_keys(main.context.config, dtype)
+    advice = "give its source the largest weight, or put it last among equals"
+    likeness.report_other_templates(main, drafts.models, advice)
     _report_the_rest(main, {*floating, *unlike})
 
 

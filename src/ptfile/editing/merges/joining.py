@@ -101,13 +101,17 @@ def _is_adapter(draft: Draft) -> bool:
     return bool(folder and folder.record(CONFIG))
 
 
-def join_adapters(drafts: Drafts, draft: Draft, method: Method, weights: Weights) -> None:
-    """Make the main draft the weighted sum of the adapters."""
-    if method.name != "linear" or drafts.base:
+def require_plain_sum(drafts: Drafts, method: Method) -> None:
+    """Refuse a base, or another method than linear, for sources that are adapters."""
+    if (method.name != "linear" or drafts.base) and all(map(_is_adapter, drafts.models)):
         raise UsageError(
             f"adapters can only be summed, with the method linear and no {option('base')}",
             advice=f"fold each into its base with {option('lora')}, and merge the results",
         )
+
+
+def join_adapters(drafts: Drafts, draft: Draft, weights: Weights) -> None:
+    """Make the main draft the weighted sum of the adapters."""
     if draft is not drafts.models[0]:
         raise FirstMustBeMain
     configs, target = list(map(_read_config, drafts.models)), draft.context.target

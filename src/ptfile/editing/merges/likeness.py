@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import hashlib
 import json
-import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
-from ptfile.editing.draft import EditContext
+from ptfile.editing.draft import Draft, EditContext
 from ptfile.editing.merges import configs
 from ptfile.errors import CorruptError, Error
 from ptfile.losses import Loss
 from ptfile.models import vocabulary
+from ptfile.models.agreement import read_chat_template
 from ptfile.models.config import parsed
 from ptfile.models.consistency import LARGEST_TOKENIZER
 from ptfile.models.folders import folder_of
@@ -25,10 +25,6 @@ from ptfile.text import quoted, shorten
 MOST_SHOWN = 5
 _SCHEDULER = "scheduler/scheduler_config.json"
 _ADVICE = "merge models that were tuned from one base"
-# A place that a vocabulary keeps free, for a tuning to name. Gemma's tokenizer.json names the tab.
-_RESERVED = re.compile(
-    r"[<\[].*(reserved|unused|placeholder|dummy|control_|special_|extra_|pad[0-9]).*|<0x09>", re.I
-)
 
 
 TokenizerFiles: TypeAlias = tuple[EditContext, dict[str, Record]]
@@ -143,8 +139,8 @@ def require_same_numbering(contexts: Sequence[EditContext], *, whole: bool = Tru
     for tokenizer in read_tokenizers(contexts):
         tokens = {
             n: text
-            for n, text in tokenizer.tokens.items()
-            if (whole or 2 * n < len(tokenizer.tokens)) and not _RESERVED.fullmatch(text)
+            for n, text in vocabulary.drop_reserved(tokenizer.tokens).items()
+            if whole or 2 * n < len(tokenizer.tokens)
         }
         if problem := _find_renumbered(tokens, known, ids):
             loss = Loss("mismatch", f"its tokenizer numbers tokens differently: {problem}", _ADVICE)
@@ -166,6 +162,22 @@ def _find_renumbered(
         elif text in ids and tokens.get(ids[text][0]) != text:
             return f"{quoted(text)} is {number:,} here, and {ids[text][0]:,} in {ids[text][1]}"
     return ""
+
+
+def report_other_templates(main: Draft, drafts: Sequence[Draft], advice: str) -> None:
+    """Name the sources whose chat template a target folder does not get."""
+
+    def read(draft: Draft) -> object:
+        folder = _find_tokenizer_folder(draft.context)
+        return None if folder is None else read_chat_template(folder)
+
+    if main.context.part or not main.context.target or main.context.target.folder is None:
+        return
+    own = read(main)
+    detail = f"chat template left out, as the main source has {'another' if own else 'none'}"
+    for draft in drafts:
+        if draft is not main and read(draft) not in (None, own):
+            main.report("file", draft.context.file, f"{detail}; to keep it, {advice}", "left out")
 
 
 def has_tokenizer(context: EditContext) -> bool:

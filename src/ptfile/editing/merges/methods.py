@@ -60,6 +60,14 @@ class Method:
     def default_weights(self) -> tuple[float, ...]:
         return (1 / self.count,) * self.count
 
+    def check_without_base(self) -> None:
+        """Refuse a method that needs a base."""
+        if METHODS[self.name].needs_base:
+            raise UsageError(
+                f"{self.name} works on each model's change from the model that it was tuned from",
+                advice=f"name that with {option('base')}",
+            )
+
     def check_weights(self, weights: Sequence[float]) -> None:
         """Refuse finite weights, one for each source, that this method cannot use."""
         if self.name == "slerp" and not sum(weights):
@@ -91,9 +99,9 @@ class Method:
 
 
 def parse_method(options: Options, count: int) -> Method:
-    """Check `method`, `density`, `seed` and whether there is a `base`. No file is opened.
+    """Check `method`, `density` and `seed`. No file is opened.
 
-    Each of the four is None if it was not given. `count` is the number of sources.
+    Each of the three is None if it was not given. `count` is the number of sources.
     """
     name = "linear" if options["method"] is None else options["method"]
     check_choice("method", name, tuple(METHODS))
@@ -104,11 +112,6 @@ def parse_method(options: Options, count: int) -> Method:
             raise UsageError(f"{option(setting)} is for the methods {takers}, and not for {name}")
     if row.sources not in (None, count):
         raise UsageError(f"{name} takes {row.sources} sources, not {count:,}")
-    if row.needs_base and options["base"] is None:
-        raise UsageError(
-            f"{name} works on each model's change from the model that it was tuned from",
-            advice=f"name that with {option('base')}",
-        )
     if density is not None and not (isinstance(density, Real) and 0 < float(density) <= 1):
         raise UsageError(f"{option('density')} must be above 0 and at most 1, not {density!r}")
     if seed is not None and not isinstance(seed, Integral):
