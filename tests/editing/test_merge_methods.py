@@ -246,7 +246,6 @@ def test_settings_may_be_numpys_numbers():
         ("add up to 0", 2, {"method": "slerp", "weights": [1, -1]}),
         ("must be finite", 2, {"weights": [1e308, 1e308]}),
         ("takes numbers", 2, {"weights": [10**400, 1]}),
-        ("name that with base", 2, {"method": "ties"}),
         ("not for linear", 2, {"density": 0.5}),
         ("not for ties", 2, {"method": "ties", "base": "b", "seed": 1}),
         ("above 0", 2, {"method": "ties", "base": "b", "density": 0}),
@@ -257,3 +256,9 @@ def test_settings_may_be_numpys_numbers():
 def test_wrong_settings_are_refused_before_a_file_is_opened(words, count, options):
     with pytest.raises(ptfile.UsageError, match=words):
         ptfile.merge(["missing.pt"] * count, "out.pt", **options)
+
+
+@pytest.mark.parametrize("method", ["ties", "dare", "dare-ties"])
+def test_a_method_that_works_on_changes_asks_for_the_base(method):
+    with pytest.raises(ptfile.UsageError, match="name that with base"):
+        ptfile.merge([{"w": np.ones(2)}] * 2, "out.pt", method=method)
