@@ -431,7 +431,9 @@ def test_zero_biases_are_cut_and_shuffled_as_their_own_weights_are():
     fresh = torch.nn.MultiheadAttention(16, 2).state_dict()
     tuned = {name: torch.randn_like(value) for name, value in fresh.items()}
     ptfile.match(fresh, port(fresh), write="map.json")
-    with pytest.raises(ptfile.UnsupportedError, match=r"only guesses where 'at.k_bias', .* 'o.bias'"):
+    with pytest.raises(
+        ptfile.UnsupportedError, match=r"only guesses where 'at.k_bias', .* 'o.bias'"
+    ):
         ptfile.convert(tuned, "out.pt", map="map.json")
     ptfile.convert(tuned, "out.pt", map="map.json", accept="guess")
     assert_holds("out.pt", port(tuned))

@@ -136,7 +136,9 @@ def test_a_fold_may_be_permuted_and_cast():
 
 
 def test_a_fold_into_a_transposed_convolution_in_groups_is_learnt():
-    shapes = {"up.weight": (8, 3, 2, 2)} | {f"bn.{n}": (6,) for n in ("running_mean", "running_var")}
+    shapes = {"up.weight": (8, 3, 2, 2)} | {
+        f"bn.{n}": (6,) for n in ("running_mean", "running_var")
+    }
 
     def port(t):
         factors = (t["bn.running_var"] + 1e-5).rsqrt().reshape(2, 1, 3, 1, 1)

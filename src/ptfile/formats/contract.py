@@ -114,6 +114,9 @@ class Contents(NamedTuple):
     unnamed_weights: Sequence[Tensor] = ()  # they have no name, yet the model computes with them
     quantizing_nodes: Sequence[QuantizingNode] = ()
     graph: GraphWiring | None = None
+    files: Mapping[
+        str, Source
+    ] = {}  # a GGUF or ONNX model's, by what it calls them; the first is ""
     passed_over: Sequence[str] = ()  # weights in the same folder or archive that were not read
     doubtful: Sequence[Record] = ()  # files beside it with a foreign suffix, but not the content
     is_foreign: bool = False  # some of it is another framework's, and so is the metadata

@@ -1,4 +1,4 @@
-/* The loops that decode quantized weights, as part of loops.h. codes.py says the same in NumPy,
+/* The loops that decode and encode quantized weights, as part of loops.h. codes.py says the same in NumPy,
    and the gguf package does for ggml's blocks. */
 
 LOOP(unpack)(const char *restrict words, uint8_t *restrict out, Py_ssize_t periods, const Packing *packing) {
@@ -76,4 +76,31 @@ LOOP(decode_blocks)(const uint8_t *restrict block, int type, float *restrict out
         else if (type == Q4_K) decode_q4_k(block, out, 0);
         else if (type == Q5_K) decode_q4_k(block, out, 1);
         else decode_q6_k(block, out);
+}
+
+/* Raises `largest` to the largest magnitude, as float32's bits. Nothing is written unless it is finite. */
+LOOP(encode_q8_0)(const float *restrict values, uint8_t *restrict block, int count, int32_t *largest) {
+    ALIGNED float inverses[RUN / 32];
+    ALIGNED int32_t peaks[RUN / 32];
+    ALIGNED uint16_t scales[RUN / 32];
+    for (int b = 0; b < count; b++) {
+        int32_t peak = 0;
+        NOT_UNROLLED
+        for (int i = 0; i < 32; i++) peak = Py_MAX(peak, magnitude_of(values[32 * b + i]));
+        peaks[b] = peak, *largest = Py_MAX(*largest, peak);
+    }
+    if (*largest >= INFINITE) return;
+    for (int b = 0; b < count; b++) {
+        float scale = float_of((uint32_t)peaks[b]) / 127, inverse = 1 / scale;
+        inverses[b] = float_of(pick(magnitude_of(inverse) < INFINITE, bits_of(inverse), 0));
+        scales[b] = (uint16_t)encode(scale, FORMATS[FLOAT16]);
+    }
+    for (int b = 0; b < count; b++, values += 32, block += 34) {
+        block[0] = scales[b] & 255, block[1] = scales[b] >> 8;
+        NOT_UNROLLED
+        for (int i = 0; i < 32; i++) { /* doubling is exact, so halves round away from zero */
+            float code = values[i] * inverses[b];
+            block[2 + i] = (uint8_t)((int32_t)(2 * code) - (int32_t)code);
+        }
+    }
 }

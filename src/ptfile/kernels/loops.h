@@ -223,7 +223,8 @@ LOOP(multiply)(char *restrict total, const char *restrict left, const char *rest
 static const Loops NAMED(loops) = {
     NAMED(widen),    NAMED(cast),    NAMED(survey), NAMED(sum),        NAMED(compare),
     NAMED(estimate), NAMED(squares), NAMED(hash),   NAMED(accumulate), NAMED(multiply),
-    NAMED(unpack),   NAMED(widen_codes), NAMED(scale_run), NAMED(decode_blocks)};
+    NAMED(unpack),   NAMED(widen_codes), NAMED(scale_run), NAMED(decode_blocks),
+    NAMED(encode_q8_0)};
 
 #undef LOOP
 #undef NAMED

@@ -38,6 +38,7 @@ typedef struct {
     void (*widen_codes)(const Codes *, Py_ssize_t, float *, int);
     void (*scale_run)(const float *, float *, int, const Scaling *, Py_ssize_t, Py_ssize_t);
     void (*decode_blocks)(const uint8_t *, int, float *, Py_ssize_t);
+    void (*encode_q8_0)(const float *, uint8_t *, int, int32_t *);
 } Loops;
 
 static uint32_t BYTE_VALUES[FORMAT_COUNT][256];
@@ -439,6 +440,29 @@ static PyObject *decode_blocks(PyObject *module, PyObject *args) {
     return Py_BuildValue("LL", losses.overflows, losses.underflows);
 }
 
+/* Returns the largest magnitude among the values. The blocks are written only if that is finite. */
+static PyObject *encode_q8_0(PyObject *module, PyObject *args) {
+    Values source;
+    Py_buffer blocks;
+    if (!PyArg_ParseTuple(args, "y*O&w*", &source.view, to_format, &source.format, &blocks)) return NULL;
+    Py_ssize_t size = BLOCK_TYPES[Q8_0].size, each = BLOCK_TYPES[Q8_0].values, total = blocks.len / size;
+    int fits = has_shape(&blocks, total, size, 1) && has_shape(&source.view, total, each, FORMATS[source.format].size);
+    int32_t largest = 0;
+    if (fits) {
+        ALIGNED float values[RUN];
+        Py_BEGIN_ALLOW_THREADS
+        EACH_RUN(total * each) {
+            widen(&source, at, values, count);
+            loops->encode_q8_0(values, (uint8_t *)blocks.buf + at / each * size, (int)(count / each), &largest);
+        }
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&source.view);
+    PyBuffer_Release(&blocks);
+    if (!fits) return PyErr_Format(PyExc_ValueError, "the buffers do not match Q8_0 blocks");
+    return PyFloat_FromDouble(float_of((uint32_t)largest));
+}
+
 static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
     const char *form = set_count == 1 ? "(s)" : set_count == 2 ? "(ss)" : "(sss)";
     return Py_BuildValue(form, sets[0].name, sets[1].name, sets[2].name);
@@ -464,6 +488,7 @@ static PyMethodDef methods[] = {
     {"unpack", unpack, METH_VARARGS, NULL},
     {"scale", scale, METH_VARARGS, NULL},
     {"decode_blocks", decode_blocks, METH_VARARGS, NULL},
+    {"encode_q8_0", encode_q8_0, METH_VARARGS, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {"use", use, METH_O, NULL},
     {0},

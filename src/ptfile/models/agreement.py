@@ -55,7 +55,7 @@ def find_disagreements(source: Description, template: Description) -> Iterator[s
         odd = [text for text, _ in sorted(tokens.items() ^ old_tokens.items(), key=lambda t: t[1])]
         odd = list(dict.fromkeys(odd))
         yield f"the source's tokenizer and the template's differ in {counted(len(odd), 'token')}: {listing(odd, 3)}"
-    own, theirs = _read_settings(source), _read_settings(template)
+    own, theirs = read_settings(source), read_settings(template)
     for key in (key for key in own if key in theirs and own[key] != theirs[key]):
         yield f"the source's tokenizer has another {key} than the template's"
 
@@ -89,7 +89,7 @@ def read_vocabulary(model: Description) -> dict[str, int]:
     }
 
 
-def _read_settings(model: Description) -> dict[str, Any]:
+def read_settings(model: Description) -> dict[str, Any]:
     """Read what else decides the tokens of a prompt, and where an answer ends."""
     files = {
         name: Reader().read_all(record)

@@ -63,7 +63,7 @@ def find_graph_constants(checkpoint: Checkpoint, source_names: Iterable[str] = (
     graph = checkpoint._contents.graph
     if graph is None:
         return set()
-    namesakes = {ending for name in source_names for ending in _list_endings(name)}
+    namesakes = {ending for name in source_names for ending in list_endings(name)}
     quantized = {name for node in checkpoint._contents.quantizing_nodes for name in node.inputs}
     # Some exporters put the weights into Constant nodes too, and then those prove nothing.
     keeps_weights_apart = any(
@@ -73,7 +73,7 @@ def find_graph_constants(checkpoint: Checkpoint, source_names: Iterable[str] = (
 
     def is_constant(name: str, tensor: Tensor) -> bool:
         # The nodes of a subgraph call a tensor by its name without the subgraph's prefix.
-        endings = set(_list_endings(name))
+        endings = set(list_endings(name))
         if name in namesakes or endings & quantized or not has_plain_values(tensor):
             return False
         if tensor.dtype.kind != "f":
@@ -90,7 +90,7 @@ def find_graph_constants(checkpoint: Checkpoint, source_names: Iterable[str] = (
     return {name for name, tensor in checkpoint.items() if is_constant(name, tensor)}
 
 
-def _list_endings(name: str) -> Iterator[str]:
+def list_endings(name: str) -> Iterator[str]:
     """List a name, and what follows each of its last dots."""
     steps = name.rsplit(".", 16)
     return (".".join(steps[at:]) for at in range(len(steps)))

@@ -88,6 +88,19 @@ def child(folder: str, name: str) -> str:
     return f"{path.rstrip('/')}/{name}{rest}"
 
 
+def split_name(file: str | os.PathLike[str]) -> tuple[str, str]:
+    """Split a file, local or remote, into the folder and the name that `child` would join."""
+    if not is_url(file):
+        return os.path.split(local_path(file))
+    path, rest = split_url(os.fsdecode(file))
+    folder, _, name = path.rpartition("/")
+    if is_web(path):
+        from urllib.parse import unquote
+
+        name = unquote(name, errors="surrogatepass")
+    return folder + rest, name
+
+
 def split_url(url: str) -> tuple[str, str]:
     """Up to the end of the path, and what follows it: a query, or the rest of an fsspec chain."""
     marks = "?#" if is_web(url) else "?"

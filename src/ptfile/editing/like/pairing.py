@@ -11,6 +11,7 @@ from ptfile.errors import UsageError
 from ptfile.losses import Loss
 from ptfile.models.config import read_config
 from ptfile.models.consistency import TIE, find_embeddings, is_model_config, is_untied
+from ptfile.models.gguf.config import find_config_tensors
 from ptfile.models.graph_constants import find_graph_constants
 from ptfile.tensors.base import Tensor
 from ptfile.tensors.comparing import same_values
@@ -127,6 +128,7 @@ def _sort_unfilled(
     if not unfilled:
         return []
     constants = find_graph_constants(template, draft.context.source or ())
+    constants |= find_config_tensors(draft.context.config, template)
     others = {
         name
         for role, names in roles(template._name_tensors()).items()

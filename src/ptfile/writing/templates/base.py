@@ -6,15 +6,16 @@ in a module of this package, and a row in `table.MODULES`.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 
 from ptfile.checkpoint import Checkpoint
-from ptfile.errors import UnsupportedError
+from ptfile.errors import UnsupportedError, UsageError
 from ptfile.losses import Accepted
 from ptfile.models.agreement import Description
 from ptfile.reports import Change
 from ptfile.sources.base import Source
-from ptfile.sources.locations import Location
+from ptfile.sources.locations import Location, display_name, split_name
 from ptfile.tensors.base import Tensor
 from ptfile.writing.templates.patches import Patch, View, find_views
 from ptfile.writing.templates.splicing import find_file
@@ -46,12 +47,10 @@ class TemplateFormat:
         """Say which bytes give a plain tensor new values, which have its dtype and shape."""
         return find_views(old, new, name)
 
-    def renew(self) -> Iterable[Patch]:
-        """Replace or remove what describes the old weights, and note that in `changes`."""
-        return ()
-
     def list_files(self) -> list[Source]:
         """List the files that make up the template, the one that a loader is given last."""
+        if files := self.template._contents.files:
+            return list(dict.fromkeys(map(find_file, files.values())))[::-1]
         held = self.template._opener.open_files.sources
         with_tensors = {find_file(record.source) for record in self.template._contents.storages}
         named = [file for file in held if file.name == self.template._file]
@@ -65,3 +64,15 @@ class TemplateFormat:
             problem = "this template is several files"
             raise UnsupportedError(problem, advice="give its folder", file=self.template._file)
         return {files[0]: target}
+
+    def renew(self) -> Iterable[Patch]:
+        """Replace or remove what describes the old weights, and note that in `changes`."""
+        return ()
+
+
+def split_target(target: Location) -> tuple[str, str]:
+    """Give the folder and the name of a target that further files are to lie beside."""
+    if not isinstance(target, str | os.PathLike):
+        problem = "the template is several files, which one stream cannot take"
+        raise UsageError(problem, advice="give a path as the target", file=display_name(target))
+    return split_name(target)

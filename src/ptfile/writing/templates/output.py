@@ -114,11 +114,11 @@ class TemplateOutput:
         """Plan the files of one part of the template."""
         format = self.formats[part]
         template = format.template
+        places = {} if self.folder else format.place_files(self.options.target)
         spliced = splice_files(format.list_files(), [*patches, *format.renew()], template._opener)
         if self.folder:
             files = self._add_to_folder(self.folder, part, spliced, asked)
         else:
-            places = format.place_files(self.options.target)
             files = self._files = [File(places[file], spliced[file]) for file in places]
         for file in files:
             self._refuse_template(file.target, self.template.list_files())

@@ -19,7 +19,10 @@ MODULES = {
     "msgpack": "",
     "safetensors": "safetensors",
     "huggingface": "safetensors",
-    "gguf": "",
+    "gguf": "gguf",
+    "onnx": "onnx",
+    "hdf5": "hdf5",
+    "keras": "hdf5",
 }
 
 

@@ -73,6 +73,7 @@ def _read_one(source: Source, opening: ReaderContext) -> Contents:
         source.size if has_faults else min(data.aligned(max(end, header.end)), source.size),
         traits=["big-endian"] if header.big_endian else [],
         has_faults=has_faults,
+        files={"": source},
     )
 
 

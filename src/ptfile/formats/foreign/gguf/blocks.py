@@ -113,12 +113,18 @@ def stored_size(type_name: str, shape: Shape) -> int:
     return prod(shape) // kind.values * kind.nbytes
 
 
+def swap_scales(blocks: Array, offsets: tuple[int, ...]) -> Array:
+    """Copy blocks, with the other byte order in the float16 fields at these offsets."""
+    blocks = blocks.copy()
+    for at in offsets:
+        blocks[:, [at, at + 1]] = blocks[:, [at + 1, at]]
+    return blocks
+
+
 def _decode(type_name: str, swapped: tuple[int, ...], blocks: Array) -> Array:
     gguf = require("gguf", f"decoding {type_name} blocks")
     if swapped:
-        blocks = blocks.copy()
-        for at in swapped:
-            blocks[:, [at, at + 1]] = blocks[:, [at + 1, at]]
+        blocks = swap_scales(blocks, swapped)
     try:
         # As one row, since the package would decode many rows sixteen at a time.
         values: Array = gguf.dequantize(blocks.reshape(1, -1), gguf.GGMLQuantizationType[type_name])

@@ -34,6 +34,7 @@ class Header(NamedTuple):
     entries: list[TensorInfo]
     big_endian: bool
     end: int  # before the padding
+    spans: dict[str, tuple[int, int]]  # of each key with its value
 
 
 def read_header(source: Source, opening: ReaderContext) -> Header:
@@ -48,13 +49,15 @@ def read_header(source: Source, opening: ReaderContext) -> Header:
     source.require(cursor.tell() + keys * LEAST_KEY + tensors * LEAST_TENSOR)
     opening.work.spend(keys * budget.NAME + tensors * TENSOR_COST)
     metadata: dict[str, Any] = {}
+    spans: dict[str, tuple[int, int]] = {}
     for _ in range(keys):
-        key = cursor.string()
+        start, key = cursor.tell(), cursor.string()
         if key in metadata:
             opening.damaged(cursor.corrupt(f"its metadata has the key {quoted(key)} twice"))
         metadata.setdefault(key, _value(cursor, key))
+        spans[key] = start, cursor.tell()
     entries = [_entry(cursor) for _ in range(tensors)]
-    return Header(metadata, entries, big_endian, cursor.tell())
+    return Header(metadata, entries, big_endian, cursor.tell(), spans)
 
 
 def _value(cursor: _Cursor, key: str) -> Any:

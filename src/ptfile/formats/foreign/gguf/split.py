@@ -19,7 +19,7 @@ from ptfile.text import quoted
 
 NUMBER, COUNT, TENSORS = "split.no", "split.count", "split.tensors.count"  # parts count from 0
 MOST_LOST = 100  # a name may claim 99,999 parts, and each look may be a request
-_NAME = re.compile(
+PART_NAME = re.compile(
     r"(?P<stem>.*-)(?P<number>[0-9]{5})(?P<ending>-of-(?P<count>[0-9]{5})\.gguf)", re.I | re.S
 )
 
@@ -32,7 +32,7 @@ def is_part(metadata: Mapping[str, Any]) -> bool:
 def claims(folder: Folder, names: list[str], opening: ReaderContext) -> Claims:
     models: dict[tuple[str, str], list[str]] = {}
     for name in sorted(names):
-        if (named := _NAME.fullmatch(name)) and 0 < int(named["number"]) <= int(named["count"]):
+        if (named := PART_NAME.fullmatch(name)) and 0 < int(named["number"]) <= int(named["count"]):
             models.setdefault((named["stem"], named["ending"]), []).append(name)
     for parts in models.values():
         if (
@@ -74,7 +74,7 @@ def with_other_parts(own: Contents, source: Source, opening: ReaderContext) -> C
     if (folder := opening.siblings()) is None:
         advice = "the others' tensors are left out; give its path or its folder to read them all"
         return own._replace(cautions=[f"{source.name}: {what}, and {advice}"], is_fragment=True)
-    named = _NAME.fullmatch(opening.own_name())
+    named = PART_NAME.fullmatch(opening.own_name())
     if named is None or (int(named["number"]), int(named["count"])) != (number, count):
         advice = f"name it NAME-{number:05}-of-{count:05}.gguf, and the others likewise"
         opening.damaged(
@@ -153,5 +153,6 @@ def _joined(parts: Sequence[Contents], opening: ReaderContext, file: str) -> Con
         problem = f"its parts hold {len(tree):,} tensors, which is not their {TENSORS}"
         opening.damaged(CorruptError(f"{problem}; they may be of different models", file=file))
     has_faults = not is_whole or any(isinstance(t, Unreadable) for t in tree.values())
-    whole = Contents("gguf", tree, metadata, has_faults=has_faults).including(*parts)
+    files = {str(number or ""): part.files[""] for number, part in enumerate(parts)}
+    whole = Contents("gguf", tree, metadata, has_faults=has_faults, files=files).including(*parts)
     return restore_shapes(whole._replace(cautions=()), opening, file)

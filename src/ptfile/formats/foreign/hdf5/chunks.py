@@ -19,8 +19,18 @@ from ptfile.sources.compression import PIECE
 from ptfile.sources.files import SpooledSource
 from ptfile.sources.reader import Reader
 from ptfile.sources.records import Record
-from ptfile.tensors.base import SWAP, Array, Box, Shape, Tensor, box_shape, box_slices, c_strides
-from ptfile.tensors.strided import contiguous
+from ptfile.tensors.base import (
+    SWAP,
+    Array,
+    Box,
+    Shape,
+    Tensor,
+    box_shape,
+    box_slices,
+    c_strides,
+    whole,
+)
+from ptfile.tensors.strided import StridedTensor, contiguous
 from ptfile.tensors.windows import needs_swap
 
 MOST_HELD = 32 << 20  # bytes of decoded chunks; further ones wait in a temporary file
@@ -91,6 +101,19 @@ class GridTensor(Tensor):
                 size *= min(step, length - start)
             if all(inner):
                 yield int(first + at), tuple(inner), tuple(outer), size
+
+    def list_plain_chunks(self) -> list[tuple[Box, StridedTensor]] | None:
+        """List each chunk's box and a view of its bytes, unless some are filtered or unwritten."""
+        source, chunk, rows, filters, _ = self._index
+        if filters or self._fill or (rows[:, 2] != self._chunk_bytes()).any():
+            return None
+        chunks = []
+        for row, _, outer, _ in self._touched(whole(self.shape)):
+            box = tuple(range(part.start, part.stop) for part in outer)
+            record = Record(source, int(rows[row, 1]), self._chunk_bytes(), "")
+            stored = contiguous(record, self.dtype, chunk, self._pending)
+            chunks.append((box, stored._view(box_shape(box), stored.strides, 0)))
+        return chunks
 
     def _chunk_bytes(self) -> int:
         return prod(self._index.chunk) * self.dtype.itemsize

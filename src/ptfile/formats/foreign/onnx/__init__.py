@@ -83,6 +83,7 @@ def read(source: Source, opening: ReaderContext) -> Contents:
         unnamed_weights=list(compress(unnamed.values(), walk.are_weights)),
         quantizing_nodes=walk.quantizing_nodes,
         graph=walk.wiring,
+        files={"": source, **values.data_files},
         has_faults=values.has_faults,
     )
 

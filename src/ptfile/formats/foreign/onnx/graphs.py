@@ -150,7 +150,7 @@ class GraphWalk:
             match trial.found:
                 case []:
                     self._operations[operation] = _Operation(*trial._last_operation, None)
-                case [("", Dense(runs=[]) as constant)]:
+                case [("", Dense(runs=[], entries=[]) as constant)]:
                     self._operations[operation] = _Operation(*trial._last_operation, constant)
 
     def _node(self, at: int, end: int, prefix: str) -> list[Subgraph]:

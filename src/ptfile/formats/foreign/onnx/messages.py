@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ptfile.formats.foreign.onnx.wire import FIXED32, FIXED64, VARINT, Span, Wire, tag
@@ -36,9 +37,10 @@ class Dense(NamedTuple):
     strings: list[str]
     external: dict[str, str] | None
     is_segment: bool
+    entries: Sequence[Span] = ()  # where the keys and values of `external` lie
 
     def moved(self, by: int) -> Dense:
-        """The same message so many bytes further on. It must have no `runs`."""
+        """The same message so many bytes further on. It must have no `runs` or `entries`."""
         raw = self.raw and (self.raw[0] + by, self.raw[1] + by)
         return Dense(self.name, self.data_type, self.dims, raw, *self[4:])
 
@@ -55,7 +57,7 @@ def dense(wire: Wire, at: int, end: int) -> Dense:
     dims: list[int] = []
     runs: list[NumberRun] = []
     strings: list[str] = []
-    place: dict[str, str] = {}
+    entries: list[Span] = []
     for key, start, stop in wire.fields(at, end, UNPACKED):
         if key == DIM:
             dims.append(start)
@@ -69,7 +71,7 @@ def dense(wire: Wire, at: int, end: int) -> Dense:
             wire.work.spend(RUN_COST)
             runs.append(NumberRun(TYPED[key], start, stop, key not in UNPACKED))
         elif key == EXTERNAL_DATA:
-            place.update([wire.pair(start, stop)])
+            entries.append((start, stop))
         elif key == LOCATION:
             is_external = start == EXTERNAL
         elif key == DIMS:
@@ -78,8 +80,8 @@ def dense(wire: Wire, at: int, end: int) -> Dense:
             strings.append(wire.text(start, stop))
         elif key == SEGMENT:
             is_segment = True
-    external = place if is_external else None
-    return Dense(name, data_type, dims, raw, runs, strings, external, is_segment)
+    external = dict(wire.pair(*span) for span in entries) if is_external else None
+    return Dense(name, data_type, dims, raw, runs, strings, external, is_segment, entries)
 
 
 def sparse(wire: Wire, at: int, end: int) -> Sparse:

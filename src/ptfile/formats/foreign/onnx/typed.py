@@ -36,7 +36,7 @@ class Decoded(Source):
     """Each number becomes `itemsize` bytes: the low ones, if it is a varint."""
 
     def __init__(self, parent: Source, runs: list[NumberRun], itemsize: int, size: int) -> None:
-        self._parent, self._runs, self._itemsize = parent, runs, itemsize
+        self._parent, self.runs, self._itemsize = parent, runs, itemsize
         self._width = FIXED_WIDTHS.get(runs[0].field & 7, 0)
         self.name, self.size = parent.name, size
         self.remote, self.reopens = parent.remote, parent.reopens
@@ -53,7 +53,7 @@ class Decoded(Source):
 
     def _make_index(self) -> tuple[list[NumberRun], list[int]]:
         pieces, starts, size = [], [], 0
-        for run in self._runs:
+        for run in self.runs:
             for piece, count in self._cut(run):
                 pieces.append(piece)
                 starts.append(size)

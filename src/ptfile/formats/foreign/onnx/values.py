@@ -75,6 +75,7 @@ class TensorDecoder:
         self._source, self._opening, self._found = source, opening, found
         self._layouts: dict[Shape, tuple[Shape, Shape]] = {}  # few shapes serve many tensors
         self.records: list[Record] = []
+        self.data_files: dict[str, Source] = {}  # by location
         self.has_faults = False
 
     @cached_property
@@ -122,6 +123,7 @@ class TensorDecoder:
     def _record(self, name: str, message: Dense, kind: Kind, nbytes: int) -> Record:
         if message.external is not None:
             record = self._files.record(message.external, nbytes, name)
+            self.data_files[message.external["location"]] = record.source
         elif message.raw is not None:
             start, stop = message.raw
             record = Record(self._source, start, stop - start, name)
