@@ -271,6 +271,22 @@ def peft_lora(source, out):
     return fold
 
 
+def ptfile_like(source, out):
+    words = ["--map", f"{source}/map.json", "--like", f"{source}/template.gguf"]
+    return _command(PTFILE, "convert", f"{source}/model", f"{out}/model.gguf", *words)
+
+
+def ptfile_like_call(source, out):
+    convert = _ptfile("convert")
+    options = {"map": f"{source}/map.json", "like": f"{source}/template.gguf"}
+    return lambda: convert(f"{source}/model", f"{out}/model.gguf", **options)
+
+
+def llama_cpp_convert(source, out):
+    words = [f"{source}/model", "--outfile", f"{out}/model.gguf", "--outtype", "q8_0"]
+    return _command(sys.executable, "-m", "convert_hf_to_gguf", *words)
+
+
 def torch_dcp(source, out):
     from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 

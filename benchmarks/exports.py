@@ -15,7 +15,7 @@ def write_gguf(path, arrays, kind=None, tokens=()):
         writer.add_token_scores(RANDOM.normal(size=len(tokens)).tolist())
         writer.add_token_types([1] * len(tokens))
     for name, array in arrays.items():
-        writer.add_tensor(name, array, raw_dtype=kind)
+        writer.add_tensor(name, array, raw_dtype=kind if array.dtype == "uint8" else None)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -4,6 +4,7 @@ import shutil
 from functools import partial
 
 import exports
+import porting
 import quantized_models
 import torch
 import torch.distributed.checkpoint as dcp
@@ -77,6 +78,7 @@ def port(path):
 
 
 EXPORTS = {
+    "port": lambda path: porting.write_port(path, small_llama),
     "ported.pt": port,
     "tokens.gguf": exports.gguf_with_vocabulary,
     "float32.gguf": lambda path: exports.write_gguf(path, float32_arrays()),

@@ -33,7 +33,12 @@ CONVERT_PEER = {"torch mmap + save_file": "torch_convert"}
 EXPORT_PEERS = {"cp": "cp", "ztensor + save_file": "ztensor_convert"}
 PLAIN_PEER = {"ptfile, plain convert": "ptfile_convert@dense"}
 BLOCK_PEERS = {"gguf.dequantize + save_file": "gguf_convert"} | PLAIN_PEER
-LIBRARIES = {"bnb_densify": "bitsandbytes", "awq_densify": "awq", "gptqmodel_densify": "gptqmodel"}
+LIBRARIES = {
+    "bnb_densify": "bitsandbytes",
+    "awq_densify": "awq",
+    "gptqmodel_densify": "gptqmodel",
+    "llama_cpp_convert": "convert_hf_to_gguf",
+}
 NUMPY = "ptfile with NumPy kernels"
 
 
@@ -84,6 +89,8 @@ ROWS = [
     ("convert, 1 GB ONNX", "float32.onnx", "ptfile_convert", EXPORT_PEERS),
     ("--dtype, GGUF Q4_K to 1 GB of float16", "q4_k.gguf", "ptfile_decode", BLOCK_PEERS),
     ("--dtype, GGUF Q8_0 to 1 GB of float16", "q8_0.gguf", "ptfile_decode", BLOCK_PEERS),
+    ("--like, 1 GB to GGUF Q8_0, whole process", "port", "ptfile_like", {"llama.cpp's converter": "llama_cpp_convert"}),
+    ("--like, 1 GB to GGUF Q8_0", "port", "ptfile_like_call", {"ptfile, plain convert": "ptfile_convert@port/model", NUMPY: "ptfile_like_call" + REFERENCE}),
     ("--densify, FP8 in blocks of 128, to 1 GB", "fp8", "ptfile_densify", {"a torch script": "torch_fp8"} | PLAIN_PEER | {NUMPY: "ptfile_densify" + REFERENCE}),
     ("--densify, GPTQ in 4 bits, to 1 GB", "gptq", "ptfile_densify", {"a torch script": "torch_gptq"} | PLAIN_PEER | {NUMPY: "ptfile_densify" + REFERENCE}),
     ("--densify, GPTQ with desc_act, to 1 GB", "desc_act", "ptfile_densify", {"GPTQModel + save_file": "gptqmodel_densify"} | PLAIN_PEER),
@@ -144,6 +151,7 @@ def is_installed(contender):
 def list_inputs(row):
     _, file, own, peers = row
     others = {name.partition("@")[2] for name in peers.values() if "@" in name}
+    others = {name.partition("/")[0] for name in others}
     return {file, *others, *(["ported.pt"] if own.endswith(" ported") else [])}
 
 

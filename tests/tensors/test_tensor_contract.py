@@ -8,6 +8,7 @@ import re
 from functools import cache
 from importlib import import_module
 
+import gguf
 import h5py
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ import ptfile
 import ptfile.tensors
 from ptfile import lazy
 from ptfile.dtypes import DTYPES
+from ptfile.formats.foreign.gguf.quantizing import QuantizedBlocks
 from ptfile.models.quantization.schemes.gptq import SymmetricZeros
 from ptfile.sources.reader import Reader
 from ptfile.tensors.adapters import DeviceTensor, as_tensor
@@ -77,6 +79,7 @@ def kinds():
     codes = np.stack([cube % 16, cube // 16], 2).reshape(3, 8, 5).astype("u1")
     scaled = dequantize(plain, stored(CUBE[:, :2, :2]), (3, 4), zero=1)
     scaled_cube = (cube - 1) * cube[:, [0, 0, 0, 1]][:, :, [0, 0, 0, 0, 1]]
+    rows, q8_0 = torch.arange(384.0).reshape(2, 3, 64).sin(), gguf.GGMLQuantizationType.Q8_0
     eights = np.full((3, 4), 8, "u1")
     return {
         "stored": (plain, cube),
@@ -130,6 +133,7 @@ def kinds():
         "rounded": (RoundedWeight(scaled, DTYPES["float16"], "toy", 4), scaled_cube.astype("f2")),
         "symmetric zeros": (SymmetricZeros(as_tensor(eights), 8, "gptq"), eights),
         "chunks of HDF5": (ptfile.open(in_chunks(cube))["cube"], cube),
+        "Q8_0 blocks": (QuantizedBlocks(stored(rows), "Q8_0"), gguf.quantize(rows.numpy(), q8_0)),
         "densified": (stored(CUBE.to_sparse())._dense(), cube),
     }
 

@@ -68,7 +68,11 @@ class Filler:
             return self._format.replace(name, old, self._round(name, values, old.dtype))
         from ptfile.models.quantization.originals import is_original  # which needs NumPy
 
-        if is_cast_of(values, unrounded(old)._dense()) or is_original(values, old):
+        if (
+            is_cast_of(values, unrounded(old)._dense())
+            or is_original(values, old)
+            or self._format.is_original(old, values)
+        ):
             self._draft.report("kept", name, "its values have not changed", "unchanged")
             return ()
         self._draft.report("encoded", name, f"{entry.dtype} became {old.encoding}")

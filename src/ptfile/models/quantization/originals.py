@@ -33,13 +33,20 @@ def is_original(values: Tensor, quantized: Tensor) -> bool:
     weight, values = undo(unrounded(quantized), values)
     if not isinstance(weight, ScaledCodes) or weight.inner.dtype.itemsize != 1:
         return False
-    tensors = [values, weight, *_find_bounds(weight)]
+    return lies_within(values, weight, _find_bounds(weight))
+
+
+def lies_within(
+    values: Tensor, weight: Tensor, bounds: list[Tensor], least_mean: float = LEAST_MEAN
+) -> bool:
+    """Whether values lie between the bounds of a weight's codes, and are spread over that room."""
+    tensors = [values, weight, *bounds]
     reading, sums = Pass(tensors, 1), list[float]()
     try:
         reading.run(reading.map(tensors, partial(_add_up_ways, reading, tensors), sums.append))
     except _Strays:
         return False
-    return sum(sums) >= LEAST_MEAN * values.size
+    return sum(sums) >= least_mean * values.size
 
 
 def _find_bounds(weight: ScaledCodes) -> list[Tensor]:

@@ -31,6 +31,10 @@ class TemplateFormat:
     def check_source(self, source: Description) -> None:
         """Require the loss "mismatch" if the source disagrees with what the template embeds."""
 
+    def is_original(self, old: Tensor, values: Tensor) -> bool:
+        """Whether a tensor in one of the format's own encodings was rounded from these values."""
+        return False
+
     def encode(self, name: str, old: Tensor, values: Tensor) -> Iterable[Patch | View]:
         """Encode changed values as a quantized tensor is, or refuse and name the way on.
 

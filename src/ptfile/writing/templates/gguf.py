@@ -7,6 +7,7 @@ from struct import pack
 
 from ptfile.checkpoint import Checkpoint
 from ptfile.errors import UnsupportedError, UsageError
+from ptfile.formats.foreign.gguf.bounds import find_bounds
 from ptfile.formats.foreign.gguf.header import ALIGNMENT, STRING, USUAL_ALIGNMENT, read_header
 from ptfile.formats.foreign.gguf.quantizing import ROUNDED_TYPES, QuantizedBlocks
 from ptfile.formats.foreign.gguf.split import PART_NAME
@@ -14,6 +15,7 @@ from ptfile.losses import Accepted, Loss
 from ptfile.models.agreement import Description
 from ptfile.models.gguf.config import find_config_disagreements
 from ptfile.models.gguf.tokenizer import find_new_chat_templates, find_tokenizer_disagreements
+from ptfile.models.quantization.originals import lies_within
 from ptfile.reports import Change
 from ptfile.sources.base import Source
 from ptfile.sources.locations import Location, child, display_name
@@ -24,6 +26,7 @@ from ptfile.writing.templates.base import TemplateFormat, split_target
 from ptfile.writing.templates.patches import Patch, patch_record
 
 KEY_COUNT_AT, FIRST_KEY_AT = 16, 24
+LEAST_MEAN = 0.2  # an original's is under 0.5, since the outermost codes have far bounds
 _CALIBRATION = "quantize.imatrix."
 
 
@@ -44,6 +47,10 @@ class Format(TemplateFormat):
         ):
             self.accepted.require(Loss("mismatch", problem, advice))
         self._texts = find_new_chat_templates(source, self.template.metadata)
+
+    def is_original(self, old: Tensor, values: Tensor) -> bool:
+        bounds = [] if self._big_endian else find_bounds(old)
+        return bool(bounds) and lies_within(values, old, bounds, LEAST_MEAN)
 
     def encode(self, name: str, old: Tensor, values: Tensor) -> Iterable[Patch]:
         if old.encoding not in ROUNDED_TYPES:

@@ -101,7 +101,7 @@ def block_tensor(
     blocks = contiguous(record, UINT8, (record.nbytes // kind.nbytes, kind.nbytes))
     arguments = (type_name, kind.scales if big_endian else ())
     is_compiled = type_name in COMPILED and not big_endian
-    encoding = Encoding(type_name, FLOAT32, kind.values, _decode, arguments, is_compiled)
+    encoding = Encoding(type_name, FLOAT32, kind.values, decode_blocks, arguments, is_compiled)
     return EncodedTensor(encoding, shape, [blocks])
 
 
@@ -121,7 +121,7 @@ def swap_scales(blocks: Array, offsets: tuple[int, ...]) -> Array:
     return blocks
 
 
-def _decode(type_name: str, swapped: tuple[int, ...], blocks: Array) -> Array:
+def decode_blocks(type_name: str, swapped: tuple[int, ...], blocks: Array) -> Array:
     gguf = require("gguf", f"decoding {type_name} blocks")
     if swapped:
         blocks = swap_scales(blocks, swapped)
