@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 PTFILE = os.path.join(os.path.dirname(sys.executable), "ptfile")
 TORCH_LS = """import sys, torch
@@ -271,12 +272,12 @@ def peft_lora(source, out):
     return fold
 
 
-def ptfile_like(source, out):
+def ptfile_port_command(source, out):
     words = ["--map", f"{source}/map.json", "--like", f"{source}/template.gguf"]
     return _command(PTFILE, "convert", f"{source}/model", f"{out}/model.gguf", *words)
 
 
-def ptfile_like_call(source, out):
+def ptfile_port(source, out):
     convert = _ptfile("convert")
     options = {"map": f"{source}/map.json", "like": f"{source}/template.gguf"}
     return lambda: convert(f"{source}/model", f"{out}/model.gguf", **options)
@@ -333,6 +334,11 @@ def gguf_convert(source, out):
         save_file(arrays, f"{out}/model")
 
     return convert
+
+
+def ptfile_like(source, out, template):
+    convert = _ptfile("convert")
+    return lambda: convert(source, f"{out}/", like=Path(source).with_name(template))
 
 
 def ptfile_densify(source, out):

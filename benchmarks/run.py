@@ -89,14 +89,16 @@ ROWS = [
     ("convert, 1 GB ONNX", "float32.onnx", "ptfile_convert", EXPORT_PEERS),
     ("--dtype, GGUF Q4_K to 1 GB of float16", "q4_k.gguf", "ptfile_decode", BLOCK_PEERS),
     ("--dtype, GGUF Q8_0 to 1 GB of float16", "q8_0.gguf", "ptfile_decode", BLOCK_PEERS),
-    ("--like, 1 GB to GGUF Q8_0, whole process", "port", "ptfile_like", {"llama.cpp's converter": "llama_cpp_convert"}),
-    ("--like, 1 GB to GGUF Q8_0", "port", "ptfile_like_call", {"ptfile, plain convert": "ptfile_convert@port/model", NUMPY: "ptfile_like_call" + REFERENCE}),
+    ("--like, 1 GB to GGUF Q8_0, whole process", "port", "ptfile_port_command", {"llama.cpp's converter": "llama_cpp_convert"}),
+    ("--like, 1 GB to GGUF Q8_0", "port", "ptfile_port", {"ptfile, plain convert": "ptfile_convert@port/model", NUMPY: "ptfile_port" + REFERENCE}),
     ("--densify, FP8 in blocks of 128, to 1 GB", "fp8", "ptfile_densify", {"a torch script": "torch_fp8"} | PLAIN_PEER | {NUMPY: "ptfile_densify" + REFERENCE}),
     ("--densify, GPTQ in 4 bits, to 1 GB", "gptq", "ptfile_densify", {"a torch script": "torch_gptq"} | PLAIN_PEER | {NUMPY: "ptfile_densify" + REFERENCE}),
     ("--densify, GPTQ with desc_act, to 1 GB", "desc_act", "ptfile_densify", {"GPTQModel + save_file": "gptqmodel_densify"} | PLAIN_PEER),
     ("--densify, AWQ, to 1 GB", "awq", "ptfile_densify", {"AutoAWQ + save_file": "awq_densify"} | PLAIN_PEER),
     ("--densify, NF4, to 1 GB", "nf4", "ptfile_densify", {"bitsandbytes + save_file": "bnb_densify"} | PLAIN_PEER),
     ("--densify, MXFP4, to 1 GB", "mxfp4", "ptfile_densify", {"transformers + save_file": "mxfp4_densify"} | PLAIN_PEER),
+    ("--like, 1 GB of bfloat16 to float16", "dense", "ptfile_like float16", {"ptfile, plain convert": "ptfile_convert", "ptfile, --dtype": "ptfile_cast float16"}),
+    ("--like, 1 GB of bfloat16 to FP8 in blocks", "dense", "ptfile_like fp8", {"ptfile, plain convert": "ptfile_convert"}),
     ("load over HTTP, 300 tensors", "web.pt", "ptfile_web", {"torch.load(fsspec.open)": "torch_web"}),
     ("verify --jobs 2 over HTTP, 200 files", "many", "two_jobs", {"one job": "one_job"}),
 ]  # fmt: skip
@@ -152,6 +154,7 @@ def list_inputs(row):
     _, file, own, peers = row
     others = {name.partition("@")[2] for name in peers.values() if "@" in name}
     others = {name.partition("/")[0] for name in others}
+    others.update(own.split()[1:] if own.startswith("ptfile_like ") else ())  # its template
     return {file, *others, *(["ported.pt"] if own.endswith(" ported") else [])}
 
 

@@ -18,8 +18,7 @@ from ptfile.formats.table import WritableFormat
 from ptfile.limits import Limits
 from ptfile.models.source import ModelSource
 from ptfile.opening.inputs import Input, name_of
-from ptfile.operations.convert.conversion import run_conversion
-from ptfile.operations.convert.like import run_conversion_like
+from ptfile.operations.convert import run
 from ptfile.operations.convert.report import ConvertReport
 from ptfile.sources.jobs import Progress
 from ptfile.sources.locations import Location, StorageOptions
@@ -145,7 +144,7 @@ def merge(
     chosen = list(sources) if last is None else _take_last(sources, last)
     factors = _parse_weights(options["weights"], len(chosen))
     options["merge"] = Merge(_OtherSources(chosen[:-1], options).draft, factors)
-    report = (run_conversion if like is None else run_conversion_like)(chosen[-1], options)
+    report = run(chosen[-1], options)
     names = tuple(name_of(source) for source in chosen)
     return MergeReport(**vars(report), sources=names, weights=factors)
 

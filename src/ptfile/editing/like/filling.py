@@ -14,7 +14,7 @@ from ptfile.models.dense import find_decoding
 from ptfile.models.quantization.schemes.comfyui import MARKER
 from ptfile.models.quantization.settings import Described, read_settings
 from ptfile.tensors.base import Tensor
-from ptfile.tensors.comparing import is_cast_of
+from ptfile.tensors.comparing import is_cast_of, same_values
 from ptfile.tensors.rounded import unrounded
 from ptfile.tensors.ties import aliases
 from ptfile.text import counted
@@ -48,8 +48,9 @@ class Filler:
                 made += () if name in tied else self._fill(name, slots[name], entry)
             except Error as error:
                 raise error._at(tensor=name) from None
-        if any(change.kind == "encoded" for change in draft.changes):
-            made += self._renew_activation_scales()
+        made += self._renew_activation_scales()
+        for name, _ in self._template._unnamed():
+            draft.report("kept", name, "it is no part of the model's state", "unnamed")
         draft.entries = {
             name: Entry(paired[name].source_name, paired[name].leaf, slot, slot.dtype)
             for name, slot in slots.items()
@@ -100,10 +101,10 @@ class Filler:
         for name, old in self._decoding.dropped.items():
             if name.endswith(MARKER):
                 continue
-            if name in measured and measured[name].shape == old.shape:
-                yield from self._format.replace(
-                    name, old, self._round(name, measured[name], old.dtype)
-                )
+            new = measured.get(name, old)
+            if new.shape == old.shape and not same_values(new, old):
+                yield from self._format.replace(name, old, self._round(name, new, old.dtype))
             elif not (old.numpy() == (0 if name.endswith("zero_point") else 1)).all():
                 stale.append(name)
-        keep_stale(self._draft, stale)
+        if any(change.kind == "encoded" for change in self._draft.changes):
+            keep_stale(self._draft, stale)
