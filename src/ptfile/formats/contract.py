@@ -94,6 +94,7 @@ class GraphWiring(NamedTuple):
 
     constant_nodes: set[str]  # the tensors that lie in a node, and not among the initializers
     layer_inputs: set[str]  # what operators with weights take, without the prefix of a subgraph
+    aliases: dict[str, str]  # the input of each Identity node, by its output
 
 
 class Contents(NamedTuple):

@@ -248,7 +248,8 @@ class FileOpener(ABC):
         source = record.as_source()
         if record.is_stored:
             return source, record
-        source = self.spool(self._pieces(source), source.name)
+        packed, source = source, self.spool(self._pieces(source), source.name)
+        source.copy_of = packed
         crc = record.crc if source.size == record.nbytes else 0
         return source, Record(source, 0, source.size, record.name, crc)
 

@@ -33,6 +33,7 @@ class Source:
     sequential = False  # reading out of order is possible, but slow
     fingerprint: object = None  # changes when the content does
     reopens = False  # it pickles as a reference, not as its bytes
+    copy_of: Source | None = None  # the compressed member that it was unpacked from
     has_checksum = False  # a wrapper's checksum was checked over all of it
 
     def _fill(self, offset: int, view: memoryview) -> None:

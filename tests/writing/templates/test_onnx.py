@@ -160,8 +160,9 @@ def export_twins(fresh):
 @pytest.mark.parametrize("fresh", [True, False])
 def test_tensors_that_the_exporter_merged_are_never_given_one_of_their_values(fresh):
     base, tuned = export_twins(fresh)
-    refuse("1.bias", tuned, "new.onnx", like="old.onnx")
-    refuse("0.bias", tuned, "new.onnx", like="old.onnx", exclude="1.bias")
+    refuse("ties '1.bias' to '0.bias'", tuned, "new.onnx", like="old.onnx")
+    ptfile.convert(base, "same.onnx", like="old.onnx")
+    assert Path("same.onnx").read_bytes() == Path("old.onnx").read_bytes()
     ptfile.match(base, "old.onnx", write="map.json")
     refuse("bias", tuned, "new.onnx", like="old.onnx", map="map.json")
     refuse("bias", tuned, "new.onnx", like="old.onnx", map="map.json", accept="guess")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 
 from ptfile.dtypes import DType
@@ -48,7 +48,7 @@ class Filler:
                 made += () if name in tied else self._fill(name, slots[name], entry)
             except Error as error:
                 raise error._at(tensor=name) from None
-        made += self._renew_activation_scales()
+        made += self._renew_activation_scales(paired, slots)
         for name, _ in self._template._unnamed():
             draft.report("kept", name, "it is no part of the model's state", "unnamed")
         draft.entries = {
@@ -94,7 +94,9 @@ class Filler:
         for part, new in parts or ():
             yield from self._format.replace(name, part, self._round(name, new, part.dtype))
 
-    def _renew_activation_scales(self) -> Iterator[Patch | View]:
+    def _renew_activation_scales(
+        self, paired: Mapping[str, Entry], slots: Mapping[str, Tensor]
+    ) -> Iterator[Patch | View]:
         """Take the scales that a quantized source has measured. The template's fit its old weights."""
         source, stale = self._draft.context.source, []
         measured = source._decoding.dropped if source and source._decoding else {}
@@ -106,5 +108,9 @@ class Filler:
                 yield from self._format.replace(name, old, self._round(name, new, old.dtype))
             elif not (old.numpy() == (0 if name.endswith("zero_point") else 1)).all():
                 stale.append(name)
-        if any(change.kind == "encoded" for change in self._draft.changes):
+        plain = (name for name in paired if not slots[name].encoding)
+        if stale and (
+            any(change.kind == "encoded" for change in self._draft.changes)
+            or not all(is_cast_of(slots[name], paired[name].tensor._dense()) for name in plain)
+        ):
             keep_stale(self._draft, stale)

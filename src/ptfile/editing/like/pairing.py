@@ -66,6 +66,8 @@ def _list_ties(draft: Draft, template: Checkpoint, slots: Mapping[str, Tensor]) 
     groups = [names for names in tie_groups(slots) if names[1:]]
     notes = describe_source(template)
     groups += [[notes.metadata[alias], alias] for alias in notes.aliases if alias not in slots]
+    if graph := template._contents.graph:  # an exporter stores equal weights once
+        groups += [[name, alias] for alias, name in graph.aliases.items() if name in slots]
     embeddings = list(find_embeddings(slots))
     heads = [name for name in {*slots, *draft.entries} if name.endswith(_HEADS)]
     if len(embeddings) != 1 or len(heads) != 1:

@@ -8,11 +8,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from ptfile.errors import CorruptError
-from ptfile.formats.foreign.onnx.wire import TO_THE_END, Wire, tag
-from ptfile.limits import DEFAULT_LIMITS, Allowance
-from ptfile.models.agreement import SENTENCEPIECE, SETTINGS, Description, read_settings
-from ptfile.models.consistency import LARGEST_TOKENIZER, VOCABULARY_FILES, read_tokens
+from ptfile.models.agreement import SETTINGS, Description, read_settings
+from ptfile.models.consistency import LARGEST_TOKENIZER
+from ptfile.models.vocabulary import ADDED_TOKENS, LAYOUTS, read_vocabulary
 from ptfile.sources.reader import Reader
 from ptfile.sources.records import Record
 from ptfile.text import counted, listing, quoted
@@ -24,7 +22,6 @@ SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _PADDING = re.compile(r"\[PAD\d+\]|<dummy\d+>")
 # T5, Gemma and Llama 2 list these beyond their SentencePiece model, and the converter omits them.
 _OMITTED = re.compile(r"<extra_id_\d+>|<image_soft_token>|<pad>")
-_PIECE = _TEXT = tag(1)
 
 
 def find_tokenizer_disagreements(source: Description, metadata: Mapping[str, Any]) -> Iterator[str]:
@@ -81,33 +78,25 @@ def _find_odd_tokens(
     source: Description, metadata: Mapping[str, Any], tokens: list[str]
 ) -> Iterator[str]:
     """Find the tokens that only one side has, or that have another id."""
-    kinds, is_wordpiece = (
-        metadata.get(f"{PREFIX}token_type"),
-        metadata.get(f"{PREFIX}model") == "bert",
+    layout = [name for name in LAYOUTS if name in source.tokenizer][:1]
+    names = (name for name in (*layout, *ADDED_TOKENS) if name in source.tokenizer)
+    new = read_vocabulary({name: source.tokenizer[name] for name in names})
+    kinds = metadata.get(f"{PREFIX}token_type")
+    unused = (
+        {n for n, kind in enumerate(kinds) if kind == UNUSED} if isinstance(kinds, list) else ()
     )
-    kinds = kinds if isinstance(kinds, list) and len(kinds) == len(tokens) else [0] * len(tokens)
-    seen: set[int] = set()
+    is_wordpiece = metadata.get(f"{PREFIX}model") == "bert"
 
     def is_real(number: int) -> bool:
-        is_listed = 0 <= number < len(tokens) and kinds[number] != UNUSED
+        is_listed = 0 <= number < len(tokens) and number not in unused
         return is_listed and not _PADDING.fullmatch(tokens[number])
 
-    files, is_whole = source.tokenizer, False
-    names = [WHOLE, *VOCABULARY_FILES[3:]] if WHOLE in files else [*VOCABULARY_FILES, SENTENCEPIECE]
-    for name in (name for name in names if name in files):
-        if name == SENTENCEPIECE:  # added tokens take the place of its pieces
-            pairs = [pair for pair in _read_pieces(files[name]) if pair[1] not in seen]
-        else:
-            pairs = read_tokens(name, files[name])
-        is_whole |= bool(pairs) and name not in VOCABULARY_FILES[3:]
-        for number, text in {number: text for text, number in reversed(pairs)}.items():
-            seen.add(number)
-            if 0 <= number < len(tokens) and _is_spelling(tokens[number], text, is_wordpiece):
-                continue
-            if is_real(number) or not _OMITTED.fullmatch(text):
-                yield text
-    if is_whole:
-        yield from (text for n, text in enumerate(tokens) if n not in seen and is_real(n))
+    for number, text in sorted(new.items()):
+        is_same = 0 <= number < len(tokens) and _is_spelling(tokens[number], text, is_wordpiece)
+        if not is_same and (is_real(number) or not _OMITTED.fullmatch(text)):
+            yield text
+    if layout and new:
+        yield from (text for n, text in enumerate(tokens) if n not in new and is_real(n))
 
 
 def _is_spelling(written: str, text: str, is_wordpiece: bool) -> bool:
@@ -119,25 +108,8 @@ def _is_spelling(written: str, text: str, is_wordpiece: bool) -> bool:
     return written == text.replace(SPACE, " ")
 
 
-def _read_pieces(record: Record) -> list[tuple[str, int]]:
-    """Read the tokens of a SentencePiece model. A tiktoken file of the same name has none."""
-    source = record.as_source()
-    if record.nbytes > LARGEST_TOKENIZER or source.peek(0, 1) != bytes([_PIECE]):
-        return []
-    work = Allowance(1 << 62, DEFAULT_LIMITS, "pickle_bytes", "")  # its size bounds the work
-    wire, pieces = Wire(source, work), []
-    try:
-        for key, start, stop in wire.fields(0, TO_THE_END):
-            if key == _PIECE:
-                spans = {key: span for key, *span in wire.fields(start, stop)}
-                pieces.append(wire.text(*spans.get(_TEXT, (0, 0))))
-    except CorruptError as error:
-        raise record.blame(error) from None
-    return [(text, number) for number, text in enumerate(pieces)]
-
-
 def _read_json(record: Record | None) -> Any:
-    """Parse a file that `read_tokens` has found to be valid."""
+    """Parse a file that `read_vocabulary` has found to be valid."""
     is_read = record is not None and record.nbytes <= LARGEST_TOKENIZER
     return json.loads(Reader().read_all(record)) if record and is_read else {}
 

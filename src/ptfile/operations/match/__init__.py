@@ -18,7 +18,9 @@ from ptfile.editing.maps.example import fold_layers, record_example
 from ptfile.editing.maps.templates import literal
 from ptfile.errors import UsageError, check_choice
 from ptfile.limits import Limits
+from ptfile.models.config import read_config
 from ptfile.models.dense import decode
+from ptfile.models.gguf.config import find_config_tensors
 from ptfile.models.graph_constants import find_graph_constants
 from ptfile.opening.inputs import Input, both_opened
 from ptfile.operations.match import map_entries
@@ -115,6 +117,8 @@ def match(
                 decoding.require_understood(tensors.__contains__)
         filters.check_all_matched([*first, *second], first._file)
         constants = find_graph_constants(second, old).intersection(new)
+        if second.format == "gguf":
+            constants = find_config_tensors(read_config(first), second).intersection(new)
         new = {n: t for n, t in new.items() if n not in constants or _may_be_buffer(t, by)}
         if by == "names":
             found = NameMatcher(old, new).explain()

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from ptfile.errors import UnsupportedError
 from ptfile.formats.foreign.hdf5.chunks import GridTensor
 from ptfile.losses import Loss
-from ptfile.sources.base import MemorySource
 from ptfile.tensors.base import Tensor
 from ptfile.tensors.comparing import same_bytes
 from ptfile.tensors.structural import SlicedTensor
@@ -23,7 +22,7 @@ class Format(TemplateFormat):
             if chunks := old.list_plain_chunks():
                 return [View(chunk, SlicedTensor(new, box), name) for box, chunk in chunks]
             reason = "its chunks are compressed, shuffled, checksummed or not all written"
-        elif old.storage and _is_compact(old.storage.source):
+        elif old.storage and old.storage.source.size == old.nbytes:  # it was copied out of the file
             reason = "it lies inside its own header"
         else:
             return super().replace(name, old, new)
@@ -40,8 +39,3 @@ class Format(TemplateFormat):
             problem = f"the template's {listing(stale)} would still be a hash of its old weights"
             self.accepted.require(Loss("mismatch", problem, "delete the attribute with h5py"))
         return ()
-
-
-def _is_compact(source: object) -> bool:
-    """Whether a dataset's bytes were copied out of its header when the file was opened."""
-    return isinstance(source, MemorySource)

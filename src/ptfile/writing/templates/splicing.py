@@ -43,6 +43,8 @@ def _locate(source: Source, offset: int) -> _Position:
     source, shift = source.underlying()
     if isinstance(source, Checked):
         return _locate(source._parent, offset + shift)
+    if source.copy_of:
+        return _locate(source.copy_of, offset + shift)
     if isinstance(source, Inflated):
         packed = _locate(source._packed, 0)
         if packed.member == _IN_FILE:

@@ -71,7 +71,7 @@ class GraphWalk:
         self.unnamed: list[tuple[str, Dense | Sparse]] = []
         self.are_weights: list[bool] = []  # for each of `unnamed`
         self.quantizing_nodes: list[QuantizingNode] = []
-        self.wiring = GraphWiring(set(), set())
+        self.wiring = GraphWiring(set(), set(), {})
         self.digest, self.has_nodes = sha256(), False
         self._operations: dict[bytes, _Operation] = {}
         self._last_operation = b"", b""
@@ -230,6 +230,9 @@ class GraphWalk:
     def _note(self, wiring: list[bytes], operator: bytes, settings: bytes) -> None:
         self.digest.update(b"\0".join(wiring) + settings)
         self.has_nodes, self._last_operation = True, (operator, settings)
+        if operator == b"Identity" and wiring[::2] == [WIRING[INPUT], WIRING[OUTPUT]]:
+            name, alias = (each.decode(errors="surrogateescape") for each in wiring[1::2])
+            self.wiring.aliases[alias] = name
         if count := _LAYERS.get(operator):
             inputs = [wiring[at + 1] for at in range(0, len(wiring), 2) if wiring[at][0] == INPUT]
             self.wiring.layer_inputs.update(

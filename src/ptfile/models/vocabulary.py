@@ -1,0 +1,102 @@
+"""Reads which id a tokenizer gives each token, from any of the usual layouts of its files."""
+
+from __future__ import annotations
+
+import base64
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+
+from ptfile.errors import CorruptError
+from ptfile.formats.foreign.onnx.wire import varint
+from ptfile.models.consistency import LARGEST_TOKENIZER, read_tokens
+from ptfile.sources.folders import Folder
+from ptfile.sources.reader import Reader
+from ptfile.sources.records import Record
+
+# The files that hold a whole vocabulary, in the order in which loaders prefer them.
+LAYOUTS = (
+    "tokenizer.json", "vocab.json", "vocab.txt", "tekken.json", "tokenizer.model", "tiktoken.model",
+    "qwen.tiktoken", "spiece.model", "spm.model", "spm_char.model", "sentencepiece.model",
+    "sentencepiece.bpe.model", "dict.txt", "prophetnet.tokenizer", "vocab-src.json",
+)  # fmt: skip
+ADDED_TOKENS = ("added_tokens.json", "tokenizer_config.json")
+_SENTENCEPIECE_TAG = 0x0A  # of the model's pieces, and of a piece's text
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+# A byte-level vocabulary spells each byte as a printable character.
+_BYTE_LETTERS = {
+    byte: 256 + index for index, byte in enumerate(b for b in range(256) if b not in _PRINTABLE)
+}
+
+
+def list_layouts(folder: Folder) -> list[str]:
+    return [name for name in LAYOUTS if folder.has(name)]
+
+
+def open_vocabulary(folder: Folder, layout: str) -> dict[str, Record]:
+    """Open the file of a layout, and those that add tokens to it."""
+    return {name: record for name in (layout, *ADDED_TOKENS) if (record := folder.record(name))}
+
+
+def read_vocabulary(files: Mapping[str, Record]) -> dict[int, str]:
+    """Read the token of each id. Added tokens take the place of those in the vocabulary."""
+    tokens: dict[int, str] = {}
+    for name, record in files.items():
+        if record.nbytes > LARGEST_TOKENIZER:
+            raise record.blame(
+                CorruptError(f"{record.nbytes:,} bytes are too many for a tokenizer")
+            )
+        try:
+            tokens |= {number: text for text, number in reversed(_read_file(name, record))}
+        except (ValueError, LookupError, TypeError, RecursionError):
+            raise record.blame(CorruptError("its tokens cannot be read")) from None
+    return tokens
+
+
+def _read_file(name: str, record: Record) -> Sequence[tuple[str, int]]:
+    if name.endswith(".json") and name != "tekken.json":
+        return read_tokens(name, record) or _read_languages(name, record)
+    data = bytes(Reader().read_all(record))
+    if name == "tekken.json":
+        document = json.loads(data)
+        first = document["config"]["default_num_special_tokens"]
+        special = [(t["token_str"], int(t["rank"])) for t in document.get("special_tokens") or ()]
+        return special + [(_spell(t["token_bytes"]), first + t["rank"]) for t in document["vocab"]]
+    if re.match(rb"[A-Za-z0-9+/=]+ [0-9]+\r?\n", data) and name != "dict.txt":  # tiktoken
+        ranks = (line.split() for line in data.splitlines() if line)
+        return [(_spell(token), int(rank)) for token, rank in ranks]
+    if name.endswith(".model"):
+        texts = [next(_read_first_fields(piece)) for piece in _read_first_fields(data)]
+    else:
+        texts = data.removeprefix(b"\xef\xbb\xbf").splitlines()
+        if name == "dict.txt":  # a token and its count
+            texts = [line.rpartition(b" ")[0] for line in texts]
+    return [(text.decode(errors="replace"), number) for number, text in enumerate(texts)]
+
+
+def _read_languages(name: str, record: Record) -> list[tuple[str, int]]:
+    """Read a speech model's vocab.json that has a vocabulary for each language, if it is one."""
+    with suppress(AttributeError):
+        languages = json.loads(bytes(Reader().read_all(record))) if name == "vocab.json" else {}
+        by_id: dict[int, list[str]] = {}
+        for language, vocabulary in sorted(languages.items()):
+            for text, number in vocabulary.items():
+                by_id.setdefault(int(number), []).append(f"{language}: {text}")
+        return [(", ".join(texts), number) for number, texts in by_id.items()]
+    return []
+
+
+def _spell(encoded: str | bytes) -> str:
+    return base64.b64decode(encoded).decode("latin-1").translate(_BYTE_LETTERS)
+
+
+def _read_first_fields(message: bytes) -> Iterator[bytes]:
+    """Yield the values of field 1, with which a SentencePiece model and each of its pieces begin."""
+    if message[0] != _SENTENCEPIECE_TAG:
+        raise ValueError
+    at = 0
+    while at < len(message) and message[at] == _SENTENCEPIECE_TAG:
+        length, at = varint(message, at + 1)
+        yield message[at : at + length]
+        at += length
