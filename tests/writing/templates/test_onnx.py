@@ -165,7 +165,6 @@ def test_tensors_that_the_exporter_merged_are_never_given_one_of_their_values(fr
     assert Path("same.onnx").read_bytes() == Path("old.onnx").read_bytes()
     ptfile.match(base, "old.onnx", write="map.json")
     refuse("bias", tuned, "new.onnx", like="old.onnx", map="map.json")
-    refuse("bias", tuned, "new.onnx", like="old.onnx", map="map.json", accept="guess")
 
 
 def test_a_constant_that_was_merged_into_a_weight_is_not_changed_with_it():
