@@ -17,6 +17,7 @@ from ptfile.tensors.base import Tensor
 from ptfile.tensors.comparing import find_distinct_values, has_plain_values
 
 MOST_VALUES = 8  # different ones in a floating constant, such as a mask or the scales of a Resize
+POSITIONS = "position_ids"  # a range, which only older releases of transformers save
 _INDEX_TYPES = ("int64", "int32", "bool")  # narrower integers may be the codes of weights
 # An exporter names a parameter by its path in the model, and a constant by its node or a counter.
 _PARAMETER = re.compile(
@@ -63,7 +64,8 @@ def find_graph_constants(checkpoint: Checkpoint, source_names: Iterable[str] = (
     graph = checkpoint._contents.graph
     if graph is None:
         return set()
-    namesakes = {ending for name in source_names for ending in list_endings(name)}
+    weights = (name for name in source_names if not name.endswith(POSITIONS))
+    namesakes = {ending for name in weights for ending in list_endings(name)}
     quantized = {name for node in checkpoint._contents.quantizing_nodes for name in node.inputs}
     # Some exporters put the weights into Constant nodes too, and then those prove nothing.
     keeps_weights_apart = any(

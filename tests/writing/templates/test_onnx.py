@@ -144,6 +144,16 @@ def test_hashes_of_the_old_data_are_left_out_and_a_stream_is_refused():
     refuse("several files", make_weights(1), io.BytesIO(), like="old.onnx")
 
 
+def test_position_ids_belong_to_the_graph_whether_or_not_a_source_has_saved_them():
+    model, positions = make_model(make_weights(0)), {"position_ids": np.arange(32)}
+    model.graph.initializer.append(numpy_helper.from_array(np.arange(32), "position_ids"))
+    onnx.save(model, "old.onnx")
+    assert ptfile.match(make_weights(0) | positions, "old.onnx", write="map.json").ok
+    for source in (make_weights(1), make_weights(1) | positions):
+        ptfile.convert(source, "new.onnx", like="old.onnx", map="map.json", force=True)
+        assert_computes("new.onnx", make_weights(1))
+
+
 def export_twins(fresh):
     """Export two layers with one bias in value, which the exporter stores once."""
     torch.manual_seed(0)

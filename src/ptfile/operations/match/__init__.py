@@ -21,7 +21,7 @@ from ptfile.limits import Limits
 from ptfile.models.config import read_config
 from ptfile.models.dense import decode
 from ptfile.models.gguf.config import find_config_tensors
-from ptfile.models.graph_constants import find_graph_constants
+from ptfile.models.graph_constants import POSITIONS, find_graph_constants
 from ptfile.opening.inputs import Input, both_opened
 from ptfile.operations.match import map_entries
 from ptfile.operations.match.by_names import NameMatcher
@@ -168,7 +168,8 @@ def _find_exported(constants: set[str], found: Mapping[str, Explanation]) -> set
     return {
         name
         for name in constants.intersection(sources)
-        if not found[name].rivals and all(readers[source] == 1 for source in sources[name])
+        if not found[name].rivals
+        and all(readers[source] == 1 and not source.endswith(POSITIONS) for source in sources[name])
     }
 
 
