@@ -1,7 +1,6 @@
 """`merge` against the same sums in torch."""
 
 import json
-import runpy
 import tracemalloc
 
 import numpy as np
@@ -10,7 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import ptfile
-from tests.support import ROOT, run
+from ptfile.editing.merges.methods import METHODS
+from tests.support import run
 from tests.webserver import WebServer
 
 
@@ -39,7 +39,7 @@ def test_the_sum_is_in_float32_in_order_and_rounded_once(weights, dtype):
     states = [model(seed, kind).state_dict() for seed, kind in enumerate(types)]
     report = ptfile.merge(stored(states), "out.safetensors", weights, dtype=dtype)
     found = load_file("out.safetensors")
-    assert found.pop("1.num_batches_tracked") == 2
+    assert found.pop("1.num_batches_tracked") == (0 if weights else 2)
     for name, tensor in found.items():
         expected = total(states, weights or [1 / 3] * 3, name)
         assert torch.equal(tensor, expected.to(getattr(torch, dtype or "bfloat16")))
@@ -51,7 +51,7 @@ def test_a_training_checkpoint_keeps_its_form_and_takes_other_values_from_the_la
     states = [model(seed).state_dict() for seed in range(2)]
     paths = stored([{"model": state, "epoch": n} for n, state in enumerate(states)])
     _, err = run("merge", *paths, "-o", "mean.pt")
-    assert "taken from the last source" in err and "'epoch'" in err
+    assert "taken from the main source" in err and "'epoch'" in err
     result = torch.load("mean.pt")
     loaded = model(5)
     loaded.load_state_dict(result["model"])
@@ -96,7 +96,7 @@ def test_last_takes_the_highest_numbers():
 def test_differences_are_listed_and_can_be_left_out():
     a = {"w": torch.ones(2), "head": torch.ones(3), "count": torch.ones(1), "old": torch.ones(1)}
     b = {"w": torch.ones(2), "head": torch.ones(4), "count": torch.tensor([1]), "new": a["old"]}
-    with pytest.raises(ptfile.UsageError, match=r"'old'.*'new'.*'head' .*\[3\].*\[4\].*'count'"):
+    with pytest.raises(ptfile.UsageError, match=r"'new'.*'old'.*'head' .*\[4\].*\[3\].*'count'"):
         ptfile.merge([a, b], "out.pt")
     ptfile.merge([a, b], "out.pt", exclude=["head", "count", "old", "new"])
     assert list(torch.load("out.pt")) == ["w"]
@@ -138,15 +138,21 @@ def test_a_sum_too_large_for_its_type_is_refused():
     ]
 
 
+@pytest.mark.parametrize("value", [np.nan, -np.inf])
+def test_a_value_that_is_not_finite_stays_only_if_all_sources_have_it(value, tmp_path):
+    sound, a, b = ({"w": np.array(pair, "f4")} for pair in ([1, 1], [2, value], [4, value]))
+    with pytest.raises(ptfile.UnsupportedError, match="source 2 has"):
+        ptfile.merge([sound, a], "out.pt")
+    assert not list(tmp_path.iterdir())
+    ptfile.merge([a, b], "out.pt", [2, -0.5])
+    np.testing.assert_array_equal(ptfile.load("out.pt")["w"], [2, value])
+
+
 @pytest.mark.parametrize("value", [-np.inf, np.finfo("f4").min])
-def test_a_sum_that_is_no_longer_finite_is_told_and_left_as_it_is(value):
-    state, weights = {"w": torch.ones(2), "mask": torch.tensor([0, value])}, [1, 0.5, -0.5]
-    with pytest.warns(ptfile.FileWarning, match="mask: some values of the sum are NaN or infinite"):
-        ptfile.merge([state] * 3, "out.safetensors", weights)
-    found, expected = load_file("out.safetensors")["mask"], total([state] * 3, weights, "mask")
-    assert torch.equal(found.view(torch.int32), expected.view(torch.int32))
-    ptfile.merge([state] * 2, "mean.safetensors")  # which keeps the mask, and so says nothing
-    assert torch.equal(load_file("mean.safetensors")["mask"], state["mask"])
+def test_a_mask_that_all_sources_share_stays_whatever_their_signs(value):
+    state = {"w": torch.ones(2), "mask": torch.tensor([0, value])}
+    ptfile.merge([state] * 3, "out.safetensors", [1, 0.5, -0.5])
+    assert torch.equal(load_file("out.safetensors")["mask"], state["mask"])
 
 
 def test_memory_does_not_grow_with_the_sources():
@@ -158,38 +164,16 @@ def test_memory_does_not_grow_with_the_sources():
     assert peak < 20 << 20 and load_file("out.safetensors")["w"].eq(1).all()
 
 
-def test_the_slerp_example_follows_its_formula():
-    states = [model(seed).state_dict() for seed in range(2)]
-    runpy.run_path(ROOT / "examples" / "slerp.py")["main"](*stored(states), "out.pt", "0.3")
-    result = torch.load("out.pt")
-    a, b = (state["0.weight"].double() for state in states)
-    angle = torch.acos(torch.cosine_similarity(a.flatten(), b.flatten(), 0))
-    expected = (torch.sin(0.7 * angle) * a + torch.sin(0.3 * angle) * b) / torch.sin(angle)
-    torch.testing.assert_close(result["0.weight"], expected.float())
-    assert result["1.weight"].eq(1).all() and result["1.bias"].eq(0).all()
-
-
-@pytest.mark.parametrize(
-    ("script", "words"), [("slerp", ["a", "b", "out/", "1"]), ("ties", ["out/", "1", "a", "b"])]
-)
-def test_the_examples_make_a_model_folder_of_model_folders(script, words):
+@pytest.mark.parametrize("method", METHODS)
+def test_each_method_makes_a_model_folder_of_model_folders(method):
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    for folder in "ab":
+    for folder in ("base", "a", "b"):
         last = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=16))
         last.save_pretrained(folder)
-    runpy.run_path(ROOT / "examples" / f"{script}.py")["main"](*words)
-    found = GPT2LMHeadModel.from_pretrained(
-        "out", config=GPT2Config.from_json_file("out/config.json")
-    )
+    ptfile.merge(["a", "b"], "out/", [0, 1], method=method, base="base")
+    found = GPT2LMHeadModel.from_pretrained("out")
     torch.testing.assert_close(found.state_dict(), last.state_dict())
-
-
-def test_the_ties_example_trims_elects_a_sign_and_averages_those_that_agree():
-    changes = [[0, 0, 0, 0], [4, 0.1, -3, 0.2], [2, 0.1, 5, 0.3], [-1, 0.2, 0.1, -7]]
-    paths = stored([{"w": 10 + torch.tensor(change).float()} for change in changes])
-    runpy.run_path(ROOT / "examples" / "ties.py")["main"]("out.pt", "0.5", *paths)
-    assert torch.load("out.pt")["w"].tolist() == [13, 10, 15, 3]
 
 
 def test_last_passes_over_a_score_in_the_names():
@@ -197,15 +181,6 @@ def test_last_passes_over_a_score_in_the_names():
     for name in names:
         ptfile.save(PLAIN, name)
     assert ptfile.merge(names, "out.pt", last=2).sources == tuple(names[1:])
-
-
-def test_configs_that_differ_and_adapters_get_a_warning():
-    for name, end in (("chat", 7), ("base", 2)):
-        ptfile.save({"q.lora_A.weight": torch.ones(2, 2)}, f"{name}/")
-        with open(f"{name}/config.json", "w") as file:
-            json.dump({"eos_token_id": end, "_name_or_path": name}, file)
-    said = run("merge", "chat", "base", "-o", "out/")[1]
-    assert "written, in 'eos_token_id'\n" in said and "not the sum of their updates" in said
 
 
 def test_a_tensor_goes_from_urls_through_a_merge_to_its_shard(tmp_path):

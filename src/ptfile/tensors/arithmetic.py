@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ptfile.dtypes import DType, from_numpy, numpy_dtype
-from ptfile.errors import UsageError, warn
+from ptfile.dtypes import FLOAT32, FLOAT64, DType, from_numpy, numpy_dtype
+from ptfile.errors import UsageError
 from ptfile.losses import Accepted, Loss
 from ptfile.tensors.base import (
     Array,
@@ -92,6 +92,20 @@ class _Calculated(Tensor):
         ]
 
 
+def add_up(
+    tensors: Sequence[Tensor], weights: Sequence[float], dtype: DType, box: Box, reader: Reader
+) -> Array:
+    """Sum the weighted values of a box in order, and hold one tensor's at a time."""
+    import numpy as np
+
+    from ptfile.kernels.casts import accumulate
+
+    total = np.full(box_shape(box), -0.0, numpy_dtype(dtype))  # x + -0 is x, even for -0
+    for tensor, weight in zip(tensors, weights, strict=True):
+        accumulate(total, tensor._borrow(box, reader), tensor.dtype, weight)
+    return total
+
+
 class WeightedSum(_Calculated):
     __slots__ = ("_weights",)
 
@@ -100,14 +114,7 @@ class WeightedSum(_Calculated):
         self._weights = tuple(weights)
 
     def _read(self, box: Box, reader: Reader) -> Array:
-        import numpy as np
-
-        from ptfile.kernels.casts import accumulate
-
-        total = np.full(box_shape(box), -0.0, numpy_dtype(self.dtype))  # x + -0 is x, even for -0
-        for part, weight in zip(self._inputs, self._weights, strict=True):
-            accumulate(total, part._borrow(box, reader), part.dtype, weight)
-        return total
+        return add_up(self._inputs, self._weights, self.dtype, box, reader)
 
     def _identity(self) -> object:
         weights = tuple(weight.hex() for weight in self._weights)
@@ -119,30 +126,6 @@ class WeightedSum(_Calculated):
             if any(list(grain.axes) != sorted(grain.axes) for grain in grains):
                 return grains
         return super()._storage_orders()
-
-
-class CheckedSum(WeightedSum):
-    """It tells of each NaN and infinity that is not in all of its terms, as a mask's would be."""
-
-    __slots__ = ()
-
-    def _read(self, box: Box, reader: Reader) -> Array:
-        import numpy as np
-
-        from ptfile.kernels.casts import numbers
-
-        total = super()._read(box, reader)
-        if np.isfinite(np.einsum("i->", total.reshape(-1))):  # the quickest look at every value
-            return total
-        lost = ~np.isfinite(total)
-        terms = (
-            np.asarray(numbers(part._borrow(box, reader), part.dtype)) for part in self._inputs
-        )
-        if lost.any() and not all(
-            np.array_equal(t[lost], total[lost], equal_nan=True) for t in terms
-        ):
-            warn(f"{self._name}: some values of the sum are NaN or infinite, unlike a source's")
-        return total
 
 
 class Product(_Calculated):
@@ -187,6 +170,72 @@ class Product(_Calculated):
         return Product, tuple(part._identity() for part in self._inputs)
 
 
+class _OfTwoMatrices(_Calculated):
+    """Another product than that of matrices; in float32, or float64 if one of them is."""
+
+    __slots__ = ()
+
+    def __init__(self, left: Tensor, right: Tensor, shape: Shape) -> None:
+        super().__init__(
+            (left, right), FLOAT64 if FLOAT64 in (left.dtype, right.dtype) else FLOAT32, shape
+        )
+
+    def _factor(self, side: int, box: Box, reader: Reader) -> Array:
+        from ptfile.kernels.casts import cast
+
+        tensor = self._inputs[side]
+        return cast(tensor._borrow(box, reader), tensor.dtype, self.dtype)[0]
+
+    def _identity(self) -> object:
+        return type(self), tuple(part._identity() for part in self._inputs)
+
+
+class Hadamard(_OfTwoMatrices):
+    """The product of two matrices of one shape, element by element."""
+
+    __slots__ = ()
+
+    def __init__(self, left: Tensor, right: Tensor) -> None:
+        super().__init__(left, right, left.shape)
+
+    def _read(self, box: Box, reader: Reader) -> Array:
+        import numpy as np
+
+        values = np.array(self._factor(0, box, reader), order="C")
+        with np.errstate(all="ignore"):
+            values *= self._factor(1, box, reader)
+        return values
+
+
+class Kronecker(_OfTwoMatrices):
+    """A grid of copies of the right matrix, each times an element of the left one."""
+
+    __slots__ = ()
+    _outgrows_parts = True
+
+    def __init__(self, left: Tensor, right: Tensor) -> None:
+        super().__init__(left, right, (len(left) * len(right), left.shape[1] * right.shape[1]))
+
+    def _read(self, box: Box, reader: Reader) -> Array:
+        import numpy as np
+
+        (rows, columns), (height, width) = box, self._inputs[1].shape
+        values = np.empty(box_shape(box), numpy_dtype(self.dtype))
+        if not values.size:
+            return values
+        outer, inner = np.divmod(np.array(columns), width)
+        wanted, done = range(outer[0], outer[-1] + 1), 0
+        while done < len(rows):
+            block, start = divmod(rows[done], height)
+            own = range(start, height, rows.step)[: len(rows) - done]
+            left = self._factor(0, (range(block, block + 1), wanted), reader)[:, outer - outer[0]]
+            right = self._factor(1, (own, range(width)), reader)[:, inner]
+            with np.errstate(all="ignore"):
+                np.multiply(left, right, out=values[done : done + len(own)])
+            done += len(own)
+        return values
+
+
 class RescaledToNorm(_Calculated):
     """Each slice along an axis, scaled to the Euclidean norm that `norms` gives it."""
 
@@ -199,32 +248,40 @@ class RescaledToNorm(_Calculated):
     def _read(self, box: Box, reader: Reader) -> Array:
         import numpy as np
 
-        work_out = partial(self._factors, reader)
-        factors = work_out() if reader.kept is None else reader.kept.get(self, 0, work_out)
-        wanted = box_slices(box)[self._axis]
+        if reader.kept is None:
+            factors = self._factors(box[self._axis], reader)
+        else:
+            work_out = partial(self._factors, range(self.shape[self._axis]), reader)
+            factors = reader.kept.get(self, 0, work_out)[box_slices(box)[self._axis]]
         values = self._inputs[0]._read(box, reader)
         with np.errstate(all="ignore"):
-            values *= factors[wanted].reshape(-1, *[1] * (self.ndim - self._axis - 1))
+            values *= factors.reshape(-1, *[1] * (self.ndim - self._axis - 1))
         return values
 
     def _identity(self) -> object:
         return RescaledToNorm, tuple(part._identity() for part in self._inputs), self._axis
 
-    def _factors(self, reader: Reader) -> Array:
+    def _factors(self, span: range, reader: Reader) -> Array:
+        """Work out the factors of the slices in a span."""
         import numpy as np
 
         from ptfile.kernels.casts import numbers
 
         (inner, norms), axis = self._inputs, self._axis
-        squares, others = np.zeros(self.shape[axis]), tuple({*range(self.ndim)} - {axis})
+        squares, others = np.zeros(len(span)), tuple({*range(self.ndim)} - {axis})
         with np.errstate(all="ignore"):
-            for box in boxes(self.shape, INNER_STEP):
-                squared = np.square(inner._borrow(box, reader), dtype=np.float64)
+            for box in boxes((*self.shape[:axis], len(span), *self.shape[axis + 1 :]), INNER_STEP):
+                place = (*box[:axis], span[box_slices(box)[axis]], *box[axis + 1 :])
+                squared = np.square(inner._borrow(place, reader), dtype=np.float64)
                 squares[box_slices(box)[axis]] += squared.sum(others)
             wanted = numbers(norms._borrow(whole(norms.shape), reader), norms.dtype).reshape(-1)
-            factors: Array = (wanted / np.sqrt(squares)).astype(numpy_dtype(self.dtype))
+            factors: Array = (wanted[list(span)] / np.sqrt(squares)).astype(numpy_dtype(self.dtype))
         if not squares.all():
-            warn(f"{self._name}: a slice of it is all zero, and scaling that to a norm gives NaN")
+            raise UsageError(
+                "DoRA divides by the norm of a slice of it that is all zero, which gives NaN",
+                advice="give the base that the adapter was trained on",
+                tensor=self._name,
+            )
         return factors
 
 
