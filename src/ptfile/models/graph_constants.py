@@ -112,6 +112,6 @@ def _is_round(value: float, dtype: str) -> bool:
 @cache
 def _list_roots(largest: int) -> list[float]:
     """List the factors that attention and activations are scaled by, in order."""
-    sizes = (2, 3, 4, 6, 12, *range(8, largest + 1, 8))
+    sizes = (*range(2, largest // 64 + 1), *range(8, largest + 1, 8))
     numbers = [*_FAMOUS, *(size**power for size in sizes for power in (1, 0.5, 0.25))]
     return sorted([*numbers, *(1 / number for number in numbers)])

@@ -157,26 +157,15 @@ def merge(
     options = Options(locals())
     options |= {"is_merged": True, "source_prefix": options.pop("strip_prefix")}
     check_choice("objects", objects, ("plain", "keep"))
-<<<<<<< HEAD
-    if not isinstance(sources, list | tuple) or len(sources) < (2 if weights is None else 1):
-        raise UsageError("merging takes a list of two or more sources")
-    chosen = list(sources) if last is None else _take_last(sources, last)
-    factors = _parse_weights(options["weights"], len(chosen))
-    options["merge"] = Merge(_OtherSources(chosen[:-1], options).draft, factors)
-    report = run(chosen[-1], options)
-    names = tuple(name_of(source) for source in chosen)
-    return MergeReport(**vars(report), sources=names, weights=factors)
-=======
     check_choice("mismatch", mismatch, ("error", "first"))
     chosen = _choose_sources(sources, options)
     how = parse_method(options, len(chosen))
     factors = parse_weights(options["weights"], how)
->>>>>>> main
 
     def convert(main: int) -> ConvertReport:
         options["merge"] = Merge(Sources(chosen, main, options), how, factors, mismatch)
         with share_descriptors():
-            return (run_conversion if like is None else run_conversion_like)(chosen[main], options)
+            return run(chosen[main], options)
 
     try:
         report = convert(_choose_main(chosen, factors.default, base))
