@@ -70,17 +70,6 @@ RIGHT = {
     "writing/container:plan_in_container": ["torch.load reads the zip as it read the source"],
     "writing/provenance:current_tensors": ["all the tensors are saved, as for any Checkpoint"],
 }
-# Those of merge and --lora can still mark a wrong result, and are left to the work on those two.
-# match has none.
-UNDECIDED = {
-    "editing/adapters/folding:_take": ["a new classifier, which the config does not describe"],
-    "editing/adapters/folding:_add": ["an adapted layer that is tied"],
-    "editing/adapters/untying:untying": ["an encoder-decoder's tie, which its config keeps"],
-    "editing/merges/linear:_sum": ["a sum of adapters' factors"],
-    "editing/merges/linear:_warn_of_config": ["sources whose configs differ"],
-    "tensors/arithmetic:_read": ["a sum that is not finite"],
-    "tensors/arithmetic:_factors": ["DoRA's norm of a slice that is all zero"],
-}
 
 
 def is_warning(node):
@@ -112,4 +101,4 @@ def test_every_warning_is_listed_with_its_reason():
         if "warn" in (text := path.read_text(encoding="utf-8")) or "cautions" in text
         for function in find_warnings(ast.parse(text))
     )
-    assert dict(found) == {place: len(reasons) for place, reasons in (RIGHT | UNDECIDED).items()}
+    assert dict(found) == {place: len(reasons) for place, reasons in RIGHT.items()}

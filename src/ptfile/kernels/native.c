@@ -15,6 +15,7 @@
 #endif
 
 #include "formats.h"
+#include "changes.h"
 #include "codes.h"
 #include "transpose.h"
 
@@ -39,6 +40,12 @@ typedef struct {
     void (*scale_run)(const float *, float *, int, const Scaling *, Py_ssize_t, Py_ssize_t);
     void (*decode_blocks)(const uint8_t *, int, float *, Py_ssize_t);
     void (*encode_q8_0)(const float *, uint8_t *, int, int32_t *);
+    void (*subtract)(float *, const float *, int);
+    void (*count_digits)(const float *, int, int, uint32_t, uint32_t *);
+    void (*add_magnitudes)(const float *, Term, int64_t, double *, int);
+    void (*add_products)(const float *, const float *, double *, int);
+    void (*add_term)(const float *, const float *, Term, int, int64_t, Tally *, int);
+    void (*add_mixed)(const float *, Tally *, int, int, float *, int);
 } Loops;
 
 static uint32_t BYTE_VALUES[FORMAT_COUNT][256];
@@ -463,6 +470,8 @@ static PyObject *encode_q8_0(PyObject *module, PyObject *args) {
     return PyFloat_FromDouble(float_of((uint32_t)largest));
 }
 
+#include "change_calls.h"
+
 static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
     const char *form = set_count == 1 ? "(s)" : set_count == 2 ? "(ss)" : "(sss)";
     return Py_BuildValue(form, sets[0].name, sets[1].name, sets[2].name);
@@ -489,6 +498,11 @@ static PyMethodDef methods[] = {
     {"scale", scale, METH_VARARGS, NULL},
     {"decode_blocks", decode_blocks, METH_VARARGS, NULL},
     {"encode_q8_0", encode_q8_0, METH_VARARGS, NULL},
+    {"count_digits", count_digits, METH_VARARGS, NULL},
+    {"find_magnitude", find_magnitude, METH_VARARGS, NULL},
+    {"sum_magnitudes", sum_magnitudes, METH_VARARGS, NULL},
+    {"sum_products", sum_products, METH_VARARGS, NULL},
+    {"mix", mix, METH_VARARGS, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {"use", use, METH_O, NULL},
     {0},
