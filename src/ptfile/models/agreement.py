@@ -35,10 +35,11 @@ _ROPE = re.compile(r"(?<![^.])rope_(parameters|scaling)(\.|$)")
 
 
 class Description(NamedTuple):
-    """What describes a model besides its weights. Either may be empty."""
+    """What describes a model besides its weights. Any of it may be empty."""
 
     config: Mapping[str, Any]
     tokenizer: Mapping[str, Record]  # by file name, such as tokenizer.json
+    metadata: Mapping[str, Any] = {}  # in which a GGUF file embeds both
 
 
 def describe_model(checkpoint: Checkpoint) -> Description:

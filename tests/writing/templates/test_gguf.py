@@ -185,6 +185,14 @@ def test_a_source_that_disagrees_with_what_the_template_embeds_is_refused(change
     assert ptfile.convert("model", "new.gguf", like="old.gguf", accept="mismatch").format == "gguf"
 
 
+def test_a_gguf_source_is_compared_by_its_own_metadata():
+    write("old.gguf", make_weights(0), metadata=EMBEDDED)
+    for key, value in {"llama.rope.freq_base": 5e5, "tokenizer.ggml.tokens": TOKENS}.items():
+        refuse(key, write("model.gguf", make_weights(1), "F32", EMBEDDED | {key: value}))
+    source = write("model.gguf", make_weights(1), "F32", EMBEDDED)
+    assert_ported(source, write("expected.gguf", make_weights(1), metadata=EMBEDDED))
+
+
 def test_the_converters_spellings_of_tokens_are_no_disagreement():
     written = ["<s>", "</s>", "▁a", "b", "[PAD4]"]
     metadata = {"tokenizer.ggml.model": "bert", "tokenizer.ggml.tokens": written}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ptfile.checkpoint import Checkpoint
 from ptfile.text import quoted, shorten
 
-ROPE_FREQS = "rope_freqs.weight"
+ARCHITECTURE, ROPE_FREQS = "general.architecture", "rope_freqs.weight"
 _LONGROPE = {"rope_factors_long.weight": "long_factor", "rope_factors_short.weight": "short_factor"}
 _TOLERANCE = 1e-5  # a GGUF file has float32
 
@@ -50,7 +50,7 @@ _SETTINGS = {
 
 def find_config_disagreements(config: Mapping[str, Any], gguf: Checkpoint) -> Iterator[str]:
     """Say where a config and a GGUF file both state something, and differ."""
-    settings, architecture = _gather_settings(config), gguf.metadata.get("general.architecture")
+    settings, architecture = _gather_settings(config), gguf.metadata.get(ARCHITECTURE)
     if not isinstance(architecture, str):
         return
     for suffix, (keys, unlike) in _SETTINGS.items():
@@ -71,6 +71,14 @@ def find_config_disagreements(config: Mapping[str, Any], gguf: Checkpoint) -> It
     for name, values in _compute_tensors(settings).items():
         if not _holds(gguf, name, values) and (name in gguf or architecture in ("llama", "phi3")):
             yield f"the template lacks the {quoted(name)} that the source's rope scaling gives"
+
+
+def find_metadata_disagreements(new: Mapping[str, Any], old: Mapping[str, Any]) -> Iterator[str]:
+    """Say which settings of the model or its tokenizer two GGUF files both have, and differ in."""
+    prefixes = (f"{old.get(ARCHITECTURE)}.", ARCHITECTURE, "tokenizer.ggml.")
+    for key in (key for key in new if key in old and key.startswith(prefixes)):
+        if new[key] != old[key] and not key.endswith("padding_token_id"):
+            yield f"the source and the template differ in {quoted(key)}"
 
 
 def find_config_tensors(config: Mapping[str, Any], gguf: Checkpoint) -> set[str]:

@@ -60,7 +60,9 @@ def find_tokenizer_disagreements(source: Description, metadata: Mapping[str, Any
 
 def find_new_chat_templates(source: Description, metadata: Mapping[str, Any]) -> dict[str, str]:
     """Give the keys that a GGUF file's metadata needs, to have the source's chat templates."""
-    stated = read_settings(source).get("chat_template") if f"{PREFIX}tokens" in metadata else None
+    if f"{PREFIX}tokens" not in metadata:
+        return {}
+    stated = source.metadata.get(CHAT_TEMPLATE) or read_settings(source).get("chat_template")
     named = {"default": stated}
     if isinstance(stated, list):
         named = {str(t.get("name")): t.get("template") for t in stated if isinstance(t, dict)}

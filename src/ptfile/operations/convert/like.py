@@ -98,10 +98,12 @@ def _describe_source(draft: Draft, options: Options) -> Description:
     """Find the source's config as the edits leave it, and the tokenizer that it was tuned with."""
     context = draft.context
     assert context.opened is not None and context.model is not None
-    config, tokenizer = describe_model(context.opened)
+    config, tokenizer, _ = describe_model(context.opened)
     opener, given = context.model.opener, options["lora"]
     adapters = given if isinstance(given, list | tuple) else [given]
     for adapter in filter(None, () if context.part else adapters):
         if isinstance(folder := opener.open_files.resolve(adapter), Folder):
             tokenizer = describe_folder(folder, opener).tokenizer or tokenizer
-    return Description(edited(config, draft.config_changes).config, tokenizer)
+    return Description(
+        edited(config, draft.config_changes).config, tokenizer, context.opened.metadata
+    )

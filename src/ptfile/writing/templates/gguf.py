@@ -13,7 +13,7 @@ from ptfile.formats.foreign.gguf.quantizing import ROUNDED_TYPES, QuantizedBlock
 from ptfile.formats.foreign.gguf.split import PART_NAME
 from ptfile.losses import Accepted, Loss
 from ptfile.models.agreement import Description
-from ptfile.models.gguf.config import find_config_disagreements
+from ptfile.models.gguf.config import find_config_disagreements, find_metadata_disagreements
 from ptfile.models.gguf.tokenizer import find_new_chat_templates, find_tokenizer_disagreements
 from ptfile.models.quantization.originals import lies_within
 from ptfile.reports import Change
@@ -43,6 +43,7 @@ class Format(TemplateFormat):
         )
         for problem in (
             *find_tokenizer_disagreements(source, self.template.metadata),
+            *find_metadata_disagreements(source.metadata, self.template.metadata),
             *find_config_disagreements(source.config, self.template),
         ):
             self.accepted.require(Loss("mismatch", problem, advice))
