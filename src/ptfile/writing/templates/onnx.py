@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from itertools import count
 
@@ -152,7 +152,11 @@ class Format(TemplateFormat):
         """Walk the graphs again, for what reading a model does not keep."""
         walk = _CountingWalk(self._wire, self.template._opener)
         walk.uses = Counter()
-        visits = {GRAPH: walk.graph, FUNCTION: walk.function, TRAINING: walk.training}
+        visits: dict[int, Callable[[int, int], None]] = {
+            GRAPH: walk.graph,
+            FUNCTION: walk.function,
+            TRAINING: walk.training,
+        }
         for key, start, stop in self._wire.fields(0, TO_THE_END):
             if key in visits:
                 visits[key](start, stop)
