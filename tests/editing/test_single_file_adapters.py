@@ -1,6 +1,7 @@
 """Adapters that are one file, against their formulas in torch."""
 
 import json
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -202,7 +203,35 @@ def test_what_fits_nothing_is_refused(layer, extra, words):
         folded()
 
 
+def test_an_encoder_in_openclip_s_naming_is_not_taken_for_another_model():
+    first, second = "embedders.0.text_model.encoder.layers.0.fc1", "embedders.1.resblocks.0.c_fc"
+    weight = torch.randn(6, 8)
+    save_file({f"{first}.weight": weight, f"{second}.weight": torch.ones(7, 9)}, "base.safetensors")
+    layers = {"te1": lora(), "te2": lora(7, 9)}
+    name = "lora_{}_text_model_encoder_layers_0_fc1{}".format
+    write("", {name(te, end): t for te, (own, _) in layers.items() for end, t in own.items()})
+    with pytest.raises(ptfile.UsageError, match=r"OpenCLIP.*lora_te2_\*"):
+        folded()
+    ptfile.convert("a.safetensors", "b.safetensors", exclude="lora_te2_*")
+    found = folded(f"{first}.weight", lora="b.safetensors")
+    torch.testing.assert_close(found, weight + layers["te1"][1])
+
+
 def test_a_flat_name_that_fits_two_tensors_is_refused(base):
     save_file({**base, "blocks.0.attn_to.q.weight": torch.ones(6, 8)}, "base.safetensors")
     with pytest.raises(ptfile.UsageError, match="may be any of"):
         folded(lora=write(FLAT, lora()[0]))
+
+
+def test_a_convolution_s_update_is_never_held_whole():
+    save_file({"conv.weight": torch.zeros(512, 1536, 3, 3, dtype=torch.half)}, "base.safetensors")
+    shapes = {"a": (512, 2), "b": (2, 1536 * 9)}
+    write("conv", {f".hada_w{n}_{x}": torch.ones(s) for n in (1, 2) for x, s in shapes.items()})
+    tracemalloc.start()
+    try:
+        ptfile.convert("base.safetensors", "out.safetensors", lora="a.safetensors", threads=1)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 512 * 1536 * 9 * 4
+    assert (load_file("out.safetensors")["conv.weight"] == 4).all()
