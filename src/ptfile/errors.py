@@ -11,6 +11,22 @@ from typing import Self
 from ptfile import wording
 from ptfile.text import printable, quoted, shorten
 
+# The extra of ptfile that installs each optional module.
+EXTRAS = {
+    "fsspec": "remote",
+    "aiohttp": "remote",
+    "s3fs": "s3",
+    "gcsfs": "gs",
+    "huggingface_hub": "hf",
+    "distributed": "dask",
+    "zstandard": "zstd",
+    "scipy": "scipy",
+    "gguf": "gguf",
+    "h5py": "hdf5",
+    "xxhash": "zt",
+    "google_crc32c": "zt",
+}
+
 
 class Error(Exception):
     """The base of all that a file or a wrong call can cause.
@@ -126,11 +142,16 @@ def check_choice(option: str, value: object, choices: tuple[str, ...]) -> None:
         raise UsageError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
 
 
-def require(module: str, purpose: str, package: str = "") -> ModuleType:
-    """Import an optional package, or say how to install it."""
+def require(module: str, purpose: str, package: str = "", *, extra: str = "") -> ModuleType:
+    """Import an optional package, or say how to install it: by its extra, if it has one.
+
+    pip reads the extras from the ptfile that is installed, so that works without an index entry.
+    """
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        package = package or module.partition(".")[0]
-        advice = f"run: pip install {package}"
+        top = module.partition(".")[0]
+        package, extra = package or top, extra or EXTRAS.get(top, "")
+        wanted = f"'ptfile[{extra}]'" if extra else package
+        advice = f"run: pip install {wanted}"
         raise MissingPackageError(f"{purpose} needs {package}", advice=advice) from error

@@ -71,6 +71,8 @@ class Change:
     name: str
     detail: str
     reason: str = field(default="", compare=False)
+    # What a command prints in place of a `detail` that is too long to read.
+    _summary: str = field(default="", repr=False, compare=False, kw_only=True)
 
 
 def problem_of(error: BaseException, tensors: tuple[str, ...] = ()) -> Problem:

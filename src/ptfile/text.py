@@ -60,6 +60,8 @@ def suggestion(wanted: str, names: Iterable[str]) -> str:
         return sum(pair in name for pair in pairs) / (len(name) + len(wanted) + 1)
 
     # difflib is too slow for every name of a large file, so a cheap score goes first.
-    shortlist = heapq.nlargest(100, dict.fromkeys(name[:200] for name in names), key=overlap)
-    nearest = difflib.get_close_matches(wanted, shortlist, 3, cutoff=0)
+    known = dict.fromkeys(name[:200] for name in names)
+    shortlist = heapq.nlargest(100, known, key=overlap)
+    whole_paths = [name for name in known if name.endswith(f".{wanted}")]
+    nearest = whole_paths[:3] or difflib.get_close_matches(wanted, shortlist, 3, cutoff=0)
     return f"; the nearest: {listing(nearest)}" if nearest else ""

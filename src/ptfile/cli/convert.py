@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import partial
 from typing import Any
 
@@ -30,28 +31,36 @@ Examples:
 @click.command(
     cls=options.Grouped,
     epilog="\b" + EXAMPLES,
-    short_help="Convert, sanitise, edit or salvage a checkpoint.",
+    short_help="Write a checkpoint in another format, or with edits.",
 )
 @click.argument("files", nargs=-1, required=True, metavar="SOURCE TARGET", type=options.PATH)
-@options.heading("Choosing")
+@options.heading("Choosing tensors")
 @options.key
 @options.filters
 @options.all_tensors
 @options.heading("Editing, in this order")
 @options.edits
-@click.option("--probe", is_flag=True, help="Make up distinct weights, as an example for match.")
+@click.option(
+    "--probe",
+    is_flag=True,
+    help="Replace the weights by made-up values that all differ, as an example for `ptfile match`.",
+)
 @options.heading("Writing")
 @click.option(
-    "--output", "-o", metavar="TARGET", type=options.PATH, help="TARGET, as merge takes it."
+    "--output", "-o", metavar="TARGET", type=options.PATH, help="Another way to give TARGET."
 )
 @options.writing
 @options.heading("Reading")
-@click.option("--salvage", is_flag=True, help="Recover the whole tensors of a damaged file.")
+@click.option(
+    "--salvage",
+    is_flag=True,
+    help="Write the tensors that are intact in a damaged file, and name the lost ones.",
+)
 @click.option(
     "--concat",
     metavar="GLOB:AXIS",
     multiple=True,
-    help="With --join: how tensor-parallel ranks join.",
+    help="With --join, concatenate the ranks' tensors that match along this axis. Repeatable.",
 )
 @options.threads
 @options.common
@@ -60,14 +69,18 @@ Examples:
     "--out-dir",
     metavar="FOLDER",
     type=options.PATH,
-    help="Convert every file given into this folder, skipping complete outputs.",
+    help="Take every argument as a source, and convert it into this folder. Outputs that are complete are skipped.",
 )
 @options.many
 def command(files: tuple[str, ...], output: str | None, out_dir: str | None, **rest: Any) -> int:
-    """Write SOURCE as TARGET, in constant memory. A TARGET with a final slash is a model folder.
+    """Write the checkpoint SOURCE as TARGET, in constant memory.
 
-    A torch container that is written loads with weights_only=True, unless objects are kept.
-    Exits 1 if --salvage lost tensors.
+    SOURCE is a file, a model folder, or a URL such as hf://OWNER/MODEL. TARGET's suffix chooses the
+    format. A TARGET with a final slash is a model folder, which also gets the config and the
+    tokenizer.
+
+    A torch file that is written loads with weights_only=True, unless you give --objects keep.
+    Exits with 1 if --salvage lost tensors.
     """
     rest["metadata"] = options.assignments(rest["metadata"], "--metadata")
     if output is not None and out_dir is not None:
@@ -81,8 +94,10 @@ def command(files: tuple[str, ...], output: str | None, out_dir: str | None, **r
         return convert_many(files, out_dir, rest, show_written)
     if (rest.pop("recursive"), rest.pop("jobs"), rest.pop("scheduler")) != (False, 1, None):
         raise UsageError("--recursive, --jobs and --scheduler need --out-dir")
-    if len(files) != 2:
-        raise UsageError("give a SOURCE and a TARGET, or any number of sources and --out-dir")
+    if len(files) != 2 or re.fullmatch(r"\.?\w+", files[1]):  # it may be the name of a format
+        from ptfile.cli.first_tries import check_source_and_target
+
+        check_source_and_target(files, rest)
     as_json, source = (
         rest.pop("as_json"),
         source_of(files[0], rest.pop("join"), rest["storage_options"]),

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import shlex
+from collections.abc import Sequence
 from typing import Any
 
 import click
@@ -26,9 +28,19 @@ Examples:
 @click.argument("b", type=options.PATH, required=False, metavar="B")
 @options.keys
 @options.filters
-@click.option("--atol", type=float, default=0.0, help="Absolute tolerance.")
-@click.option("--rtol", type=float, default=0.0, help="Tolerance relative to B.")
-@click.option("--ignore-dtype", is_flag=True, help="Let a cast copy pass a tolerance.")
+@click.option(
+    "--atol", type=float, default=0.0, metavar="X", help="Let values differ by this much."
+)
+@click.option(
+    "--rtol",
+    type=float,
+    default=0.0,
+    metavar="X",
+    help="Let values differ by this share of B's value.",
+)
+@click.option(
+    "--ignore-dtype", is_flag=True, help="Compare only the values of tensors whose dtypes differ."
+)
 @click.option(
     "--shapes", is_flag=True, help="Compare names, dtypes and shapes, and read no values."
 )
@@ -38,7 +50,12 @@ Examples:
 @options.common
 @options.threads
 def command(a: str, b: str | None, join: bool, as_json: bool, **rest: Any) -> int:
-    """Compare A with B, in any two formats. Equal NaNs are equal. Exits 1 if they differ."""
+    """Compare the checkpoints A and B, which may have any two formats. Exits with 1 if they differ.
+
+    A line begins with - for what only A has, + for what only B has, and ~ for what has changed.
+    "max abs" is the largest difference of two values, and "rel" the largest as a share of B's value.
+    "rel norm" is the norm of the difference as a share of B's norm. A NaN equals a NaN.
+    """
     if b is None:
         pair = [a] if join else expanded(a)
         if len(pair) != 2:
@@ -57,7 +74,7 @@ def command(a: str, b: str | None, join: bool, as_json: bool, **rest: Any) -> in
         compared = counted(report.compared, "tensor") if report.compared else "the chosen values"
         terminal.note(f"no differences in {extent}{compared}")
     else:
-        _show_report(report)
+        _show_report(report, rest["sort"])
     if report.added and report.removed and len(report.added + report.removed) > report.compared / 2:
         words = list(map(as_argument, (a, b) if join else (report.file, report.other)))
         words += flags(**{name: rest[name] or None for name in ("key", "key_a", "key_b", "member")})
@@ -68,7 +85,7 @@ def command(a: str, b: str | None, join: bool, as_json: bool, **rest: Any) -> in
     return terminal.FINE if report.ok else terminal.FINDING
 
 
-def _show_report(report: DiffReport) -> None:
+def _show_report(report: DiffReport, sort: str | None) -> None:
     """Print a line for each name, tensor and value that differs, and then the totals."""
     for prefix, file in zip(report.prefixes, (report.file, report.other), strict=True):
         if prefix:
@@ -78,8 +95,7 @@ def _show_report(report: DiffReport) -> None:
     for sign, names, colour in (("-", report.removed, "red"), ("+", report.added, "green")):
         for name in names:
             terminal.say(f"{sign} {name}", colour)
-    rows = [(f"~ {change.name}", _describe_change(change)) for change in report.changed]
-    terminal.table(rows, (("", "<", "yellow"), ("", "<", None)))
+    _show_changes(report.changed, sort)
     for value in report.values:
         if value.change == "changed":
             terminal.say(f"~ {value.name}: {brief(value.a, 40)} -> {brief(value.b, 40)}")
@@ -89,16 +105,47 @@ def _show_report(report: DiffReport) -> None:
             terminal.say(f"- {value.name}: {brief(value.a, 60)}", "red")
     counts = f"{len(report.added):,} added, {len(report.removed):,} removed"
     changed = f"{len(report.changed):,} of {counted(report.compared, 'tensor')} changed"
-    terminal.note(f"{changed}, {counts}; {counted(len(report.values), 'other value')}", "bold")
+    differ = "differs" if len(report.values) == 1 else "differ"
+    values = f"; {counted(len(report.values), 'other value')} {differ}" if report.values else ""
+    terminal.note(f"{changed}, {counts}{values}", "bold")
 
 
-def _describe_change(change: TensorDifference) -> str:
-    """Say in one line how a tensor's dtype, shape and values changed."""
+def _show_changes(changes: Sequence[TensorDifference], sort: str | None) -> None:
+    """Print a line for each changed tensor: in columns on a terminal, and otherwise in words."""
+    rows = [(c.name, _describe_form(c), *_spell_distances(c, sort)) for c in changes]
+    if not terminal.is_terminal():
+        lines = [(name, _join_cells(*cells)) for name, *cells in rows]
+        terminal.table(lines, (("", "<", None), ("", "<", None)), lead="~ ")
+        return
+    columns: list[terminal.Column] = [("name", "<", "yellow"), ("change", "<", None)]
+    columns += [(title, ">", None) for title in ("max abs", "max rel", "rel norm")]
+    used = [index for index in range(len(columns)) if any(row[index] for row in rows)]
+    terminal.table(
+        [[row[index] for index in used] for row in rows],
+        [columns[index] for index in used],
+        lead="~ ",
+        optional=["rel norm" if sort == "max_rel" else "max rel"],
+    )
+
+
+def _describe_form(change: TensorDifference) -> str:
+    """Say how a tensor's dtype, shape or way of storing its values changed."""
     shapes = tuple(map(shape_text, change.shapes))
     parts = [f"{old} -> {new}" for old, new in (change.dtypes, shapes) if old != new]
     if change.differing and not change.max_abs:
         parts.append("the same values, stored as other integers")
-    elif change.differing:
-        parts.append(f"max abs {change.max_abs:.3g}, rel {change.max_rel:.3g}")
-        parts.append(f"rel norm {change.rel_norm:.3g}")
-    return "; ".join(parts) or "only one side has data"
+    return "; ".join(parts) or ("" if change.differing else "only one side has data")
+
+
+def _spell_distances(change: TensorDifference, sort: str | None) -> tuple[str, str, str]:
+    if not (change.differing and change.max_abs):
+        return "", "", ""
+    # One value that became zero, as in any quantized tensor, makes the largest ratio infinite.
+    is_telling = change.max_rel != math.inf or sort == "max_rel"
+    max_rel = f"{change.max_rel:.3g}" if is_telling else ""
+    return f"{change.max_abs:.3g}", max_rel, f"{change.rel_norm:.3g}"
+
+
+def _join_cells(form: str, max_abs: str, max_rel: str, rel_norm: str) -> str:
+    largest = max_abs and f"max abs {max_abs}" + (max_rel and f", rel {max_rel}")
+    return "; ".join(filter(None, (form, largest, rel_norm and f"rel norm {rel_norm}")))

@@ -16,9 +16,9 @@ Examples:
 """
 
 
-@click.command(epilog=EXAMPLES, short_help="Write test checkpoints for another reader.")
+@click.command(epilog=EXAMPLES, short_help="Write sample checkpoints for testing another reader.")
 @click.argument("folder", type=options.PATH)
-@click.option("--force", is_flag=True, help="Replace files that have the suite's names.")
+@click.option("--force", is_flag=True, help="Replace files that are already there.")
 @options.storage
 @options.as_json
 def command(folder: str, as_json: bool, **rest: Any) -> None:

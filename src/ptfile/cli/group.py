@@ -28,12 +28,15 @@ COMMANDS = (
 EXAMPLES = """\b
 Examples:
   ptfile ls model.pt
+  ptfile ls hf://openai-community/gpt2
   ptfile show last.ckpt hyper_parameters
   ptfile scan download.pth
   ptfile convert last.ckpt model.safetensors --key state_dict
   ptfile merge a.pt b.pt -o mean.pt
 
-Exit status: 0 fine, 1 a finding (damage, a difference), 2 it could not do the job.
+`ptfile help COMMAND` lists a command's options.
+
+The exit status is 0 if all is well, 1 for a finding such as damage or a difference, and 2 if the job could not be done.
 """
 
 
@@ -50,6 +53,20 @@ class _Commands(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         with writing_to_pipe():  # click prints the help and the version here
             return super().parse_args(ctx, args)
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] == "help":
+            if args[1:] in ([], ["help"]):
+                click.echo(ctx.get_help())
+                ctx.exit()
+            args = [args[1], "--help"]
+        if args[0] not in COMMANDS and not ctx.resilient_parsing:
+            from ptfile.cli.first_tries import find_command
+
+            args = find_command(args, COMMANDS)
+        return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> None:
         ctx.exit(status_of(partial(super().invoke, ctx)))
@@ -75,7 +92,11 @@ def _print_version(ctx: click.Context, _: click.Parameter, is_asked: bool) -> No
     is_eager=True,
     expose_value=False,
     callback=_print_version,
-    help="Show the version and the kernels in use, and exit.",
+    help="Show the version, and whether the compiled arithmetic is in use.",
 )
 def cli() -> None:
-    """Inspect, verify, convert and merge PyTorch checkpoints without PyTorch, and without running them."""
+    """Inspect, verify, convert and merge PyTorch checkpoints without PyTorch, and without running them.
+
+    A checkpoint is a file, a model folder or a URL. A model on the Hugging Face hub is
+    hf://OWNER/MODEL; https://, s3:// and gs:// work too.
+    """

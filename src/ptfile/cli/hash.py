@@ -31,11 +31,17 @@ Examples:
 """
 
 
-@click.command(epilog=EXAMPLES, short_help="Digest the tensors, whatever their container.")
+@click.command(
+    epilog=EXAMPLES, short_help="Print a digest of the tensors, the same in every format."
+)
 @click.argument("files", nargs=-1, type=options.PATH)
 @click.option("--per-tensor", is_flag=True, help="Also print each tensor's digest.")
 @click.option(
-    "--check", "-c", metavar="SUMS", type=options.PATH, help="Verify a list; - is standard input."
+    "--check",
+    "-c",
+    metavar="SUMS",
+    type=options.PATH,
+    help="Check files against a list that this command printed. - is standard input.",
 )
 @options.key
 @options.filters
@@ -46,7 +52,7 @@ Examples:
 def command(files: tuple[str, ...], check: str | None, **rest: Any) -> int:
     """Print a digest of the names, dtypes, shapes and values of the tensors in each of FILES.
 
-    With --check, verify FILES, or else all that the list names, and exit 1 if one differs or cannot
+    With --check, verify FILES, or else all that the list names, and exit with 1 if one differs or cannot
     be read. A list does not record options such as --key, so give them again.
     """
     if not files and check is None:

@@ -19,16 +19,16 @@ MOST_ROWS = 20
 _STORED_COUNTS = "; some layers cannot be decoded, and count by their stored elements"
 
 
-@click.command(epilog=EXAMPLES, short_help="Say what a checkpoint is and what takes up its room.")
+@click.command(epilog=EXAMPLES, short_help="Say what a checkpoint is and what takes up its space.")
 @click.argument("files", nargs=-1, required=True, type=options.PATH)
 @options.key
 @options.all_tensors
 @options.common
 @options.many
 def command(files: tuple[str, ...], **rest: object) -> int:
-    """Describe each of FILES: its container, its writer, its step, and its tensors.
+    """Describe each of FILES: its format, what wrote it, its training step, and its size.
 
-    Which tensors are the model's and which the optimizer's is told from their keys.
+    The sizes of the model and of the optimizer's state are told apart by the tensors' names.
     """
     run = Run(rest)
     return run.each(info, run.sources(files, may_skip=True), _show_report)
@@ -96,12 +96,10 @@ def _describe_counter(report: InfoReport, name: str, value: float | None) -> str
 def _show_totals(title: str, groups: dict[str, Totals], size: str = "size") -> None:
     """Print a table of the largest groups of tensors."""
     largest = sorted(groups.items(), key=lambda group: -group[1].nbytes)[:MOST_ROWS]
-    rows = [
-        (f"  {n}", f"{t.tensors:,}", f"{t.parameters:,}", byte_size(t.nbytes)) for n, t in largest
-    ]
+    rows = [(n, f"{t.tensors:,}", f"{t.parameters:,}", byte_size(t.nbytes)) for n, t in largest]
     if rows:
         terminal.say()
         numbers = [(name, ">", None) for name in ("tensors", "parameters", size)]
-        terminal.table(rows, [(f"  {title}", "<", "cyan"), *numbers])
+        terminal.table(rows, [(title, "<", "cyan"), *numbers], lead="  ")
     if len(groups) > len(rows):
         terminal.say(f"  ... and {len(groups) - len(rows):,} more")

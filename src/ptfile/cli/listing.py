@@ -12,7 +12,7 @@ from ptfile.operations.open import open as open_checkpoint
 from ptfile.sources.records import Record
 from ptfile.tensors.base import Tensor
 from ptfile.tensors.ties import aliases, distinct
-from ptfile.text import byte_size, counted, shape_text
+from ptfile.text import byte_size, counted, natural_order, shape_text
 from ptfile.trees.patterns import Filters, Globs
 
 _COLUMNS = (
@@ -41,6 +41,7 @@ def list_tensors(
     exclude: Globs = None,
     as_json: bool = False,
     layout: bool = False,
+    sort: str | None = None,
     **options: Any,
 ) -> None:
     source = source_of(file, join, options.get("storage_options"))
@@ -49,6 +50,11 @@ def list_tensors(
         unnamed = distinct(tensor for _, tensor in opened._unnamed())
     ties = aliases(tensors)
     labels = _storage_labels(tensors.values()) if layout else {}
+    if sort:
+        names = sorted(tensors, key=natural_order)
+        if sort == "size":
+            names.sort(key=lambda name: -tensors[name].nbytes)
+        tensors = {name: tensors[name] for name in names}
     if as_json:
         entries = [_as_json(name, tensor, ties.get(name)) for name, tensor in tensors.items()]
         if layout:
@@ -58,7 +64,7 @@ def list_tensors(
         rows = [_row(name, tensor, name in ties) for name, tensor in tensors.items()]
         if layout:
             rows = [(*row[:-1], *_place_cells(tensors[row[0]], labels), row[-1]) for row in rows]
-        terminal.table(rows, _LAYOUT_COLUMNS if layout else _COLUMNS)
+        terminal.table(rows, _LAYOUT_COLUMNS if layout else _COLUMNS, optional=("size", "dtype"))
         once = [tensor for name, tensor in tensors.items() if name not in ties]
         total = [
             counted(len(tensors), "tensor") + (f" ({len(ties):,} tied)" if ties else ""),

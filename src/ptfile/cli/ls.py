@@ -13,7 +13,7 @@ EXAMPLES = """\b
 Examples:
   ptfile ls model.pt
   ptfile ls last.ckpt --key state_dict --include '*.weight'
-  ptfile ls model.pt --layout
+  ptfile ls hf://openai-community/gpt2 --sort name
   ptfile ls quantized/ --densify
   ptfile ls --join 'model.pt.part*' --json
 """
@@ -25,8 +25,17 @@ Examples:
 @options.filters
 @options.all_tensors
 @options.densify
-@click.option("--layout", is_flag=True, help="Also show strides, offsets and storages.")
+@click.option(
+    "--sort",
+    type=click.Choice(["name", "size"]),
+    help="Sort by name, with layer 2 before layer 10, or by size, largest first. By default the "
+    "order is the file's.",
+)
+@click.option("--layout", is_flag=True, help="Also show each tensor's strides, offset and storage.")
 @options.common
 def command(file: str, **rest: Any) -> None:
-    """List the tensors in FILE without reading them. In the totals, tied weights count once."""
+    """List the tensors in FILE, without reading their values.
+
+    FILE is a checkpoint, a model folder or a URL. In the totals, tied weights count once.
+    """
     list_tensors(file, **rest)

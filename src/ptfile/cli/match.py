@@ -41,9 +41,14 @@ _WRITTEN_AS_IS = (*_PICKLES, ".msgpack")
     type=click.Choice(["values", "names"]),
     default="values",
     show_default=True,
-    help="Use names for a B whose values mean nothing.",
+    help="Pair tensors by their values, or by names and shapes if B has other values, as a fresh model does.",
 )
-@click.option("--write", metavar="MAP", type=options.PATH, help="Save it for convert --map.")
+@click.option(
+    "--write",
+    metavar="MAP",
+    type=options.PATH,
+    help="Save the result as a map, for `ptfile convert --map`.",
+)
 @click.option("--force", is_flag=True, help="Replace an existing MAP.")
 @options.keys
 @options.filters
@@ -51,7 +56,7 @@ _WRITTEN_AS_IS = (*_PICKLES, ".msgpack")
 @options.common
 @options.threads
 def command(a: str, b: str, join: bool, as_json: bool, **rest: Any) -> int:
-    """Say how each tensor of B is made from A's. Exits 1 if one is unexplained or guessed.
+    """Say how each tensor of B is made from A's. Exits with 1 if one is unexplained or guessed.
 
     By values it finds tensors that were renamed, cast, permuted, reshaped, split or joined, and
     confirms each on all its elements. The map then converts any other checkpoint of A's model.
@@ -85,7 +90,10 @@ def _show_report(report: MatchReport) -> None:
     )
     _show_findings(report, "unexplained", "unexplained", "red")
     if report.unused:
-        terminal.say(f"{len(report.unused):,} of A's not used: {listing(report.unused)}", "dim")
+        terminal.say(
+            f"not used: {counted(len(report.unused), 'tensor')} of A, {listing(report.unused, 3)}",
+            "dim",
+        )
     if report.assumed:
         terminal.say(f"the map holds only where these keep their value: {listing(report.assumed)}")
     if report.constants:

@@ -40,23 +40,30 @@ class Grouped(click.Command):
 
     def __init__(self, *args: Any, **keywords: Any) -> None:
         super().__init__(*args, **keywords)
-        self._sections: dict[str, list[click.Parameter]] = {}
+        self.sections: dict[str, list[click.Parameter]] = {}
         section: list[click.Parameter] = []
         for parameter in list(self.params):
             if isinstance(parameter, _Heading):
-                section = self._sections[str(parameter.help)] = []
+                section = self.sections[str(parameter.help)] = []
                 self.params.remove(parameter)
             else:
                 section.append(parameter)
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if any(word.startswith(("--weights", "--strength")) for word in args):
+            from ptfile.cli.first_tries import join_numbers
+
+            args = join_numbers(args)
+        return super().parse_args(ctx, args)
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for title, section in self._sections.items():
+        for title, section in self.sections.items():
             with formatter.section(title):
                 formatter.write_dl([row for p in section if (row := p.get_help_record(ctx))])
 
 
 def sort(fields: tuple[str, ...]) -> Decorator:
-    help = f"One of {', '.join(fields)}."
+    help = f"Sort the tensors by one of {', '.join(fields)}."
     return click.option("--sort", type=click.Choice(fields), metavar="FIELD", help=help)
 
 
@@ -109,109 +116,162 @@ def _one_path(flag: str, metavar: str, help: str) -> Decorator:
     return click.option(flag, metavar=metavar, type=PATH, multiple=True, callback=_once, help=help)
 
 
-key = click.option("--key", metavar="PATH", help="Take one subtree, such as state_dict.")
+key = click.option(
+    "--key", metavar="PATH", help="Take only what lies under this dotted path, such as state_dict."
+)
 filters = together(
-    click.option("--include", metavar="GLOB", multiple=True, help="Take only these paths."),
-    click.option("--exclude", metavar="GLOB", multiple=True, help="Leave out these paths."),
+    click.option(
+        "--include",
+        metavar="GLOB",
+        multiple=True,
+        help="Take only the names that match, such as '*.weight'. Repeatable.",
+    ),
+    click.option(
+        "--exclude",
+        metavar="GLOB",
+        multiple=True,
+        help="Leave out the names that match, such as 'optimizer'. Repeatable.",
+    ),
 )
 densify = click.option(
     "--densify", is_flag=True, help="Decode quantized weights, and make sparse tensors dense."
 )
 all_tensors = click.option(
-    "--all", "all_tensors", is_flag=True, help="Also name the tensors that are not weights."
+    "--all",
+    "all_tensors",
+    is_flag=True,
+    help="Also take the tensors that have no name as weights, such as a tensor's attributes.",
 )
 keys = together(
     key,
-    click.option("--key-a", metavar="PATH", help="Take this subtree of A."),
-    click.option("--key-b", metavar="PATH", help="Take this subtree of B."),
+    click.option("--key-a", metavar="PATH", help="Like --key, for A alone."),
+    click.option("--key-b", metavar="PATH", help="Like --key, for B alone."),
 )
 edits = together(
     click.option(
         "--set",
         metavar="PATH=VALUE",
         multiple=True,
-        help="Change a value that is no tensor: JSON, or else text.",
+        help="Change a value that is not a tensor, such as epoch=0. VALUE is JSON, or else text. Repeatable.",
     ),
     click.option(
         "--lora",
         metavar="ADAPTER",
         type=PATH,
         multiple=True,
-        help="Fold in an adapter: a PEFT folder, or a single file. Repeatable.",
+        help="Add a LoRA adapter to the weights: a PEFT folder, or a single file. Repeatable.",
     ),
     click.option(
         "--strength",
         metavar="S1,S2",
         multiple=True,
         callback=_join,
-        help="Multiply each adapter's change by its number.",
+        help="Scale each adapter's change by a number. The default is 1.",
     ),
     click.option(
         "--drop-layers",
         metavar="PATH:8-11",
         multiple=True,
-        help="Remove these layers, and renumber the rest.",
+        help="Remove layers, such as model.layers:8-11, and renumber the rest. Repeatable.",
     ),
-    _one_path("--map", "FILE", "JSON that says how each tensor is made."),
+    _one_path(
+        "--map",
+        "FILE",
+        "Make the output's tensors as this map says. `ptfile match --write` writes one.",
+    ),
     click.option(
-        "--strip-prefix", metavar="TEXT", multiple=True, help="Such as module. or _orig_mod."
+        "--strip-prefix",
+        metavar="TEXT",
+        multiple=True,
+        help="Take this off the front of names, such as 'module.'. Repeatable.",
     ),
     click.option(
-        "--rename", metavar="REGEX=NEW", multiple=True, help="Repeatable and chained, with groups."
+        "--rename",
+        metavar="REGEX=NEW",
+        multiple=True,
+        help="Replace a regular expression in names; \\1 in NEW is its first group. Repeatable, and applied in order.",
     ),
-    click.option("--reindex", is_flag=True, help="Close the gaps in all layer numbers."),
+    click.option(
+        "--reindex", is_flag=True, help="Renumber layers so that their numbers have no gaps."
+    ),
     densify,
     click.option(
         "--transpose",
         metavar="GLOB[:AXES]",
         multiple=True,
-        help="Reverse or permute axes; the first rule that matches wins.",
+        help="Reverse the axes of the tensors that match, or order them as in 'conv*:2,3,1,0'. Repeatable; the first match wins.",
     ),
 )
 writing = together(
-    _one_path("--like", "TEMPLATE", "Write this file or folder, with the new weights in it."),
-    click.option("--dtype", metavar="NAME", help="Cast floating tensors, rounding as torch does."),
-    click.option("--keep-dtype", metavar="GLOB", multiple=True, help="Spare these from --dtype."),
+    _one_path(
+        "--like",
+        "TEMPLATE",
+        "Write a copy of this file or folder, such as a GGUF or ONNX file, with the new weights in it.",
+    ),
+    click.option(
+        "--dtype",
+        metavar="NAME",
+        help="Cast floating tensors to a type such as float16, bfloat16 or float32, rounding as torch does.",
+    ),
+    click.option(
+        "--keep-dtype",
+        metavar="GLOB",
+        multiple=True,
+        help="Do not cast the tensors that match. Repeatable.",
+    ),
     click.option(
         "--tied",
         type=click.Choice(["copy", "drop"]),
         default="copy",
-        help="Copy tied weights (the default), or drop them, in a format without sharing.",
+        help="Where the format cannot share a tensor between names, write a copy for each (the default), or drop all names but one.",
     ),
     click.option(
-        "--max-shard-size", metavar="SIZE", help="Write a folder of shards, such as 5GB each."
+        "--max-shard-size",
+        metavar="SIZE",
+        help="Write a model folder, in files of at most this size, such as 5GB.",
     ),
     click.option(
         "--objects",
         type=click.Choice(["plain", "keep"]),
         default="plain",
-        help="Turn objects into plain data (the default), or write them back.",
-    ),
-    click.option("--metadata", metavar="KEY=VALUE", multiple=True, help="For safetensors."),
-    click.option(
-        "--config", metavar="KEY=VALUE", multiple=True, help="Edit a model folder's config.json."
+        help="Turn pickled Python objects into plain data (the default), or keep them as they are.",
     ),
     click.option(
-        "--copy", metavar="GLOB", multiple=True, help="Also copy these files into a model folder."
+        "--metadata",
+        metavar="KEY=VALUE",
+        multiple=True,
+        help="Add an entry to a safetensors header. Repeatable.",
+    ),
+    click.option(
+        "--config",
+        metavar="KEY=VALUE",
+        multiple=True,
+        help="Set a key in the model folder's config.json. Repeatable.",
+    ),
+    click.option(
+        "--copy",
+        metavar="GLOB",
+        multiple=True,
+        help="Also copy the source folder's files that match. Its config and tokenizer are always copied. Repeatable.",
     ),
     click.option(
         "--format",
         type=click.Choice(list(WRITABLE)),
         metavar="NAME",
-        help=f"One of {', '.join(WRITABLE)}; by default zip, unless the suffix is .safetensors, .npz or .msgpack.",
+        help=f"Write one of {', '.join(WRITABLE)}. The default is safetensors in a folder, the suffix's format for .safetensors, .npz and .msgpack, and otherwise zip, which torch.save writes.",
     ),
     click.option(
         "--accept",
         type=click.Choice(list(KINDS)),
         metavar="KIND",
         multiple=True,
-        help=f"Let a refused loss through: {', '.join(KINDS)}.",
+        help=f"Write in spite of a refusal that names this kind of loss: {', '.join(KINDS)}. Repeatable.",
     ),
-    click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing."),
+    click.option("--dry-run", is_flag=True, help="Print what would be written, and write nothing."),
     click.option("--force", is_flag=True, help="Replace an existing target."),
 )
 threads = click.option(
-    "--threads", type=click.IntRange(1), metavar="N", help="Threads for each file."
+    "--threads", type=click.IntRange(1), metavar="N", help="Use N threads for each file."
 )
 storage = click.option(
     "--storage-option",
@@ -219,15 +279,19 @@ storage = click.option(
     metavar="NAME=VALUE",
     multiple=True,
     callback=_storage_options,
-    help="An fsspec option for URLs, such as anon=true or s3.profile=ml.",
+    help="Pass an option to the store behind a URL (through fsspec), such as anon=true. Repeatable.",
 )
-as_json = click.option("--json", "as_json", is_flag=True, help="Print strict JSON.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 common = together(
-    click.option("--member", metavar="NAME", help="Pick one of several checkpoints in a file."),
+    click.option(
+        "--member",
+        metavar="NAME",
+        help="Pick one of several checkpoints in an archive or a folder.",
+    ),
     click.option(
         "--join",
         is_flag=True,
-        help="Take each quoted glob as the parts or ranks of one checkpoint.",
+        help="Read all the files that a quoted glob matches as one checkpoint: the pieces of a split file, or the ranks of a run.",
     ),
     click.option(
         "--limit",
@@ -235,7 +299,7 @@ common = together(
         metavar="NAME=N",
         multiple=True,
         callback=_limits,
-        help="Change a safety limit, such as view_bytes=8GiB.",
+        help="Change a limit on what a file may ask for, such as view_bytes=8GiB. Repeatable.",
     ),
     storage,
     as_json,
@@ -243,7 +307,14 @@ common = together(
 many = together(
     click.option("--recursive", "-r", is_flag=True, help="Search folders for checkpoints."),
     click.option(
-        "--jobs", "-j", type=click.IntRange(1), default=1, metavar="N", help="Work in N processes."
+        "--jobs",
+        "-j",
+        type=click.IntRange(1),
+        default=1,
+        metavar="N",
+        help="Work on N files at once.",
     ),
-    click.option("--scheduler", metavar="ADDRESS", help="Work on a Dask cluster."),
+    click.option(
+        "--scheduler", metavar="ADDRESS", help="Work on the Dask cluster that has this scheduler."
+    ),
 )

@@ -40,6 +40,7 @@ class Run:
         self._outcomes: Counter[str] = Counter()
         self._skipped: list[str] = []
         self._optional: set[str] = set()
+        self._advised: set[str] = set()
         self._gaps: dict[str, Problem] = {}
         self._lost_parts: list[Report] = []
         self.joined: dict[str, str] = {}  # the glob behind each report's `file`, with --join
@@ -122,7 +123,7 @@ class Run:
             if self.as_json:
                 terminal.print_json(report.to_dict(), one_line=True)
             if is_failure:
-                terminal.error(report.problems[0].message)
+                self._show_error(report.problems[0])
                 if show_failure:
                     show_failure(report)
             elif not self.as_json:
@@ -150,6 +151,12 @@ class Run:
         if not quiet or status != terminal.FINE:
             self._sum_up()
         return status
+
+    def _show_error(self, problem: Problem) -> None:
+        """Print a file's error. What this installation lacks is asked for only once."""
+        is_repeated = problem._is_unreadable_here and problem.advice in self._advised
+        self._advised.add(problem.advice)
+        terminal.error(problem.without_advice if is_repeated else problem.message)
 
     def _sum_up(self) -> None:
         if skipped := list(dict.fromkeys(self._skipped)):

@@ -30,13 +30,18 @@ Examples:
 
 @click.command(epilog=EXAMPLES, short_help="List what torch.load would import and run.")
 @click.argument("files", nargs=-1, required=True, type=options.PATH)
-@click.option("--allow", metavar="GLOB", multiple=True, help="Accept the globals that match.")
+@click.option(
+    "--allow",
+    metavar="GLOB",
+    multiple=True,
+    help="Accept the globals that match, such as 'argparse.*'. Repeatable.",
+)
 @click.option(
     "--allow-file",
     type=options.PATH,
     metavar="FILE",
     multiple=True,
-    help="More of those: one on each line, and comments after #.",
+    help="Read globs for --allow from this file: one on each line, with comments after #.",
 )
 @click.option("--allow-code", is_flag=True, help="Accept TorchScript and other embedded code.")
 @click.option(
@@ -50,11 +55,13 @@ Examples:
 @options.common
 @options.many
 def command(files: tuple[str, ...], allow_file: tuple[str, ...], quiet: bool, **rest: Any) -> int:
-    """List every global that FILES name, and say where the foreign and dangerous ones are.
+    """List the globals (Python classes and functions) that loading FILES would import. Nothing is run.
 
-    By default, exits 0 only if every global is allowed by torch or by --allow, and there is no code.
-    A file that was not read whole always fails.
-    A glob never accepts a name that is known to be dangerous; its exact name does.
+    A global is foreign if torch.load(weights_only=True) does not allow it, and dangerous if it is
+    known to run commands or touch files. Only its exact name in --allow accepts a dangerous one.
+
+    By default, exits with 1 if there is a foreign or dangerous global, or embedded code. A file that
+    was not read whole always fails.
     """
     run = Run(rest)
     # Read once and here: it may be a pipe, and a cluster's workers may not have it.

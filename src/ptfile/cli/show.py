@@ -22,7 +22,9 @@ _BRANCHES = re.compile(r"^(?:│  |   )*[├└]─ ", re.MULTILINE)
 _IN_ASCII = str.maketrans("│├└─", "||`-")
 
 
-@click.command(epilog=EXAMPLES, short_help="Show the tree, one value, or a tensor's corner.")
+@click.command(
+    epilog=EXAMPLES, short_help="Show the nested contents, one value, or part of a tensor."
+)
 @click.argument("file", type=options.PATH)
 @click.argument("path", metavar="[KEY]", required=False)
 @click.option(
@@ -31,14 +33,17 @@ _IN_ASCII = str.maketrans("│├└─", "||`-")
     default=3,
     show_default=True,
     metavar="N",
-    help="Levels to unfold.",
+    help="Unfold this many levels of the tree.",
 )
 @options.key
 @options.common
 def command(
     file: str, path: str | None, key: str | None, join: bool, as_json: bool, **rest: Any
 ) -> None:
-    """Show what is in FILE, or at KEY in it. Runs of like layers are shown once."""
+    """Show what is in FILE as a tree, or only the value at the dotted path KEY.
+
+    Layers that repeat are shown once. Of a tensor, the first and last values are shown.
+    """
     if path is not None and key is not None:
         raise UsageError("give KEY or --key, not both")
     report = show(source_of(file, join, rest["storage_options"]), path or key, **rest)
@@ -48,5 +53,4 @@ def command(
         text = report.text
         if not terminal.can_draw("│├└─"):
             text = _BRANCHES.sub(lambda branch: branch[0].translate(_IN_ASCII), text)
-        for line in text.split("\n"):
-            terminal.say(line)
+        terminal.say_all(text.split("\n"))

@@ -46,16 +46,19 @@ _BARS = " ▁▂▃▄▅▆▇█"
     "--fail-on",
     type=click.Choice(POLICIES),
     default="nan",
-    help="Exit 1 on a NaN (the default); or on a NaN or an Inf.",
+    help="Exit with 1 on a NaN (nan, the default), or on a NaN or an Inf (inf).",
 )
 @options.all_tensors
 @options.common
 @options.threads
 @options.many
 def command(files: tuple[str, ...], as_json: bool, non_finite: bool, **rest: Any) -> int:
-    """Measure the finite values of each tensor in FILES, in float64. Exits 1 on a NaN.
+    """Print the minimum, maximum, mean, standard deviation and norm of each tensor in FILES.
 
-    Several files are taken in numeric order. Each gets a line, and the first with a NaN is named.
+    These cover the finite values; NaN and Inf are counted. Exits with 1 if there is a NaN.
+
+    Several files are taken as a training run, in the order of their numbers. Each gets one line,
+    and the first with a NaN is named.
     """
     is_run = rest["recursive"] or len(files) > 1
     # Text counts the finite tensors too, and the JSON of one file is not that of its report.
@@ -64,7 +67,7 @@ def command(files: tuple[str, ...], as_json: bool, non_finite: bool, **rest: Any
     sources = sorted(run.sources(files), key=lambda source: natural_order(display_name(source)))
     each = partial(run.each, sources=sources, bar="measuring", in_order=True)
     if not is_run and len(sources) == 1:
-        return each(stats, show=partial(_show_one, as_json, non_finite))
+        return each(stats, show=partial(_show_one, as_json, non_finite, rest["sort"]))
     printer = _RunPrinter([display_name(source) for source in sources], non_finite)
     reports: list[StatsReport] = []
 
@@ -81,11 +84,11 @@ def command(files: tuple[str, ...], as_json: bool, non_finite: bool, **rest: Any
     return status
 
 
-def _show_one(as_json: bool, non_finite: bool, report: StatsReport) -> None:
+def _show_one(as_json: bool, non_finite: bool, sort: str | None, report: StatsReport) -> None:
     if as_json:
         terminal.print_json(strict(report.tensors))
     else:
-        _show_table([t for t in report.tensors if t.nan or t.inf or not non_finite])
+        _show_table([t for t in report.tensors if t.nan or t.inf or not non_finite], sort)
         terminal.say(_summarise(report.tensors), "bold")
     _note_skipped(report, "")
 
@@ -154,10 +157,12 @@ def _summarise(tensors: Sequence[TensorStats]) -> str:
 
 def _note_skipped(report: StatsReport, prefix: str) -> None:
     if report.skipped:
-        terminal.note(f"{prefix}not measured, being meta or packed: {listing(report.skipped)}")
+        terminal.note(
+            f"{prefix}not measured, as they have no data (meta) or are packed: {listing(report.skipped)}"
+        )
 
 
-def _show_table(tensors: Sequence[TensorStats], indent: str = "") -> None:
+def _show_table(tensors: Sequence[TensorStats], sort: str | None = None, indent: str = "") -> None:
     """Print a row for each tensor: in fewer digits and with a histogram on a terminal."""
     on_terminal = terminal.is_terminal()
     # A terminal is narrow, so a count that is zero all the way down gives way to the histogram.
@@ -166,19 +171,21 @@ def _show_table(tensors: Sequence[TensorStats], indent: str = "") -> None:
     digits = 3 if on_terminal else 6
     rows = [
         [
-            indent + tensor.name,
+            tensor.name,
             *("-" if (n := getattr(tensor, m)) is None else f"{n:.{digits}g}" for m in MEASURES),
             *(str(getattr(tensor, count)) for count in counts),
         ]
         for tensor in tensors
     ]
-    columns: list[terminal.Column] = [(f"{indent}name", "<", None)]
+    columns: list[terminal.Column] = [("name", "<", None)]
     columns += [(name, ">", None) for name in (*MEASURES, *counts)]
     if has_bars:
-        columns.append(("", "<", "cyan"))
+        columns.append(("histogram", "<", "cyan"))
         for row, tensor in zip(rows, tensors, strict=True):
             row.append(_draw_bars(tensor.histogram))
-    terminal.table(rows, columns, [_pick_colour([tensor]) for tensor in tensors])
+    colours = [_pick_colour([tensor]) for tensor in tensors]
+    spare = [title for title in ("histogram", "norm", "zeros") if title != sort]
+    terminal.table(rows, columns, colours, lead=indent, optional=spare)
 
 
 def _draw_bars(histogram: tuple[int, ...]) -> str:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NoReturn, TextIO
 
 from ptfile.errors import Error, FileWarning
 from ptfile.sources.windows import writing_to_pipe
-from ptfile.text import counted, listing, printable
+from ptfile.text import counted, listing, printable, quoted
 from ptfile.wording import as_command
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ Column = tuple[str, str, str | None]  # title, "<" or ">", colour
 
 FINE, FINDING, FAILED, INTERRUPTED = 0, 1, 2, 130
 WIDEST_NAME = 100  # one very long name should not push every other row aside
+USUAL_WIDTH = 80
 PROGRESS_FROM = 64 << 20
 MOST_ALIKE = 5
 
@@ -92,8 +93,28 @@ def _reader_may_leave(stream: TextIO) -> Iterator[None]:
             os.dup2(nowhere.fileno(), stream.fileno())
 
 
+def _get_width(stream: TextIO) -> int:
+    """The columns of the terminal that a stream goes to. COLUMNS overrides them."""
+    if (columns := os.environ.get("COLUMNS", "")).isdecimal() and int(columns):
+        return int(columns)
+    try:
+        return os.get_terminal_size(stream.fileno()).columns or USUAL_WIDTH
+    except OSError:  # the null device of Windows claims to be a terminal
+        return USUAL_WIDTH
+
+
+def _wrapped(text: str, stream: TextIO, *, by_clause: bool = False) -> str:
+    """Escape a line, and on a terminal break it between words."""
+    text = printable(text)
+    if not stream.isatty():
+        return text
+    from ptfile.cli.narrow import wrap
+
+    return wrap(text, _get_width(stream), _cells, by_clause=by_clause)
+
+
 def say(text: str = "", colour: str | None = None) -> None:
-    _write(_styled(printable(text), colour, sys.stdout), sys.stdout)
+    _write(_styled(_wrapped(text, sys.stdout), colour, sys.stdout), sys.stdout)
 
 
 def say_all(lines: Iterable[str]) -> None:
@@ -102,11 +123,13 @@ def say_all(lines: Iterable[str]) -> None:
 
 
 def note(text: str, colour: str | None = None) -> None:
-    _write(_styled(printable(text), colour, sys.stderr), sys.stderr)
+    _write(_styled(_wrapped(text, sys.stderr), colour, sys.stderr), sys.stderr)
 
 
 def error(text: str) -> None:
-    _write(_styled("error: ", "red", sys.stderr) + printable(text), sys.stderr)
+    """Print an error. On a terminal, its cause and its advice each begin a line."""
+    lines = _wrapped(f"error: {text}", sys.stderr, by_clause=True)
+    _write(_styled("error:", "red", sys.stderr) + lines.removeprefix("error:"), sys.stderr)
 
 
 def show_warning(message: Warning | str, *details: object, **more: object) -> None:
@@ -135,37 +158,65 @@ def table(
     rows: Sequence[Sequence[str]],
     columns: Sequence[Column],
     row_colours: Sequence[str | None] = (),
+    *,
+    lead: str = "",
+    optional: Sequence[str] = (),
 ) -> None:
-    """Titles are printed if any column has one.
+    """Print rows that begin with `lead` and a name, under titles if any column has one.
 
-    On a terminal, a name that leaves no room for the other columns gets a line to itself.
+    A narrow terminal does without the columns whose titles are `optional`, in that order.
     """
     if not rows:
         return
     titles = [title for title, _, _ in columns]
     lines = [[printable(cell) for cell in row] for row in rows]
-    colours = list(row_colours or [None] * len(rows))
+    colours, leads = list(row_colours or [None] * len(rows)), [lead] * len(rows)
     if any(titles):
-        lines.insert(0, titles)
-        colours.insert(0, "bold")
+        lines, colours, leads = [titles, *lines], ["bold", *colours], [" " * len(lead), *leads]
+    if is_terminal():
+        spare = [titles.index(title) for title in optional if title in titles]
+        _draw_table(lines, columns, colours, leads, spare)
+        return
     widths = [max(map(_cells, column)) for column in zip(*lines, strict=True)]
-    room, terminal = WIDEST_NAME, is_terminal()
-    if terminal:
-        import shutil
-
-        room = max(shutil.get_terminal_size().columns - sum(widths[1:]) - 2 * len(widths[1:]), 2)
-    widths[0] = min(widths[0], room)
+    widths[0] = min(widths[0], WIDEST_NAME)
     text = []
-    for line, row_colour in zip(lines, colours, strict=True):
-        cells: list[str] = []
-        for cell, width, (_, side, colour) in zip(line, widths, columns, strict=True):
+    for line, start in zip(lines, leads, strict=True):
+        cells = []
+        for cell, width, (_, side, _) in zip(line, widths, columns, strict=True):
             gap = " " * (width - _cells(cell))
-            shown = _styled(cell, row_colour or colour, sys.stdout) if terminal else cell
-            if terminal and not cells and _cells(cell) > width:
-                gap = "\n" + " " * width
-            cells.append(shown + gap if side == "<" else gap + shown)
-        text.append("  ".join(cells).rstrip())
+            cells.append(cell + gap if side == "<" else gap + cell)
+        text.append(start + "  ".join(cells).rstrip())
     _write("\n".join(text), sys.stdout)
+
+
+def _draw_table(
+    lines: list[list[str]],
+    columns: Sequence[Column],
+    colours: Sequence[str | None],
+    leads: Sequence[str],
+    optional: Sequence[int],
+) -> None:
+    """Print a table in colour, with a line for each row, and say what that had no room for."""
+    from ptfile.cli.narrow import choose_fit, place_cells
+
+    width = _get_width(sys.stdout) - len(leads[0])
+    fit = choose_fit(lines, optional, width, _cells, "…" if can_draw("…") else "...")
+    lines = [fit.apply(line) for line in lines]
+    shown = [column for index, column in enumerate(columns) if index not in fit.hidden]
+    spacing = place_cells(lines, [side for _, side, _ in shown], width, _cells)
+    text = []
+    for line, spaces, row_colour, lead in zip(lines, spacing, colours, leads, strict=True):
+        cells = (
+            space + (cell and _styled(cell, row_colour or colour, sys.stdout))
+            for cell, space, (_, _, colour) in zip(line, spaces, shown, strict=True)
+        )
+        text.append(lead + "".join(cells))
+    _write("\n".join(text), sys.stdout)
+    if fit.prefix:
+        say(f"{fit.mark} stands for {quoted(fit.prefix)}", "dim")
+    if fit.hidden:
+        titles = ", ".join(columns[index][0] for index in sorted(fit.hidden))
+        say(f"a wider terminal also shows: {titles}", "dim")
 
 
 @contextmanager

@@ -17,13 +17,17 @@ Examples:
 """
 
 
-@click.command(epilog=EXAMPLES, short_help="Check structure, bounds and checksums.")
+@click.command(epilog=EXAMPLES, short_help="Check that checkpoints are whole and undamaged.")
 @click.argument("files", nargs=-1, required=True, type=options.PATH)
 @options.common
 @options.threads
 @options.many
 def command(files: tuple[str, ...], **rest: object) -> int:
-    """Read all of FILES and name what is damaged. Exits 1 if anything is damaged."""
+    """Read all of FILES, and check their structure, sizes and checksums.
+
+    In a model folder, the config and the tokenizer must also fit the weights. Exits with 1 if
+    anything is damaged or missing.
+    """
     run = Run(rest)
     sources = run.sources(files, can_be_verified, whole=True, with_parts=True)
     return run.each(verify, sources, _show, bar="verifying")

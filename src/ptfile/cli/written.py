@@ -14,9 +14,9 @@ from ptfile.operations.merge import MergeReport
 from ptfile.reports import Change
 from ptfile.text import byte_size, counted, listing, quoted, shape_text
 
-MOST_LOSSES, MOST_FILES = 5, 30
+MOST_LOSSES, MOST_KEYS, MOST_FILES = 5, 8, 30
 _SUMMARIES = {
-    "object": "made plain",
+    "object": "objects made plain",
     "value": "values left out",
     "unnamed": "left out, as unnamed tensors (see --all)",
     "tie": "tied weights",
@@ -27,17 +27,19 @@ _SUMMARIES = {
     "encoded": "encoded",
     "kept": "kept as the template has them",
     "set": "values set",
-    "config": "config keys set",
     "probed": "given made-up values",
     "folded": "folded",
+    "joined": "layers of adapters joined",
     "replaced": "taken from the adapter",
     "unneeded": "of the base's head left out",
     "source": "sources taken whole",
     "last": "taken from the main source",
     "mismatch": "not merged, as the sources differ in them",
     "densified": "made dense",
-    "metadata": "metadata left out",
+    "metadata": "metadata keys left out",
 }
+# The details of the other kinds say by themselves what was done.
+_NAMED_KINDS = ("set", "cast", "decoded", "encoded", "folded", "joined", "kept", "metadata")
 
 
 def write(call: Callable[..., ConvertReport], target: str, doing: str, *, as_json: bool) -> int:
@@ -72,12 +74,10 @@ def show_written(report: ConvertReport, has_plan: bool = True) -> None:
             rows, (("", "<", None), ("", "<", "cyan"), ("", "<", "green"), ("", "<", "dim"))
         )
     if isinstance(report, MergeReport):
-        for source, weight in zip(report.sources, report.weights, strict=True):
-            terminal.note(f"{weight:.6g} of {source}")
-        base = f", on the base {report.base}" if report.base else ""
-        terminal.note(f"method: {report.method}{base}; main source: {report.file}")
+        _show_merge(report)
     _show_selection(report)
     _show_changes(report.changes)
+    _show_config(report.changes)
     _show_side_files(report.changes)
     for change in report.changes:
         if change.kind == "accepted":
@@ -93,6 +93,19 @@ def show_written(report: ConvertReport, has_plan: bool = True) -> None:
     content = f"{counted(len(report.tensors), 'tensor')}, {byte_size(report.nbytes)}{files}"
     verb = "would write" if report.dry_run else "wrote"
     terminal.note(f"{verb} {report.target} ({report.format}): {content}", "bold")
+
+
+def _show_merge(report: MergeReport) -> None:
+    """Print all that decides a merge's result: the weights, the method and its settings."""
+    for source, weight in zip(report.sources, report.weights, strict=True):
+        terminal.note(f"{weight:.6g} of {source}")
+    for glob, weights in report._weights_by_glob.items():
+        terminal.note(f"weights for {quoted(glob)}: {', '.join(f'{w:.6g}' for w in weights)}")
+    settings = "".join(f", {name} {value}" for name, value in report._settings.items())
+    base = f", on the base {report.base}" if report.base else ""
+    terminal.note(f"method: {report.method}{settings}{base}; main source: {report.file}")
+    if report._settings.get("density") == 1:
+        terminal.note(f"hint: at density 1, {report.method} drops nothing; try --density 0.5")
 
 
 def _show_selection(report: ConvertReport) -> None:
@@ -134,15 +147,26 @@ def _show_side_files(changes: tuple[Change, ...]) -> None:
         )
 
 
+def _show_config(changes: tuple[Change, ...]) -> None:
+    """Print a line for each key of a config that changed, or that the user has to change."""
+    found = [change for change in changes if change.kind == "config"]
+    for index, change in enumerate(found):
+        if index < MOST_KEYS or change.reason == "needed":
+            terminal.note(f"config key {quoted(change.name)}: {change._summary or change.detail}")
+    if more := [change.name for change in found[MOST_KEYS:] if change.reason != "needed"]:
+        terminal.note(f"{counted(len(more), 'more config key')} changed: {listing(more)}")
+
+
 def _show_changes(changes: tuple[Change, ...]) -> None:
     for kind, summary in _SUMMARIES.items():
         found = [change for change in changes if change.kind == kind]
-        if len(found) > 1 and found[0].reason != "needed":  # the user has to set each of those
-            names = listing([change.name or "(root)" for change in found], 3)
-            terminal.note(f"{len(found):,} {summary}: {names}")
-        else:
-            for change in found:
-                terminal.note(f"{kind}: {change.name or '(root)'}: {change.detail}")
+        names = list(dict.fromkeys(change.name or "(root)" for change in found))
+        if len(names) > 1:
+            terminal.note(f"{len(names):,} {summary}: {listing(names, 3)}")
+            continue
+        verb = f"{kind} " if kind in _NAMED_KINDS else ""
+        for change in found:
+            terminal.note(f"{verb}{quoted(names[0])}: {change.detail}")
     spared: dict[str, list[str]] = {}
     for change in changes:
         if change.kind == "spared":
@@ -156,5 +180,5 @@ def _show_changes(changes: tuple[Change, ...]) -> None:
         if len(losses) > MOST_LOSSES:
             more = counted(len(losses) - MOST_LOSSES, "more tensor")
             terminal.note(
-                f"{kind}: in {more}; --json lists them, and --keep-dtype spares", "yellow"
+                f"{kind}: in {more}; --json lists them, and --keep-dtype spares them", "yellow"
             )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Container
 from functools import partial
 
@@ -34,11 +35,20 @@ def _parse_dtype(wanted: object) -> DType:
     name = str(getattr(wanted, "__name__", wanted)).removeprefix("torch.").removeprefix("mlx.core.")
     if name == "float":  # torch's word for float32, and Python's type for float64
         name = "float64" if wanted is float else "float32"
-    dtype = TORCH_DTYPES.get(ALIASES.get(name, name))
+    dtype = TORCH_DTYPES.get(ALIASES.get(name.lower(), name.lower()))
+    if re.fullmatch(r"(?i)(fp|f|float)8[-_]?(e4m3|e5m2)?|e4m3|e5m2", name) and dtype is None:
+        meant = "float8_e5m2" if name.lower().endswith("e5m2") else "float8_e4m3fn"
+        raise UsageError(
+            f"{option('dtype')} {quoted(name)} is not the full name of a floating type of 8 bits",
+            advice=f"write {option('dtype', meant)} (weights mostly have float8_e4m3fn, and "
+            "gradients float8_e5m2); that is a plain cast, which adds no scales",
+        )
     if dtype is None or dtype.kind != "f":
         choices = ", ".join(known.name for known in TORCH_DTYPES.values() if known.kind == "f")
+        is_quantized = re.match(r"(?i)u?int[248]$|i?q\d|[nf][fp]4|[48].?bit", name)
         raise UsageError(
-            f"{option('dtype')} must be a floating type ({choices}), not {quoted(name)}"
+            f"{option('dtype')} must be a floating type ({choices}), not {quoted(name)}",
+            advice="to quantize, use a tool such as llama-quantize" if is_quantized else "",
         )
     return dtype
 

@@ -26,6 +26,7 @@ from ptfile.reports import Change
 from ptfile.tensors.adapters import as_tensor
 from ptfile.tensors.base import Tensor
 from ptfile.tensors.source_info import SourceInfo
+from ptfile.text import listing, quoted
 from ptfile.trees.graph import Graph
 from ptfile.trees.names import Names
 from ptfile.trees.patterns import Filters, Patterns, matches_nothing
@@ -83,8 +84,21 @@ class EditContext:
     def note_matches(self, globs: Iterable[str], used: Patterns, names: Iterable[str]) -> None:
         """Note which of an option's globs have matched. `used` holds them as `localize` gave them."""
         for glob in globs:
-            error = partial(matches_nothing, used.keyword, glob, names, self.file)
+            error = partial(self._explain_miss, used.keyword, glob, names)
             self.matches.note(used.keyword, glob, self.localize(glob) not in used.unused, error)
+
+    def _explain_miss(self, keyword: str, glob: str, names: Iterable[str]) -> UsageError:
+        part, slash, _ = glob.partition("/")
+        parts = self.model and self.model.parts
+        if not (parts and slash) or part in parts.weights:
+            return matches_nothing(keyword, glob, names, self.file)
+        known = listing([name for name in parts.weights if name], 20)
+        return UsageError(
+            f"{option(keyword)} {quoted(glob)} matches nothing, as no part with weights is named "
+            f"{quoted(part)}",
+            advice=f"the parts are {known}",
+            file=parts.folder.name,
+        )
 
 
 @dataclass(slots=True, eq=False)

@@ -57,6 +57,7 @@ def describe_weights(draft: Draft, finished: Finished, plan: Plan) -> WrittenWei
         source_names={name: entry.source_name for name, entry in written.items()},
         ties={**ties, **plan.dropped},
         excluded=draft.excluded,
+        damaged=draft.lost,
         config_changes=draft.config_changes,
         is_dequantized=draft.is_dequantized,
         trained_files=draft.trained_files,

@@ -84,9 +84,11 @@ def _explain_miss(glob: str, weights: list[str], tree: object, draft: Draft) -> 
         problem = f"matches only tensors, or what holds them ({listing(weights, 3)})"
         rule = f"{option('set')} {quoted(glob)}"
         return UsageError(f"{rule} {problem}; it changes other values", file=context.file)
-    paths = (visit.path for visit in walk(tree, context.limits))
+    paths = [visit.path for visit in walk(tree, context.limits)]
     error = matches_nothing("set", glob, paths, context.file)
-    if context.config:
+    if any(path.endswith(f".{glob}") for path in paths):
+        error._advice = f"give the whole path, or {quoted(f'*.{glob}')} for all that end so"
+    elif context.config:
         error._advice = f"a key of config.json is set with {option('config')}"
     return error
 

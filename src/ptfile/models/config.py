@@ -150,7 +150,8 @@ def edited(config: Mapping[str, Any], keys: Mapping[str, Any]) -> Edited:
             holder[step] = copy.copy(holder.get(step)) or {}
             holder = holder[step]
         if value is REMOVED:
-            result.changes.append(Change("config", key, f"{_shown(holder.pop(rest))} was removed"))
+            detail = f"{_shown(holder.pop(rest))} was removed"
+            result.changes.append(Change("config", key, detail, _summary="removed"))
             continue
         if isinstance(value, TypedText):
             value = _as_json_value(key, interpret(value, holder.get(rest), "config"))

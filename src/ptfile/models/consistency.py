@@ -157,7 +157,11 @@ def _describe_length(count: Count, stack: LayerList) -> Misfit:
         return Misfit(
             "mismatch", count.path, problem, f"close the gaps with {option('reindex', True)}"
         )
-    return Misfit("mismatch", count.path, f"{problem} has {last + 1:,}")
+    advice = ""
+    if 0 < count.value <= last:
+        surplus = str(last) if count.value == last else f"{count.value}-{last}"
+        advice = f"remove the other layers with {option('drop_layers', f'{stack.path}:{surplus}')}"
+    return Misfit("mismatch", count.path, f"{problem} has {last + 1:,}", advice)
 
 
 def _check_list(count: Count, stack: LayerList, section: Mapping[str, Any]) -> Iterator[Misfit]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ptfile.editing.merges.combining import Merge
@@ -37,6 +37,10 @@ class MergeReport(ConvertReport):
     weights: tuple[float, ...] = ()
     method: str = "linear"
     base: str | None = None
+    _weights_by_glob: Mapping[str, Sequence[float]] = field(
+        default_factory=dict, compare=False, repr=False
+    )
+    _settings: Mapping[str, float] = field(default_factory=dict, compare=False, repr=False)
 
 
 def merge(
@@ -177,6 +181,8 @@ def merge(
         weights=factors.default,
         method=how.name,
         base=None if base is None else name_of(base),
+        _weights_by_glob=factors.by_glob,
+        _settings=how.settings,
     )
 
 

@@ -58,13 +58,28 @@ def resolve(
     if not isinstance(location, str | os.PathLike):
         return own(_from_file_object(location))
     path = local_path(location)
-    mode = os.stat(path).st_mode
+    try:
+        mode = os.stat(path).st_mode
+    except FileNotFoundError as error:
+        if address := _guess_hub_address(path, clues):
+            error.strerror = f"{error.strerror}; if it is on the Hugging Face hub, write {address}"
+        raise
     if stat.S_ISDIR(mode):
         return _directory(path, own, pool)
     if stat.S_ISREG(mode):
         return own(FileSource(path, pool))
     with open(path, "rb") as pipe:
         return own(spool(file_pieces(pipe), path))
+
+
+def _guess_hub_address(path: str, clues: Clues) -> str:
+    """Spell a missing path such as `owner/model` as a URL of the hub, which is not asked."""
+    found = re.fullmatch(
+        r"(?:hf:/?|huggingface\.co/|hf\.co/)?((\w[\w-]*)/(\w[\w.@-]*)(/.*)?)", path
+    )
+    if not found or os.path.lexists(found[2]) or found[3].endswith(clues.file_suffixes):
+        return ""
+    return "hf://" + re.sub("/(blob|resolve|tree)/main", "", found[1], count=1)
 
 
 def _from_file_object(file: Any) -> Source:

@@ -57,6 +57,7 @@ class WrittenWeights(NamedTuple):
     is_dequantized: bool = False  # so no side file may name a quantizer
     trained_files: Mapping[str, Record] = {}  # an adapter's side files, which replace the source's
     unneeded: Collection[str] = ()  # the names in `before` that the edited model does not have
+    damaged: Collection[str] = ()  # the names in `before` that salvage could not recover
 
 
 class ModelFiles(NamedTuple):
@@ -157,6 +158,8 @@ def _follow_layers(
     if lost := _list_lost_weights(weights, config, sources, lists, traced):
         problem = f"the model would lack {listing(lost, 3)}, which loaders would fill at random"
         advice = "keep them, or write the weights to a file that lies beside no config"
+        if not set(lost).isdisjoint(weights.damaged):
+            advice = "their bytes are damaged, so fetch the source again"
         losses.append(Loss("incomplete", problem, advice))
     for path in followed.uncounted if files.is_from_source else ():
         old, new = len(lists[path].layers), len(traced[path])

@@ -59,6 +59,11 @@ class Method:
     def default_weights(self) -> tuple[float, ...]:
         return (1 / self.count,) * self.count
 
+    @property
+    def settings(self) -> dict[str, float]:
+        """The density and the seed, as far as this method uses them."""
+        return {setting: getattr(self, setting) for setting in METHODS[self.name].settings}
+
     def check_weights(self, weights: Sequence[float]) -> None:
         """Refuse finite weights, one for each source, that this method cannot use."""
         if self.name == "slerp" and not sum(weights):
@@ -85,8 +90,7 @@ class Method:
     def _find_terms(self, inputs: MergeInputs, weights: Sequence[float]) -> list[Term]:
         row = METHODS[self.name]
         module = import_module(f"{__package__}.{row.module}")
-        settings = {setting: getattr(self, setting) for setting in row.settings}
-        return list(module.find_terms(inputs, weights, **settings))
+        return list(module.find_terms(inputs, weights, **self.settings))
 
 
 def parse_method(options: Options, count: int) -> Method:

@@ -48,7 +48,7 @@ def _list_rules(given: Any) -> list[tuple[str, Any]]:
         return [check_pair(rule, "weights", _FORM) for rule in given.items()]
     texts = [given] if isinstance(given, str) else given
     is_text = isinstance(texts, list | tuple) and all(isinstance(text, str) for text in texts)
-    if is_text and any("," in text or "=" in text for text in texts):
+    if is_text and any(mark in text.strip() for text in texts for mark in ",= "):
         parted = (text.rpartition("=") for text in texts)
         return [(glob or "*", numbers) for glob, _, numbers in parted]
     return [("*", given)]
@@ -57,7 +57,14 @@ def _list_rules(given: Any) -> list[tuple[str, Any]]:
 def _parse_numbers(glob: str, numbers: Any, method: Method) -> tuple[float, ...]:
     subject = option("weights") if glob == "*" else f"{option('weights')} for {quoted(glob)}"
     try:
-        weights = tuple(map(float, numbers.split(",") if isinstance(numbers, str) else numbers))
+        weights = tuple(
+            map(
+                float,
+                numbers.split("," if "," in numbers else None)
+                if isinstance(numbers, str)
+                else numbers,
+            )
+        )
     except (TypeError, ValueError):
         raise UsageError(f"{subject} takes {_FORM}") from None
     if len(weights) != method.count:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from urllib.parse import unquote
 
+from ptfile.errors import NotACheckpointError, UsageError
 from ptfile.sources.base import Source
 from ptfile.sources.folders import Folder, inside, whole_file
 from ptfile.sources.locations import (
@@ -19,8 +21,14 @@ from ptfile.sources.records import Record
 from ptfile.sources.remote.failures import RemoteNotFoundError
 from ptfile.sources.remote.source import RemoteSource, usable_store
 from ptfile.sources.remote.stores import lacks_right
+from ptfile.text import quoted
 
 Own = Callable[[Source], Source]
+_HUB_PAGE = re.compile(
+    r"https?://(?:www\.)?(?:huggingface|hf)\.co/((?:datasets/|spaces/)?[\w.-]+(?:/[\w.-]+)??)"
+    r"(?:/(blob|tree)/([^/]+)(/.+?)?)?/?"
+)
+_HTML = re.compile(rb"(?i)\s*<(!doctype html|html)")
 
 
 class RemoteFolder(Folder):
@@ -77,10 +85,12 @@ def open_url(
 ) -> Source | Folder:
     """`marks` are the files by which a folder that cannot be listed is recognised."""
     path, source, refusal = split_url(url)[0], None, None
+    _refuse_hub_page(url)
     is_web_file = path.startswith("http") and path.endswith((*suffixes, ".json"))
     try:
         if not path.endswith("/"):
             source = own(RemoteSource(url, options))
+            _refuse_page_about_file(source, url)
             # A web server may answer for a folder with a page of links.
             if path.endswith(suffixes) or b"<a href" not in source.peek(0, 4096).lower():
                 return source
@@ -99,6 +109,32 @@ def open_url(
     if refusal := refusal or folder.refusal:
         raise refusal
     raise RemoteNotFoundError("not found (HTTP 404); check the address", file=folder.name)
+
+
+def _refuse_hub_page(url: str) -> None:
+    """Refuse the address of a page of the Hugging Face hub, and give that of what it shows."""
+    shown = display_name(url)
+    if not (page := _HUB_PAGE.fullmatch(shown)):
+        return
+    repository, kind, revision, path = page.groups("")
+    revision = "" if revision in ("", "main") else f"@{revision}"
+    advice = f"write {quoted(f'hf://{repository}{revision}{unquote(path)}')}"
+    if kind == "blob":
+        advice += f", or {shown.replace('/blob/', '/resolve/', 1)}"
+    problem = "this is the address of an HTML page of the hub, not of a checkpoint"
+    raise UsageError(problem, advice=advice, file=shown)
+
+
+def _refuse_page_about_file(source: Source, url: str) -> None:
+    """Refuse the page that GitHub, GitLab or a mirror of the hub shows for a file."""
+    shown = display_name(url)
+    if is_web(url) and "/blob/" in shown and _HTML.match(source.peek(0, 4096)):
+        step = "/raw/" if re.search(r"://(www\.)?github\.com/|/-/blob/", shown) else "/resolve/"
+        raise NotACheckpointError(
+            "this is an HTML page about the file, not a checkpoint",
+            advice=f"write {shown.replace('/blob/', step, 1)}",
+            file=shown,
+        )
 
 
 def parent_of(url: str, options: StorageOptions, own: Own) -> tuple[Folder, str]:

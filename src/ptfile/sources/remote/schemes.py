@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from ptfile.errors import UsageError, require
+from ptfile.errors import EXTRAS, UsageError, require
 from ptfile.sources.locations import StorageOptions, display_name, is_web
 from ptfile.sources.remote.credentials import same_origin
 from ptfile.sources.remote.failures import cleaned
@@ -27,12 +27,16 @@ _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "hf": "
 
 def store_for(url: str, options: StorageOptions) -> Store:
     scheme = re.split("://|::", url, maxsplit=1)[0].lower()
-    fsspec = require("fsspec", "a URL", "'fsspec[http]'")
+    # A store's own package is asked for first, since its extra brings fsspec too.
+    extra = ""
+    for link in re.findall(r"(?:^|::)(\w+)://", url.lower()):
+        if link in _PACKAGES:
+            require(_PACKAGES[link], f"{link}://")
+            extra = EXTRAS[_PACKAGES[link]]
+    fsspec = require("fsspec", "a URL", extra=extra)
     options = options_for(url, options or {}, {*fsspec.available_protocols(), *fsspec.registry})
     if scheme in ("http", "https"):
         return WebStore(options)
-    if scheme in _PACKAGES:
-        require(_PACKAGES[scheme], f"{scheme}://")
     fs = _file_system(fsspec, url, guarded(url, options))
     if scheme == "hf":
         return HubStore(fs, scheme)
@@ -71,7 +75,7 @@ def guarded(url: str, options: Mapping[str, Any]) -> Mapping[str, Any]:
     link = next(filter(is_web, url.split("::")), None)
     if link is None:
         return options
-    aiohttp = require("aiohttp", "an http(s) URL", "'fsspec[http]'")
+    aiohttp = require("aiohttp", "an http(s) URL")
     scheme = link.partition("://")[0].lower()
     own = options.get(scheme, {})
     client = {"requote_redirect_url": False, **own.get("client_kwargs", {})}

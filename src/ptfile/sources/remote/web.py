@@ -63,7 +63,7 @@ class _KnownUrl:
 
 class WebStore(Store):
     def __init__(self, options: Mapping[str, Any]) -> None:
-        aiohttp = require("aiohttp", "an http(s) URL", "'fsspec[http]'")
+        aiohttp = require("aiohttp", "an http(s) URL")
         from fsspec.implementations.http import HTTPFileSystem
 
         client = options.get("client_kwargs", {})

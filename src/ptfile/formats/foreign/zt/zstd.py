@@ -53,7 +53,7 @@ class SeekableRecord(ZstdRecord):
 
 
 def library() -> ModuleType:
-    return require("zstandard", "a zstd-compressed tensor")
+    return require("zstandard", "a zstd-compressed tensor", extra="zt")
 
 
 def _decoded(packed: SourceFile | memoryview, size: int) -> Iterator[bytes]:
