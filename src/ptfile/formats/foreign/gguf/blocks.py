@@ -76,7 +76,7 @@ def block_tensor(
     blocks = contiguous(record, UINT8, (record.nbytes // kind.nbytes, kind.nbytes))
     arguments = (type_name, kind.scales if big_endian else ())
     is_compiled = type_name in COMPILED and not big_endian
-    encoding = Encoding(type_name, FLOAT32, kind.values, _decode, arguments, is_compiled)
+    encoding = Encoding(type_name, FLOAT32, kind.values, decode_blocks, arguments, is_compiled)
     return EncodedTensor(encoding, shape, [blocks])
 
 
@@ -88,11 +88,17 @@ def stored_size(type_name: str, shape: Shape) -> int:
     return prod(shape) // kind.values * kind.nbytes
 
 
-def _decode(type_name: str, swapped: tuple[int, ...], blocks: Array) -> Array:
+def swap_scales(blocks: Array, offsets: tuple[int, ...]) -> Array:
+    """Copy blocks, with the other byte order in the float16 fields at these offsets."""
+    blocks = blocks.copy()
+    for at in offsets:
+        blocks[:, [at, at + 1]] = blocks[:, [at + 1, at]]
+    return blocks
+
+
+def decode_blocks(type_name: str, swapped: tuple[int, ...], blocks: Array) -> Array:
     if swapped:
-        blocks = blocks.copy()
-        for at in swapped:
-            blocks[:, [at, at + 1]] = blocks[:, [at + 1, at]]
+        blocks = swap_scales(blocks, swapped)
     if type_name == "Q2_0":  # the gguf package lacks it
         return _decode_q2_0(blocks)
     gguf = require("gguf", f"decoding {type_name} blocks")
