@@ -94,6 +94,7 @@ class GraphWiring(NamedTuple):
 
     constant_nodes: set[str]  # the tensors that lie in a node, and not among the initializers
     layer_inputs: set[str]  # what operators with weights take, without the prefix of a subgraph
+    aliases: dict[str, str]  # the input of each Identity node, by its output
 
 
 class Contents(NamedTuple):
@@ -114,6 +115,9 @@ class Contents(NamedTuple):
     unnamed_weights: Sequence[Tensor] = ()  # they have no name, yet the model computes with them
     quantizing_nodes: Sequence[QuantizingNode] = ()
     graph: GraphWiring | None = None
+    files: Mapping[
+        str, Source
+    ] = {}  # a GGUF or ONNX model's, by what it calls them; the first is ""
     passed_over: Sequence[str] = ()  # weights in the same folder or archive that were not read
     doubtful: Sequence[Record] = ()  # files beside it with a foreign suffix, but not the content
     is_foreign: bool = False  # some of it is another framework's, and so is the metadata

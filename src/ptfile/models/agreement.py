@@ -36,10 +36,11 @@ _ROPE = re.compile(r"(?<![^.])rope_(parameters|scaling)(\.|$)")
 
 
 class Description(NamedTuple):
-    """What describes a model besides its weights. Either may be empty."""
+    """What describes a model besides its weights. Any of it may be empty."""
 
     config: Mapping[str, Any]
     tokenizer: Mapping[str, Record]  # by file name, such as tokenizer.json
+    metadata: Mapping[str, Any] = {}  # in which a GGUF file embeds both
 
 
 def describe_model(checkpoint: Checkpoint) -> Description:
@@ -69,7 +70,7 @@ def find_disagreements(source: Description, template: Description) -> Iterator[s
         odd = [text for text, _ in sorted(tokens.items() ^ old_tokens.items(), key=lambda t: t[1])]
         odd = list(dict.fromkeys(odd))
         yield f"the source's tokenizer and the template's differ in {counted(len(odd), 'token')}: {listing(odd, 3)}"
-    own, theirs = _read_settings(source), _read_settings(template)
+    own, theirs = read_settings(source), read_settings(template)
     for key in (key for key in own if key in theirs and own[key] != theirs[key]):
         yield f"the source's tokenizer has another {key} than the template's"
 
@@ -107,11 +108,11 @@ def read_chat_template(folder: Folder) -> object:
     """Read the chat template of a model's tokenizer, or None if it has none that can be read."""
     files = {name: record for name in (SETTINGS, CHAT_TEMPLATE) if (record := folder.record(name))}
     with suppress(CorruptError):
-        return _read_settings(Description({}, files)).get("chat_template")
+        return read_settings(Description({}, files)).get("chat_template")
     return None
 
 
-def _read_settings(model: Description) -> dict[str, Any]:
+def read_settings(model: Description) -> dict[str, Any]:
     """Read what else decides the tokens of a prompt, and where an answer ends."""
     files = {
         name: Reader().read_all(record)

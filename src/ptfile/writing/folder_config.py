@@ -58,6 +58,7 @@ class WrittenWeights(NamedTuple):
     trained_files: Mapping[str, Record] = {}  # an adapter's side files, which replace the source's
     unknown_keys: Mapping[str, str] = {}  # what to report, if the config lacks one of these
     unneeded: Collection[str] = ()  # the names in `before` that the edited model does not have
+    damaged: Collection[str] = ()  # the names in `before` that salvage could not recover
 
 
 class ModelFiles(NamedTuple):
@@ -158,6 +159,8 @@ def _follow_layers(
     if lost := _list_lost_weights(weights, config, sources, lists, traced):
         problem = f"the model would lack {listing(lost, 3)}, which loaders would fill at random"
         advice = "keep them, or write the weights to a file that lies beside no config"
+        if not set(lost).isdisjoint(weights.damaged):
+            advice = "their bytes are damaged, so fetch the source again"
         losses.append(Loss("incomplete", problem, advice))
     for path in followed.uncounted if files.is_from_source else ():
         old, new = len(lists[path].layers), len(traced[path])
