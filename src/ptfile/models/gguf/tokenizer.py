@@ -82,7 +82,7 @@ def _find_odd_tokens(
     """Find the tokens that only one side has, or that have another id."""
     layout = [name for name in LAYOUTS if name in source.tokenizer][:1]
     names = (name for name in (*layout, *ADDED_TOKENS) if name in source.tokenizer)
-    new = read_vocabulary({name: source.tokenizer[name] for name in names})
+    new = read_vocabulary({name: source.tokenizer[name] for name in names}, dict(enumerate(tokens)))
     kinds = metadata.get(f"{PREFIX}token_type")
     unused = (
         {n for n, kind in enumerate(kinds) if kind == UNUSED} if isinstance(kinds, list) else ()
