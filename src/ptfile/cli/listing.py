@@ -63,7 +63,7 @@ def list_tensors(
     else:
         rows = [_row(name, tensor, name in ties) for name, tensor in tensors.items()]
         if layout:
-            rows = [(*row[:-1], *_place_cells(tensors[row[0]], labels), row[-1]) for row in rows]
+            rows = [(*r[:-1], *_place_cells(r[0], tensors[r[0]], labels), r[-1]) for r in rows]
         terminal.table(rows, _LAYOUT_COLUMNS if layout else _COLUMNS, optional=("size", "dtype"))
         once = [tensor for name, tensor in tensors.items() if name not in ties]
         total = [
@@ -124,8 +124,10 @@ def _place(tensor: Tensor, labels: dict[Record, str]) -> dict[str, Any]:
     }
 
 
-def _place_cells(tensor: Tensor, labels: dict[Record, str]) -> tuple[str, str, str]:
+def _place_cells(name: str, tensor: Tensor, labels: dict[Record, str]) -> tuple[str, str, str]:
     strides, offset, storage, nbytes = _place(tensor, labels).values()
+    if storage == name and terminal.is_terminal():  # as in safetensors; twice would not fit
+        storage = "its own"
     return (
         "-" if strides is None else shape_text(strides),
         "-" if offset is None else str(offset),

@@ -14,6 +14,7 @@ from ptfile.cli import options, terminal
 from ptfile.cli.arguments import as_argument, flags, free_names, source_of
 from ptfile.errors import UsageError
 from ptfile.operations.match import MatchReport, Origin, match
+from ptfile.operations.match.derivations import CHANCE
 from ptfile.operations.match.name_similarity import mask_numbers
 from ptfile.operations.match.report import is_stray_scalar
 from ptfile.operations.match.rules import format_percent
@@ -135,8 +136,10 @@ def _describe_origin(origin: Origin) -> Iterator[str]:
         yield f": taken from {source}"
     elif origin.sources:
         yield f": nearest is {source}, which differs by {format_percent(origin.error or 0)}"
-    if origin.rivals:
-        yield f"; it could be {listing(origin.rivals, 3)}"
+    if rivals := [name for name in origin.rivals if name != CHANCE]:
+        yield f"; it could be {listing(rivals, 3)}"
+    if CHANCE in origin.rivals:
+        yield "; the likeness could be chance"
 
 
 def _advise(report: MatchReport, source: list[str], given: dict[str, Any]) -> None:

@@ -140,7 +140,7 @@ all_tensors = click.option(
     "--all",
     "all_tensors",
     is_flag=True,
-    help="Also take the tensors that have no name as weights, such as a tensor's attributes.",
+    help="Also take the tensors that are not weights, and so have no name by default, such as an attribute of a tensor.",
 )
 keys = together(
     key,

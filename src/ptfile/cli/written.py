@@ -101,7 +101,9 @@ def _show_merge(report: MergeReport) -> None:
         terminal.note(f"{weight:.6g} of {source}")
     for glob, weights in report._weights_by_glob.items():
         terminal.note(f"weights for {quoted(glob)}: {', '.join(f'{w:.6g}' for w in weights)}")
-    settings = "".join(f", {name} {value}" for name, value in report._settings.items())
+    settings = "".join(
+        f", {name} {str(value).removesuffix('.0')}" for name, value in report._settings.items()
+    )
     base = f", on the base {report.base}" if report.base else ""
     terminal.note(f"method: {report.method}{settings}{base}; main source: {report.file}")
     if report._settings.get("density") == 1:
