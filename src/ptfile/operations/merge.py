@@ -15,6 +15,7 @@ from ptfile.editing.merges.sources import Sources
 from ptfile.editing.merges.weights import WeightsOption, parse_weights
 from ptfile.editing.options import Options
 from ptfile.errors import UsageError, check_choice
+from ptfile.float_mode import in_default_float_mode
 from ptfile.formats.table import WritableFormat
 from ptfile.limits import Limits
 from ptfile.opening.inputs import Input, name_of
@@ -43,6 +44,7 @@ class MergeReport(ConvertReport):
     _settings: Mapping[str, float] = field(default_factory=dict, compare=False, repr=False)
 
 
+@in_default_float_mode
 def merge(
     sources: Sequence[Input] | Location,
     target: Location,

@@ -108,7 +108,7 @@ def open_url(
         return source
     if refusal := refusal or folder.refusal:
         raise refusal
-    raise RemoteNotFoundError("not found (HTTP 404); check the address", file=folder.name)
+    raise RemoteNotFoundError(folder._store.not_found, file=folder.name)
 
 
 def _refuse_hub_page(url: str) -> None:
