@@ -194,7 +194,7 @@ def test_a_part_whose_shards_lack_their_index_is_not_called_weightless(pipeline)
 
 
 def test_salvage_does_not_advise_keeping_what_is_damaged(pipeline):
-    ptfile.save({"h.0.bias": np.ones(2), "h.0.weight": np.ones(2)}, pipeline)
-    pipeline.write_bytes(pipeline.read_bytes()[:-4])
+    tensors = ptfile.load(pipeline) | {"norm.weight": np.ones(2, "f4")}
+    pipeline.write_bytes(written(tensors, format="safetensors")[:-4])
     assert "fetch the source again, or --accept incomplete" in refusal("convert p o/ --salvage")
     run("convert", "p", "o/", "--salvage", "--accept", "incomplete", status=1)

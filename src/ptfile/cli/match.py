@@ -14,7 +14,7 @@ from ptfile.cli import options, terminal
 from ptfile.cli.arguments import as_argument, flags, free_names, source_of
 from ptfile.errors import UsageError
 from ptfile.operations.match import MatchReport, Origin, match
-from ptfile.operations.match.derivations import CHANCE
+from ptfile.operations.match.derivations import CHANCE, OTHER_ORDER
 from ptfile.operations.match.name_similarity import mask_numbers
 from ptfile.operations.match.report import is_stray_scalar
 from ptfile.operations.match.rules import format_percent
@@ -92,7 +92,7 @@ def _show_report(report: MatchReport) -> None:
     _show_findings(report, "unexplained", "unexplained", "red")
     if report.unused:
         terminal.say(
-            f"not used: {counted(len(report.unused), 'tensor')} of A, {listing(report.unused, 3)}",
+            f"not used: {counted(len(report.unused), 'tensor')} of A, {listing(report.unused)}",
             "dim",
         )
     if report.assumed:
@@ -136,8 +136,10 @@ def _describe_origin(origin: Origin) -> Iterator[str]:
         yield f": taken from {source}"
     elif origin.sources:
         yield f": nearest is {source}, which differs by {format_percent(origin.error or 0)}"
-    if rivals := [name for name in origin.rivals if name != CHANCE]:
+    if rivals := [name for name in origin.rivals if name not in (CHANCE, OTHER_ORDER)]:
         yield f"; it could be {listing(rivals, 3)}"
+    if OTHER_ORDER in origin.rivals:
+        yield "; it could have its axes in another order"
     if CHANCE in origin.rivals:
         yield "; the likeness could be chance"
 
