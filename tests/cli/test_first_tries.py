@@ -171,7 +171,7 @@ def test_fewer_layers_in_the_config_lead_to_the_flag_that_drops_them():
     save_model("m")
     flags = re.search(r"--drop-layers \S+\d", refusal("convert m out/ --config n_layer=2"))[0]
     said = run("convert", "m", "out/", "--config", "n_layer=2", *flags.split())[1]
-    assert "config key 'n_layer': 4 became 2" in said
+    assert "config key n_layer: 4 became 2" in said
     assert list(ptfile.load("out")) == ["h.0.weight", "h.1.weight"]
 
 

@@ -154,7 +154,7 @@ def _show_config(changes: tuple[Change, ...]) -> None:
     found = [change for change in changes if change.kind == "config"]
     for index, change in enumerate(found):
         if index < MOST_KEYS or change.reason == "needed":
-            terminal.note(f"config key {quoted(change.name)}: {change._summary or change.detail}")
+            terminal.note(f"config key {change.name}: {change._summary or change.detail}")
     if more := [change.name for change in found[MOST_KEYS:] if change.reason != "needed"]:
         terminal.note(f"{counted(len(more), 'more config key')} changed: {listing(more)}")
 
@@ -168,7 +168,7 @@ def _show_changes(changes: tuple[Change, ...]) -> None:
             continue
         verb = f"{kind} " if kind in _NAMED_KINDS else ""
         for change in found:
-            terminal.note(f"{verb}{quoted(names[0])}: {change.detail}")
+            terminal.note(f"{verb}{names[0]}: {change.detail}")
     spared: dict[str, list[str]] = {}
     for change in changes:
         if change.kind == "spared":
