@@ -126,12 +126,12 @@ def _place(tensor: Tensor, labels: dict[Record, str]) -> dict[str, Any]:
 
 def _place_cells(name: str, tensor: Tensor, labels: dict[Record, str]) -> tuple[str, str, str]:
     strides, offset, storage, nbytes = _place(tensor, labels).values()
-    if storage == name and terminal.is_terminal():  # as in safetensors; twice would not fit
-        storage = "its own"
+    # In safetensors a storage has its tensor's name, which a terminal has no room to repeat.
+    label = "" if storage == name and terminal.is_terminal() else f"{storage} "
     return (
         "-" if strides is None else shape_text(strides),
         "-" if offset is None else str(offset),
-        "-" if storage is None else f"{storage} ({byte_size(nbytes)})",
+        "-" if storage is None else f"{label}({byte_size(nbytes)})",
     )
 
 

@@ -50,7 +50,7 @@ Examples:
     type=click.Choice(list(METHODS)),
     default="linear",
     metavar="NAME",
-    help=f"Merge by one of {', '.join(METHODS)}. The default, linear, is a weighted sum. ties and dare need --base.",
+    help=f"One of {', '.join(METHODS)}. The default, linear, is a weighted sum. ties and dare need --base.",
 )
 @click.option(
     "--base",

@@ -159,7 +159,7 @@ edits = together(
         metavar="ADAPTER",
         type=PATH,
         multiple=True,
-        help="Add a LoRA adapter to the weights: a PEFT folder, or a single file. Repeatable.",
+        help="Fold a LoRA adapter into the weights: a PEFT folder, or a single file. Repeatable.",
     ),
     click.option(
         "--strength",
