@@ -354,7 +354,7 @@ def test_a_digest_that_cannot_be_checked_is_never_passed_over_in_silence(monkeyp
         assert list(ptfile.open(data)) == ["w"]
     for source, package in ((data, "xxhash"), (SAMPLES / "crc32c.zt", "google-crc32c")):
         for read in (ptfile.load, ptfile.verify):
-            with quiet(), pytest.raises(ptfile.UsageError, match=f"pip install {package}"):
+            with quiet(), pytest.raises(ptfile.UsageError, match=rf"{package}.*ptfile\[zt]"):
                 read(source)
         assert ptfile.load(source, verify=False)
 

@@ -152,7 +152,7 @@ def test_values_that_overflow_are_counted(dtype, count):
     values = torch.tensor([464, 465, 65519, 65520, -1e9, float("inf"), float("nan")])
     _, report = converted({"w": values}, dtype=dtype, accept="overflow")
     details = [c.detail for c in report.changes if c.kind == "overflow"]
-    infinite = [f"1 values are infinite, which {dtype} cannot hold"] * ("fn" in dtype)
+    infinite = [f"1 value is infinite, which {dtype} cannot hold"] * ("fn" in dtype)
     assert details == [f"{count} finite values are too large for {dtype}"] * bool(count) + infinite
 
 
