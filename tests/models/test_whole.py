@@ -10,7 +10,14 @@ import torch
 
 import ptfile
 from tests.support import quiet, run, written
-from tests.writing.test_model_folders import DIFFUSION, WEIGHTS, lay, pipeline, sentence_model
+from tests.writing.test_model_folders import (
+    DIFFUSION,
+    WEIGHTS,
+    lay,
+    model,
+    pipeline,
+    sentence_model,
+)
 
 
 @pytest.mark.parametrize(
@@ -135,3 +142,11 @@ def test_zero_placeholders_are_neither_equal_nor_hashed():
     lay(".", {"a.pt": {"a.weight": torch.ones(0), "b.weight": torch.ones(0)}})
     for words in (["hash", "a.pt"], ["diff", "a.pt", "a.pt"]):
         assert "placeholders" in run(*words, status=2)[1]
+
+
+def test_shards_that_have_lost_their_index_fail_verify_until_they_are_converted():
+    ptfile.convert(model(), "sharded/", max_shard_size=100)
+    os.remove("sharded/model.safetensors.index.json")
+    assert "their index" in str(ptfile.verify("sharded").problems)
+    ptfile.convert("sharded", "mended/")
+    assert ptfile.verify("mended").ok

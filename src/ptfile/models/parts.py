@@ -67,7 +67,7 @@ class Parts(NamedTuple):
         for part in self.listed:
             unread = [name for name in found.other_weights() if parent_of(name) == f"{part}/"]
             if unread and part not in self.weights:
-                if self._find_lost_index(part):
+                if find_lost_index(self.folder.subfolder(part)):
                     advice = f"fetch it too, or convert {quoted(part)} by its path"
                     raise UnsupportedError(
                         self._describe_weightless(part), advice=advice, file=folder.name
@@ -130,20 +130,19 @@ class Parts(NamedTuple):
             return not re.search(_PIPELINE_HELPER, part)
         return bool(re.search(_MODULE_WITH_WEIGHTS, part))
 
-    def _find_lost_index(self, part: str) -> str:
-        """Name the index without which loaders do not find a part's shards, if it is missing."""
-        files = self.folder.subfolder(part).files()
-        indexes = [
-            f"{found[1]}{found[2]}.index.json" for f in files if (found := _SHARD.fullmatch(f))
-        ]
-        return next((name for name in indexes if name not in files), "")
-
     def _describe_weightless(self, part: str) -> str:
-        if index := self._find_lost_index(part):
+        if index := find_lost_index(self.folder.subfolder(part)):
             return f"its part {quoted(part or '.')} has shards, and their index {quoted(index)} is missing"
         has_config = self.folder.has(within(part, CONFIG))
         state = "has a config, and no weights" if has_config else "is listed, and has no files"
         return f"its part {quoted(part or '.')} {state}"
+
+
+def find_lost_index(folder: Folder) -> str:
+    """Name the index without which loaders do not find a folder's shards, if it is missing."""
+    files = folder.files()
+    indexes = (f"{found[1]}{found[2]}.index.json" for f in files if (found := _SHARD.fullmatch(f)))
+    return next((name for name in indexes if name not in files), "")
 
 
 def find_part_config(names: Collection[str]) -> str:

@@ -24,10 +24,10 @@ from ptfile.models.folders import (
     weights_of,
     within,
 )
-from ptfile.models.parts import Parts, list_parts
+from ptfile.models.parts import Parts, find_lost_index, list_parts
 from ptfile.sources.folders import Folder
 from ptfile.tensors.base import Tensor
-from ptfile.text import listing
+from ptfile.text import listing, quoted
 from ptfile.trees.children import label_of
 from ptfile.trees.names import Names
 from ptfile.trees.surprises import placeholders
@@ -53,7 +53,13 @@ class WholeModelOpener(Opener):
         for error in parts.find_lost(self) if parts else ():
             self.damaged(error)
         try:
-            choose_weights(folder)
+            is_unloadable = not (choose_weights(folder) or parts) and folder.has(CONFIG)
+            if is_unloadable and stem_of(index := find_lost_index(folder)):
+                problem = (
+                    f"loaders do not find its shards, as their index {quoted(index)} is missing"
+                )
+                advice = "fetch it too, or convert the folder to another"
+                raise CorruptError(problem, advice=advice, file=folder.name)
         except Error as error:
             self.damaged(error)
         if not (unlisted := parts.find_unlisted() if parts else []):
