@@ -1,4 +1,4 @@
-"""Digests are checked against the reference in docs/digests.md, and against torch's bytes."""
+"""Digests are checked against the reference in docs/hashing.md, and against torch's bytes."""
 
 import gzip
 import io
@@ -44,7 +44,7 @@ from tests.webserver import WebServer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(Sparse|nested|quantize).*:UserWarning")
 
-_PAGE, _NAMES = (ROOT / "docs" / "digests.md").read_text(encoding="utf-8"), {}
+_PAGE, _NAMES = (ROOT / "docs" / "hashing.md").read_text(encoding="utf-8"), {}
 exec(re.search(r"```python\n(from hashlib.*?)```", _PAGE, re.S)[1], _NAMES)
 _RANDOM = np.random.default_rng(0)
 # Small, of one block, and of many; each size is read in a way of its own.

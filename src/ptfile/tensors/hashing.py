@@ -1,4 +1,4 @@
-"""Each tensor's SHA-256, as docs/digests.md defines it. Users store these: none may ever change.
+"""Each tensor's SHA-256, as docs/hashing.md defines it. Users store these: none may ever change.
 
 One digest cannot be split over threads, so different tensors go to different threads.
 """

@@ -1,4 +1,4 @@
-"""`hash`: a digest of names, dtypes, shapes and values, which docs/digests.md defines for good."""
+"""`hash`: a digest of names, dtypes, shapes and values, which docs/hashing.md defines for good."""
 
 from __future__ import annotations
 
