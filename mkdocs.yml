@@ -1,12 +1,10 @@
 site_name: ptfile
 site_description: Open, check and convert PyTorch checkpoints, without PyTorch
 theme:
-  name: material
-  font: false
-  features: [content.code.copy, navigation.footer, navigation.sections, search.highlight]
+  name: readthedocs
+  highlightjs: false  # it would be fetched from another site
 hooks: [scripts/mkdocs_hooks.py]
 markdown_extensions:
-  - pymdownx.superfences
   - toc: {permalink: true}
 validation:
   omitted_files: warn
@@ -43,6 +41,7 @@ nav:
       - Read and write URLs: remote.md
       - Work on many files: many-files.md
   - Look up:
+      - Commands and flags: reference.md
       - Python API: api.md
       - Formats: formats.md
       - Limits: limits.md

@@ -378,7 +378,7 @@ def test_a_digest_that_cannot_be_checked_is_never_passed_over_in_silence(monkeyp
 def test_a_bad_object_is_refused_by_name_and_the_rest_is_salvaged(entry, error, words):
     data = by_hand({"good": dense(), "bad": entry}, shards={"../b": {"size": 1}})
     with pytest.raises(error, match=f"'bad'.*{words}"):
-        ptfile.open(data)
+        ptfile.load(data)
     with quiet():
         ptfile.convert(data, "rest.safetensors", salvage=True)
     assert signature(ptfile.load("rest.safetensors")) == signature({"good": SMALL})

@@ -225,6 +225,7 @@ static const Loops NAMED(loops) = {
     NAMED(widen),    NAMED(cast),    NAMED(survey), NAMED(sum),        NAMED(compare),
     NAMED(estimate), NAMED(squares), NAMED(hash),   NAMED(accumulate), NAMED(multiply),
     NAMED(unpack),   NAMED(widen_codes), NAMED(scale_run), NAMED(decode_blocks),
+    NAMED(encode_q8_0),
     NAMED(subtract), NAMED(count_digits), NAMED(add_magnitudes), NAMED(add_products),
     NAMED(add_term), NAMED(add_mixed)};
 
