@@ -3,6 +3,7 @@ site_description: Open, check and convert PyTorch checkpoints, without PyTorch
 theme:
   name: readthedocs
   highlightjs: false  # it would be fetched from another site
+extra_css: [site.css]
 hooks: [scripts/mkdocs_hooks.py]
 markdown_extensions:
   - toc: {permalink: true}
