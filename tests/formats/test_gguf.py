@@ -221,7 +221,7 @@ def test_decoding_without_the_package_or_with_an_old_one_says_what_to_install(mo
     with pytest.raises(ptfile.UsageError, match="pip install --upgrade gguf"):
         ptfile.load(path)
     monkeypatch.setitem(sys.modules, "gguf", None)
-    with pytest.raises(ptfile.UsageError, match=r"NVFP4.*pip install gguf"):
+    with pytest.raises(ptfile.UsageError, match=r"NVFP4.*ptfile\[gguf]"):
         ptfile.load(path)
 
 
