@@ -154,6 +154,7 @@ edits = together(
         multiple=True,
         help="Change a value that is not a tensor, such as epoch=0. VALUE is JSON, or else text. Repeatable.",
     ),
+    densify,
     click.option(
         "--lora",
         metavar="ADAPTER",
@@ -194,7 +195,6 @@ edits = together(
     click.option(
         "--reindex", is_flag=True, help="Renumber layers so that their numbers have no gaps."
     ),
-    densify,
     click.option(
         "--transpose",
         metavar="GLOB[:AXES]",
