@@ -68,7 +68,7 @@ def test_scan_finds_code_under_any_name(code):
 def test_without_h5py_scan_passes_weights_alone_and_says_so(attributes, status, monkeypatch):
     put("d/model.pt", written()), put("d/old.h5", h5(**attributes))
     monkeypatch.setitem(sys.modules, "h5py", None)
-    with pytest.warns(ptfile.FileWarning, match=r"skipped d.old\.h5.*pip install h5py"):
+    with pytest.warns(ptfile.FileWarning, match=r"skipped d.old\.h5.*ptfile\[hdf5]"):
         assert ptfile.scan("d").ok == (not status)
     assert "h5py" in "".join(run("scan", "-r", "d", status=status))
 
@@ -81,9 +81,9 @@ def test_what_needs_a_missing_package_fails_a_check_and_a_conversion(sample, pac
     monkeypatch.setitem(sys.modules, package, None)
     run("verify", "d", status=2), run("verify", "-r", "d", status=2)
     put("d/model.pt", written())
-    assert f"pip install {package}" in run("verify", "d", status=1)[0]
+    assert f"needs {package}; run: pip install" in run("verify", "d", status=1)[0]
     for words in (["verify", "-r"], ["hash", "-r"], ["convert", "--out-dir", "o", "-r"]):
-        assert f"pip install {package}" in run(*words, "d", status=2)[1]
+        assert f"needs {package}; run: pip install" in run(*words, "d", status=2)[1]
 
 
 def test_blocks_are_verified_without_the_gguf_package_which_a_conversion_needs(monkeypatch):
@@ -91,7 +91,7 @@ def test_blocks_are_verified_without_the_gguf_package_which_a_conversion_needs(m
     monkeypatch.setitem(sys.modules, "gguf", None)
     monkeypatch.setattr("ptfile.formats.foreign.gguf.blocks.COMPILED", ())
     assert ptfile.verify("d").tensors == len(STATE) + 1
-    assert "pip install gguf" in run("convert", "-r", "d", "--out-dir", "o", status=2)[1]
+    assert "ptfile[gguf]" in run("convert", "-r", "d", "--out-dir", "o", status=2)[1]
     assert [name for name in os.listdir("o") if name[0] != "."] == ["model.safetensors"]
 
 

@@ -140,7 +140,7 @@ all_tensors = click.option(
     "--all",
     "all_tensors",
     is_flag=True,
-    help="Also take the tensors that have no name as weights, such as a tensor's attributes.",
+    help="Also take the tensors that are not weights, and so have no name by default, such as an attribute of a tensor.",
 )
 keys = together(
     key,
@@ -159,7 +159,7 @@ edits = together(
         metavar="ADAPTER",
         type=PATH,
         multiple=True,
-        help="Add a LoRA adapter to the weights: a PEFT folder, or a single file. Repeatable.",
+        help="Fold a LoRA adapter into the weights: a PEFT folder, or a single file. Repeatable.",
     ),
     click.option(
         "--strength",

@@ -101,7 +101,9 @@ def _show_merge(report: MergeReport) -> None:
         terminal.note(f"{weight:.6g} of {source}")
     for glob, weights in report._weights_by_glob.items():
         terminal.note(f"weights for {quoted(glob)}: {', '.join(f'{w:.6g}' for w in weights)}")
-    settings = "".join(f", {name} {value}" for name, value in report._settings.items())
+    settings = "".join(
+        f", {name} {str(value).removesuffix('.0')}" for name, value in report._settings.items()
+    )
     base = f", on the base {report.base}" if report.base else ""
     terminal.note(f"method: {report.method}{settings}{base}; main source: {report.file}")
     if report._settings.get("density") == 1:
@@ -152,7 +154,7 @@ def _show_config(changes: tuple[Change, ...]) -> None:
     found = [change for change in changes if change.kind == "config"]
     for index, change in enumerate(found):
         if index < MOST_KEYS or change.reason == "needed":
-            terminal.note(f"config key {quoted(change.name)}: {change._summary or change.detail}")
+            terminal.note(f"config key {change.name}: {change._summary or change.detail}")
     if more := [change.name for change in found[MOST_KEYS:] if change.reason != "needed"]:
         terminal.note(f"{counted(len(more), 'more config key')} changed: {listing(more)}")
 
@@ -166,7 +168,7 @@ def _show_changes(changes: tuple[Change, ...]) -> None:
             continue
         verb = f"{kind} " if kind in _NAMED_KINDS else ""
         for change in found:
-            terminal.note(f"{verb}{quoted(names[0])}: {change.detail}")
+            terminal.note(f"{verb}{names[0]}: {change.detail}")
     spared: dict[str, list[str]] = {}
     for change in changes:
         if change.kind == "spared":
