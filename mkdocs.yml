@@ -15,6 +15,7 @@ validation:
 
 nav:
   - Start: index.md
+  - Tutorial: tutorial.md
   - Look inside:
       - Inspect a checkpoint: inspecting.md
       - Open it in Python: opening.md
