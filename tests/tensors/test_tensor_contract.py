@@ -24,7 +24,7 @@ from ptfile.editing.options import Options
 from ptfile.models.quantization.schemes.gptq import SymmetricZeros
 from ptfile.sources.reader import Reader
 from ptfile.tensors.adapters import DeviceTensor, as_tensor
-from ptfile.tensors.arithmetic import Hadamard, Kronecker, RescaledToNorm
+from ptfile.tensors.arithmetic import Kronecker, RescaledToNorm
 from ptfile.tensors.base import Chunk, Tensor, box_slices, whole
 from ptfile.tensors.blocks import EncodedTensor, Encoding
 from ptfile.tensors.chunked import ChunkedTensor, DeferredTensor, concatenated
@@ -124,7 +124,6 @@ def kinds():
         "norms": (Norms(plain, (1, 4, 1)), np.sqrt((cube**2).sum((0, 2), keepdims=True))),
         "probe": (Probe(plain, 7), Probe(plain, 7).numpy()),
         "product": (lazy.matmul(square, square), cube[0, :, :4] @ cube[0, :, :4]),
-        "Hadamard": (Hadamard(square, square), cube[0, :, :4] ** 2),
         "Kronecker": (Kronecker(square, square), np.kron(cube[0, :, :4], cube[0, :, :4])),
         "called": (lazy.call(np.negative, plain, shape=plain.shape, dtype="float32"), -cube),
         "renormed": (

@@ -148,6 +148,7 @@ def _advise(report: MatchReport, source: list[str], given: dict[str, Any]) -> No
     key = given["key"] if given["key_a"] is None else given["key_a"]
     words += flags(key=key, member=given["member"])
     words += [*["--all"] * given["all_tensors"], *like]
+    words += ["--densify"] * (report.needs_densify and not like)  # a template implies it
     if report.unexplained:
         lacking = counted(len(report.unexplained), "tensor")
         terminal.say(f"the map lacks {lacking}: add their entries, or accept an incomplete output")

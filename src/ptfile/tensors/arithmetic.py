@@ -170,15 +170,16 @@ class Product(_Calculated):
         return Product, tuple(part._identity() for part in self._inputs)
 
 
-class _OfTwoMatrices(_Calculated):
-    """Another product than that of matrices; in float32, or float64 if one of them is."""
+class Kronecker(_Calculated):
+    """A grid of copies of the right matrix, each times an element of the left one."""
 
     __slots__ = ()
+    _outgrows_parts = True
 
-    def __init__(self, left: Tensor, right: Tensor, shape: Shape) -> None:
-        super().__init__(
-            (left, right), FLOAT64 if FLOAT64 in (left.dtype, right.dtype) else FLOAT32, shape
-        )
+    def __init__(self, left: Tensor, right: Tensor) -> None:
+        dtype = FLOAT64 if FLOAT64 in (left.dtype, right.dtype) else FLOAT32
+        shape = len(left) * len(right), left.shape[1] * right.shape[1]
+        super().__init__((left, right), dtype, shape)
 
     def _factor(self, side: int, box: Box, reader: Reader) -> Array:
         from ptfile.kernels.casts import cast
@@ -188,33 +189,6 @@ class _OfTwoMatrices(_Calculated):
 
     def _identity(self) -> object:
         return type(self), tuple(part._identity() for part in self._inputs)
-
-
-class Hadamard(_OfTwoMatrices):
-    """The product of two matrices of one shape, element by element."""
-
-    __slots__ = ()
-
-    def __init__(self, left: Tensor, right: Tensor) -> None:
-        super().__init__(left, right, left.shape)
-
-    def _read(self, box: Box, reader: Reader) -> Array:
-        import numpy as np
-
-        values = np.array(self._factor(0, box, reader), order="C")
-        with np.errstate(all="ignore"):
-            values *= self._factor(1, box, reader)
-        return values
-
-
-class Kronecker(_OfTwoMatrices):
-    """A grid of copies of the right matrix, each times an element of the left one."""
-
-    __slots__ = ()
-    _outgrows_parts = True
-
-    def __init__(self, left: Tensor, right: Tensor) -> None:
-        super().__init__(left, right, (len(left) * len(right), left.shape[1] * right.shape[1]))
 
     def _read(self, box: Box, reader: Reader) -> Array:
         import numpy as np

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
-from math import isfinite
+from math import isfinite, prod
 from typing import Any, NamedTuple, TypeAlias
 
 from ptfile import lazy
@@ -16,6 +16,7 @@ from ptfile.errors import UsageError
 from ptfile.tensors.base import Tensor
 from ptfile.text import quoted
 
+MOST_PADDING = 1 << 28  # elements; a few bytes of a map must not fill a disk
 _INTEGER = re.compile("-?[0-9]{1,18}")
 PLAIN_DTYPES = [name for name, dtype in TORCH_DTYPES.items() if dtype.kind not in "qp"]
 
@@ -94,6 +95,30 @@ def _reorder(step: Step, tensors: list[Tensor]) -> list[Tensor]:
     return [lazy.concat([parts[at] for at in step.value], step.axis) for parts in cut]
 
 
+def _pad(step: Step, tensors: list[Tensor]) -> list[Tensor]:
+    padded = []
+    for tensor in tensors:
+        before, after = (_make_zeros(tensor, step.axis, count) for count in step.value)
+        padded.append(lazy.concat([before, tensor, after], step.axis))
+    return padded
+
+
+def _make_zeros(like: Tensor, axis: int, count: int) -> Tensor:
+    """Make zeros of a tensor's dtype and shape, but for `count` indexes along one axis."""
+    import numpy as np
+
+    if not -like.ndim <= axis < like.ndim:
+        raise UsageError(f"{like!r} has no axis {axis}")
+    shape = [count if at == axis % like.ndim else n for at, n in enumerate(like.shape)]
+    if max(count, prod(shape)) > MOST_PADDING:
+        raise UsageError(f"it would add more than {MOST_PADDING:,} zeros to {like!r}")
+    return lazy.cast(np.broadcast_to(np.float32(0), shape), like.dtype.name)
+
+
+def _is_padding(value: Any) -> bool:
+    return is_integers(value) and len(value) == 2 and min(value) >= 0
+
+
 def _is_order(value: Any) -> bool:
     return is_integers(value) and bool(value) and sorted(value) == list(range(len(value)))
 
@@ -145,6 +170,7 @@ VERBS = {
     ),
     "flip": Verb(_on_each(_flip), is_integers, _AXES),
     "reorder": Verb(_reorder, _is_order, "an order of parts, such as [1, 0, 2]", has_axis=True),
+    "pad": Verb(_pad, _is_padding, "the zeros before and after, such as [0, 64]", has_axis=True),
     "scale": _formula(formulas.scale, is_number, _NUMBER),
     "offset": _formula(formulas.offset, is_number, _NUMBER),
     "exp": _formula(formulas.exponentiate, lambda value: value is True, "true"),

@@ -24,7 +24,7 @@ from ptfile.opening.inputs import Input, both_opened
 from ptfile.operations.match import map_entries
 from ptfile.operations.match.by_names import NameMatcher
 from ptfile.operations.match.by_values import ValueMatcher
-from ptfile.operations.match.derivations import Derivation, Explanation, Tensors
+from ptfile.operations.match.derivations import Derivation, Explanation, Tensors, is_plain
 from ptfile.operations.match.report import By, MatchReport, Origin
 from ptfile.operations.match.rules import Rule, build_rules
 from ptfile.sources.jobs import Progress, thread_count
@@ -129,6 +129,7 @@ def match(
         made = {n: e.derivation for n, e in found.items() if e.derivation and e.is_explained}
         folded = list(map_entries.fold_entries(map_entries.build_entries(made, old, new)))
         used = {source for derivation in made.values() for source in derivation.operands}
+        decoded = {name for name, _ in decodings[0].weights.values()}
         example = record_example(first, used, by_values=by == "values")
         if write is not None:
             document = Document(
@@ -149,6 +150,11 @@ def match(
         unused=tuple(name for name in old if name not in used),
         constants=tuple(sorted(constants, key=natural_order)),
         assumed=tuple(name for name, seen in example.items() if seen.value is not None),
+        needs_densify=any(
+            name in decoded or (each.error and not is_plain(old[name]))
+            for each in made.values()
+            for name in each.operands
+        ),
     )
 
 

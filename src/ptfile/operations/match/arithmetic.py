@@ -33,8 +33,10 @@ from ptfile.tensors.computed import CastTensor
 SLACK = 2e-6  # relative: what float32 arithmetic gives in another order of operations
 LAST_BITS = 2**-22  # of a float32, relative
 FEWEST_EXACT = 64  # elements; to fewer, some odd eps may give the very same bits
+FEWEST_FITTED = 3  # elements; to fewer, some eps fits any BatchNorm
 LEAST_CHANGE = 0.01  # relative: training may make a smaller factor or offset
 FEWEST_BITS = 32  # in which a target must agree with constants that were fitted to it
+WIDEST = 1 << 14  # of a layer; the roots of larger numbers lie too close to prove anything
 COARSE = 0.05  # a quantizer's error under which a factor has several plausible values
 _NARROW = (DTYPES["bfloat16"], DTYPES["float16"])
 _FOLDS = ("fold_weight", "fold_bias")
@@ -145,6 +147,8 @@ class ArithmeticFitter:
         def read(eps: float) -> Array:
             return read_first_block(self._make(_Attempt(_set_eps(self._recipe, eps))))
 
+        if self._wanted.size < FEWEST_FITTED:
+            return list(USUAL_EPS)
         eps, other = USUAL_EPS
         if np.array_equal(block := read(eps), self._wanted):
             return [eps]
@@ -198,7 +202,9 @@ class ArithmeticFitter:
     def _find_bounds(self, wanted: Array) -> Array:
         """Find how far from each element of the target the unrounded result may lie."""
         kind, slack = finfo(numpy_dtype(self._dtype)), SLACK  # type: ignore[no-untyped-call]
-        is_narrow = all(self._sources[n].dtype is self._dtype for n in list_operands(self._recipe))
+        is_narrow = self._dtype.name == "float16" or all(  # as after `model.half()`
+            self._sources[name].dtype is self._dtype for name in list_operands(self._recipe)
+        )
         if is_narrow and not {*_FOLDS, "weight_norm"}.isdisjoint(self._recipe.verbs()):
             slack = max(slack, 2 * float(kind.eps))  # each of its operations may have been rounded
         sizes = np.maximum(np.abs(wanted), float(kind.smallest_normal))
@@ -222,15 +228,18 @@ def _round(number: float, digits: int) -> float:
 
 def is_round(number: float) -> bool:
     """Whether a number is so short that it is unlikely to have been calculated from weights."""
-    return any(isclose(number, each, rel_tol=1e-12) for each in _list_round_numbers(number, 4))
+    size = abs(number)
+    is_short = any(isclose(each, _round(each, 2), rel_tol=1e-12) for each in (size, 1 / size))
+    square = max(size, 1 / size) ** 2  # of a layer's width, whose root scales its weights
+    return is_short or (square <= WIDEST and isclose(square, round(square), rel_tol=1e-12))
 
 
-def _list_round_numbers(near: float, most_digits: int = 8) -> list[float]:
+def _list_round_numbers(near: float) -> list[float]:
     """List the numbers near one that people write, such as 0.3 and 1 / sqrt(48), the shortest first."""
     if not (isfinite(near) and 1e-30 < abs(near) < 1e30):
         return []
     found = []
-    for digits in range(1, most_digits + 1):
+    for digits in range(1, 9):
         roots = sqrt(_round(near**2, digits)), 1 / sqrt(_round(near**-2, digits))
         found += [_round(near, digits), 1 / _round(1 / near, digits)]
         found += [copysign(root, near) for root in roots]

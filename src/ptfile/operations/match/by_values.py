@@ -17,7 +17,7 @@ from ptfile.operations.match.candidates import SHORTLIST, CandidateChooser, Cand
 from ptfile.operations.match.close_values import CloseSearch
 from ptfile.operations.match.comparisons import measure_error
 from ptfile.operations.match.derivations import CHANCE, Derivation, Explanation, Tensors, is_plain
-from ptfile.operations.match.doubts import EMBEDDING, DoubtFinder
+from ptfile.operations.match.doubts import DoubtFinder, names_embedding
 from ptfile.operations.match.fingerprints import (
     Fingerprint,
     Fingerprinter,
@@ -25,6 +25,7 @@ from ptfile.operations.match.fingerprints import (
     take_fingerprints,
 )
 from ptfile.operations.match.name_similarity import NameSimilarity
+from ptfile.operations.match.reorderings import find_reordering
 from ptfile.operations.match.verifier import Verifier
 from ptfile.sources.jobs import Progress
 
@@ -75,6 +76,7 @@ class ValueMatcher:
             self._accept_sole_candidates()
             self._choose_by_names()
             self._try_large_pools()
+            self._try_reorderings()
         for name in self._list_pending():
             self._found[name] = Explanation("unexplained", self._find_nearest(name))
             self._advance(self._targets[name].nbytes)
@@ -103,11 +105,11 @@ class ValueMatcher:
         return [name for name in self._targets if name not in self._found]
 
     def _list_without_candidates(self) -> list[str]:
-        """List the pending targets that have no candidate, less the constant ones."""
+        """List the pending targets that have no candidate, less those whose values do not vary."""
         return [
             name
             for name in self._list_pending()
-            if not (self._pools[name].candidates or self._new[name].is_constant)
+            if not (self._pools[name].candidates or self._new[name].is_unvaried)
         ]
 
     def _accept(self, name: str, derivation: Derivation, rivals: tuple[str, ...] = ()) -> None:
@@ -229,8 +231,7 @@ class ValueMatcher:
         if any(each.alternatives for each in own):  # a neighbour's join tells which part is which
             own = [each for each in suggested if self._confirm(name, each)] or own
         if len(own) > 1 and self._doubts.are_tied([each.source for each in own]):
-            is_embedding = bool(EMBEDDING.search(name))
-            own = [c for c in own if bool(EMBEDDING.search(c.source)) == is_embedding] or own
+            own = [c for c in own if names_embedding(c.source) == names_embedding(name)] or own
         kind = self._targets[name].dtype.kind
         for candidate in dict.fromkeys([*own, *suggested]):
             # An export adds zeros and ones of its own, which are no second copy of a bias.
@@ -260,6 +261,17 @@ class ValueMatcher:
                 if found := next(filter(None, map(partial(self._confirm, name), free)), None):
                     self._accept(name, found, found.alternatives)
                     self._learn(name, found)
+
+    def _try_reorderings(self) -> None:
+        """Explain the weights that have just one source's elements, in an order not tried so far."""
+        for name in self._list_pending():
+            candidates, target = self._pools[name].candidates, self._targets[name]
+            if len(candidates) != 1 or not candidates[0].is_whole or candidates[0].is_close:
+                continue
+            source = self._sources[candidates[0].source]
+            are_weights = all(is_plain(t) and t.dtype.kind == "f" for t in (source, target))
+            if are_weights and (steps := find_reordering(source, target, self._threads)):
+                self._accept(name, candidates[0]._replace(steps=(steps,)))
 
     def _find_equal_slices(self, name: str) -> Iterator[str]:
         """Yield the source of each other slice that gives a sliced target as well."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
+from itertools import chain, islice
 from typing import TypeAlias
 
 from ptfile.errors import UsageError
@@ -18,8 +19,9 @@ from ptfile.operations.match.derivations import (
     list_operands,
     to_dense,
 )
-from ptfile.operations.match.formulas import Formula, list_layer_formulas, list_sums
-from ptfile.operations.match.lines import LineIndex
+from ptfile.operations.match.formulas import Formula, list_layer_formulas, list_parts, list_sums
+from ptfile.operations.match.lines import MOST_PARTS, SHORTEST_LINE, LineIndex
+from ptfile.operations.match.name_similarity import list_parents, mask_numbers
 from ptfile.operations.match.sampling import estimate_quantization_error
 
 TIE = 1.01  # the ratio of two errors that says nothing
@@ -27,6 +29,10 @@ FARTHER = 1.25  # than the first that is confirmed, by their lines: such candida
 TUNED = 0.3  # the distance of two tensors, most of whose lines go together
 CHANCE = 0.75  # and of two that have one line in common by chance
 MOST_UNRELATED = 32  # targets, in a pair that has nothing in common and is still searched in parts
+MOST_TRIALS = 128  # of candidates that no line proposes, for one target
+MOST_FUSED = 4  # tensors near a target, whose parts are searched
+MOST_FAILURES = 3  # kinds of target, after which a slow search ends
+FEWEST_BYTES = 4  # of a target; fewer may equal a sum or a slice by chance
 Candidates: TypeAlias = dict[str, list[Derivation]]  # by target
 
 
@@ -52,6 +58,7 @@ class CloseSearch:
         )
         self._target_loss = cache(lambda name: estimate_quantization_error(targets[name]))
         self._index = LineIndex(self._tensors, self._loss)
+        self._cut_up: set[Formula] = set()  # whose parts are in the index
 
     def search(self, names: list[str], used: Collection[str], namesakes: set[str]) -> Candidates:
         """Find candidates for some targets: whole tensors, then sums, then slices and joins.
@@ -73,7 +80,7 @@ class CloseSearch:
         taken = {source for each in found.values() for c in each for source in c.operands}
         left = [name for name in names if not found[name]]
         if not left or (len(left) > MOST_UNRELATED and not (used or taken)):
-            return found
+            return _prefer_own_biases(found)
         spare -= taken
         self._add_formulas(list_sums({n: t for n, t in unused.items() if n not in taken}), spare)
         found |= {name: self._choose_best(name, self._find_near(name)) for name in left}
@@ -82,7 +89,11 @@ class CloseSearch:
         ]:
             found |= self._find_slices(left, spare)
             found |= {name: self._find_join(name) for name in left if not found[name]}
-        return found
+        vectors = [n for n in names if not (found[n] or n in tuned) and self._is_dense_vector(n)]
+        found |= self._search_while_fruitful(vectors, partial(self._try_all, spare))
+        left = [name for name in names if not (found[name] or name in namesakes)]
+        found |= self._search_while_fruitful(left, self._find_joined_parts)
+        return _prefer_own_biases(found)
 
     def find_nearest(self, name: str, tolerance: float) -> str | None:
         """Find the source that is likeliest to be within a relative error of a target."""
@@ -124,6 +135,46 @@ class CloseSearch:
         }
         return [candidate for candidate, cost in costs.items() if cost == min(costs.values())]
 
+    def _search_while_fruitful(
+        self, names: list[str], search: Callable[[str], list[Derivation]]
+    ) -> Candidates:
+        """Run a slow search, the smallest targets first, and skip the layers like one that failed."""
+        found, failed = Candidates(), set[str]()
+        for name in sorted(names, key=lambda name: self._targets[name].size):
+            if len(failed) < MOST_FAILURES and mask_numbers(name) not in failed:
+                found[name] = search(name)
+                if not found[name] and self._targets[name].size >= SHORTEST_LINE:
+                    failed.add(mask_numbers(name))
+        return found
+
+    def _is_dense_vector(self, name: str) -> bool:
+        target = self._targets[name]
+        return target.size == max(target.shape, default=1) and not self._target_loss(name)
+
+    def _try_all(self, spare: set[str], name: str) -> list[Derivation]:
+        """Try each spare tensor of a vector's size.
+
+        A vector has few lines: none if it is tiny, and a large offset or coarse rounding hides them.
+        """
+        trials = islice(self._list_trials(name, spare), MOST_TRIALS)
+        return self._choose_best(name, dict.fromkeys(trials, 0.0))
+
+    def _list_trials(self, name: str, spare: set[str]) -> Iterator[Derivation]:
+        """Yield the tensors of a target's size and, for a tiny one, the parts of short vectors."""
+        size = self._targets[name].size
+        is_distinctive = self._targets[name].nbytes >= FEWEST_BYTES
+        for key, tensor in self._tensors.items():
+            whole = self._candidates[key]
+            if tensor.size > MOST_PARTS * size or spare.isdisjoint(whole.operands):
+                continue
+            is_sum = "sum" in whole.get_recipe(0).verbs()
+            if tensor.size == size and (is_distinctive or not is_sum) and not self._loss(key):
+                yield whole
+            is_short = tensor.ndim == 1 and size < min(tensor.size, SHORTEST_LINE)
+            if is_short and is_distinctive and key in self._floats:
+                for start in range(0, tensor.size - size + 1, size):
+                    yield whole._replace(source_slice=AxisSlice(0, start, start + size))
+
     def _find_slices(self, names: list[str], spare: set[str]) -> Candidates:
         """Find the targets that are near a slice of a spare tensor, or of a formula on one."""
         wanted = LineIndex({name: self._targets[name] for name in names}, self._target_loss)
@@ -138,6 +189,19 @@ class CloseSearch:
                         for name in near:
                             found.setdefault(name, {})[whole._replace(source_slice=part)] = 0.0
         return {name: self._choose_best(name, near) for name, near in found.items()}
+
+    def _find_joined_parts(self, name: str) -> list[Derivation]:
+        """Join a target from parts of the tensors near it, as when only a fused q has a factor."""
+        for near in islice(self._find_near(name), MOST_FUSED):
+            recipe = near.get_recipe(0)
+            if set(recipe.verbs()) <= {"sum"} and near.source in self._floats:
+                terms = (Formula(n, self._candidates[n].get_recipe(0)) for n in near.operands)
+                for fused in dict.fromkeys([Formula(near.source, recipe), *terms]):
+                    if fused not in self._cut_up:
+                        self._cut_up.add(fused)
+                        parts = list_parts(fused, self._floats[fused.source].shape)
+                        self._add_formulas(parts, {fused.source})
+        return self._find_join(name)
 
     def _find_join(self, name: str) -> list[Derivation]:
         """Find the tensors that are near the parts of a target, if they fill it."""
@@ -157,3 +221,22 @@ class CloseSearch:
     def _choose_part(self, name: str, part: AxisSlice, near: list[str]) -> Derivation | None:
         candidates = (self._candidates[key]._replace(target_slices=(part,)) for key in near)
         return next(iter(self._choose_best(name, dict.fromkeys(candidates, 0.0))), None)
+
+
+def _prefer_own_biases(found: Candidates) -> Candidates:
+    """Of several folded biases that fit, keep the one of the layer whose weight has the same fold.
+
+    A bias before a BatchNorm gets no gradient, so it may be too small to show in an example.
+    """
+
+    def locate(fold: Derivation) -> tuple[str, str]:
+        return list_parents(fold.source)[-1], fold.operands[
+            -1
+        ]  # the layer, and the norm's variance
+
+    every = chain.from_iterable(found.values())
+    folded = {locate(each) for each in every if "fold_weight" in each.get_recipe(0).verbs()}
+    return {
+        name: [each for each in several if locate(each) in folded] or several
+        for name, several in found.items()
+    }

@@ -36,7 +36,13 @@ from ptfile.tensors.ties import aliases
 MOST_COMPARED = 8  # tensors that have the fingerprint of one source
 FEW = 1 / 4  # of B's tensors; in a fresh model, more are constant
 NEUTRAL = 0.01  # a relative change that a cast to bfloat16 may hide
-EMBEDDING = re.compile("(?<!un)emb(?!ed_out)|wte|shared")
+_EMBEDDING = re.compile("emb|wte|shared", re.IGNORECASE)
+_HEAD = re.compile("unemb|embed_out|(out|output|reverse|head|logits)[._/]?emb", re.IGNORECASE)
+
+
+def names_embedding(name: str) -> bool:
+    """Whether a name is that of an input embedding, and not of the head that may be tied to one."""
+    return bool(_EMBEDDING.search(name)) and not _HEAD.search(name)
 
 
 class DoubtFinder:
@@ -63,7 +69,7 @@ class DoubtFinder:
             return True
         is_matrix = self._sources[names[0]].ndim == 2 and not self._old[names[0]].is_constant
         has_layers = any(mask_numbers(name) != name for name in names)
-        return is_matrix and not has_layers and any(map(EMBEDDING.search, names))
+        return is_matrix and not has_layers and any(map(names_embedding, names))
 
     def review(
         self, found: Mapping[str, Explanation], find_equal_slices: Callable[[str], Iterator[str]]
@@ -98,8 +104,7 @@ class DoubtFinder:
             ):
                 return twin
         values = [self._new[name], *(self._old[source] for source in derivation.operands)]
-        is_unvaried = (v.is_zeros_or_ones or (v.is_constant and v.values.size > 1) for v in values)
-        return UNVARIED if self._targets[name].size and any(is_unvaried) else None
+        return UNVARIED if self._targets[name].size and any(v.is_unvaried for v in values) else None
 
     def _is_equal(self, name: str, other: str, key: Fingerprint) -> bool:
         """Whether two sources with one fingerprint are equal, and do not just hold the same numbers."""

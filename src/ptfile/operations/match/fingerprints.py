@@ -58,6 +58,11 @@ class Fingerprinter:
         return self.is_constant and self._any_hash in _hash_zero_and_one()
 
     @property
+    def is_unvaried(self) -> bool:
+        """Whether the tensor is constant, and is not just one number that training has changed."""
+        return self.is_zeros_or_ones or (self.is_constant and self.values.size != 1)
+
+    @property
     def is_zeros(self) -> bool:
         return self.is_constant and self._any_hash == _hash_zero_and_one()[0]
 

@@ -14,8 +14,9 @@ from typing import NamedTuple
 
 from ptfile.editing.maps.document import Recipe, Step
 from ptfile.editing.maps.templates import NUMBER, literal
-from ptfile.operations.match.derivations import Tensors
+from ptfile.operations.match.derivations import AxisSlice, Tensors
 from ptfile.operations.match.name_similarity import find_common_prefix, split_words
+from ptfile.tensors.base import Shape
 
 USUAL_EPS = (1e-5, 1e-3)  # of torch's BatchNorm, and of Keras's
 MOST_LAYERS, REACH = 6, 128  # that are tried for one BatchNorm, out of so many on each side of it
@@ -27,7 +28,7 @@ _TOKEN = re.compile("[A-Za-z]+|[^A-Za-z]+")
 
 
 class Formula(NamedTuple):
-    """A recipe, and the operand that stands for it among names. The result has that one's shape."""
+    """A recipe, and the operand that stands for it among names."""
 
     source: str
     recipe: Recipe
@@ -38,7 +39,8 @@ def list_layer_formulas(tensors: Tensors, unused: Tensors) -> Iterator[Formula]:
     yield from _list_weight_norms(tensors)
     yield from _list_folds(tensors, unused)
     for name in unused:
-        if "log" in name.lower() and "log" in split_words(_split_name(name)[1]):
+        is_logarithm = "log" in name.lower() and "log" in split_words(_split_name(name)[1])
+        if is_logarithm or name.endswith("logit_scale"):
             yield Formula(name, _combine([name], Step("exp", True)))
 
 
@@ -46,6 +48,16 @@ def list_sums(unused: Tensors) -> list[Formula]:
     """List the likely sums, of which there are several for each tensor."""
     pairs = list(_list_pairs(unused))
     return [*pairs, *_list_forget_biases(unused, pairs)]
+
+
+def list_parts(fused: Formula, shape: Shape) -> Iterator[Formula]:
+    """Yield the equal parts of a tensor that may hold several, such as q, k and v."""
+    source, recipe = fused
+    for axis, count in product({0, len(shape) - 1}, range(2, GATES + 1)):
+        length, rest = divmod(shape[axis], count)
+        for start in range(0, shape[axis], length) if length > 1 and not rest else ():
+            cut = AxisSlice(axis, start, start + length).to_steps(shape)
+            yield Formula(source, recipe._replace(steps=recipe.steps + cut))
 
 
 def _combine(names: Collection[str], step: Step) -> Recipe:
@@ -115,6 +127,10 @@ def _list_folds(tensors: Tensors, loose: Tensors) -> Iterator[Formula]:
         terms = (*norm.affine, norm.mean, norm.variance)
         step = Step("fold_bias", USUAL_EPS[0])
         yield Formula(terms[len(norm.affine) // 2], _combine(terms, step))
+        for scale in norm.affine[:1]:  # of a BatchNorm that becomes a factor and an offset
+            yield Formula(
+                scale, _combine((scale, norm.variance), Step("fold_weight", USUAL_EPS[0]))
+            )
         for weight in sorted(distances, key=distances.__getitem__)[:MOST_LAYERS]:
             yield from (Formula(weight, recipe) for recipe in folds[weight])
             for bias in layers[_split_name(weight)[0]][:MOST_TERMS]:

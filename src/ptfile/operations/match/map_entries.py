@@ -112,14 +112,28 @@ def _build_join(derivation: Derivation, cast: Steps, shape: tuple[int, ...]) -> 
     steps = [Step("stack" if first.drops_axis else "concat", first.inner_axis)]
     if first.groups > 1:
         steps.append(Step("reshape", shape))
+    paddings = _list_paddings(derivation.target_slices, shape)
     parts = [
-        _add_steps(derivation.get_recipe(at), own + cast) for at, own in enumerate(derivation.steps)
+        _add_steps(derivation.get_recipe(at), own + padding + cast)
+        for at, (own, padding) in enumerate(zip(derivation.steps, paddings, strict=True))
     ]
+    if len(parts) == 1:
+        return parts[0]
     if first.stack_index is None:
         return _gather_sources(parts, tuple(steps))
     across = len(parts) // shape[0]
     columns = (_gather_sources(parts[at::across], (Step("stack", 0),)) for at in range(across))
     return Recipe(tuple(columns), tuple(steps))
+
+
+def _list_paddings(places: Sequence[AxisSlice], shape: tuple[int, ...]) -> Iterator[Steps]:
+    """Yield for each part of a join the step that adds the zeros around it, if there are any."""
+    axis, before = places[0].axis, places[0].start
+    ends = [*(place.start for place in places[1:]), shape[axis] // places[0].groups]
+    for place, end in zip(places, ends, strict=True):
+        is_padded = place.stack_index is None and (before or end > place.stop)
+        yield (Step("pad", (before, end - place.stop), axis),) if is_padded else ()
+        before = 0
 
 
 def _gather_sources(parts: Sequence[Recipe], steps: Steps) -> Recipe:

@@ -47,6 +47,7 @@ class MatchReport(Report):
 
     No rule reads A's `unused` tensors. Those that are `assumed` held one value, and the map is for
     checkpoints in which they hold the same. B's `constants` are its graph's own, and need no origin.
+    With `needs_densify`, the map reads weights that A stores quantized.
     """
 
     other: str
@@ -57,6 +58,7 @@ class MatchReport(Report):
     unused: tuple[str, ...]
     constants: tuple[str, ...] = ()
     assumed: tuple[str, ...] = ()
+    needs_densify: bool = False
 
     @property
     def ok(self) -> bool:

@@ -13,6 +13,7 @@ from ptfile.operations.match.map_entries import EntryPattern
 from ptfile.operations.match.name_similarity import find_common_prefix
 
 MOST_NAMES = 6
+MOST_LISTED = 16  # parts of a reordering
 _ARITHMETIC = {
     "flip": "flipped on axes {}",
     "scale": "times {:g}",
@@ -106,7 +107,10 @@ def _describe_step(step: Step) -> str:
     if verb == "slice":
         return f"sliced [{value}]"
     if verb == "reorder":
-        return f"parts of axis {axis} in the order {list(value)}"
+        order = f"the order {list(value)}" if len(value) <= MOST_LISTED else "another order"
+        return f"parts of axis {axis} in {order}"
+    if verb == "pad":
+        return f"padded on axis {axis} with {list(value)} zeros"
     if verb in _ARITHMETIC:
         return _ARITHMETIC[verb].format(list(value) if verb == "flip" else value)
     if verb == "split":

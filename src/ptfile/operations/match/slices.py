@@ -5,13 +5,13 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
-from itertools import islice
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from ptfile.operations.match.candidates import SHORTLIST
-from ptfile.operations.match.derivations import AxisSlice, Derivation
+from ptfile.operations.match.derivations import AxisSlice, Derivation, apply_steps
 from ptfile.operations.match.fingerprints import Fingerprint, Rounding, may_be_stack, sum_along_axes
 from ptfile.operations.match.name_similarity import (
     NameFeatureTable,
@@ -20,11 +20,12 @@ from ptfile.operations.match.name_similarity import (
 )
 from ptfile.operations.match.rearrangements import list_divisors
 from ptfile.tensors.base import Array, Tensor
+from ptfile.tensors.comparing import find_distinct_values
 from ptfile.text import natural_order
 
 MOST_HITS, MOST_UNALIGNED = 1 << 16, 1024  # zeros are found at every offset among zeros
 MOST_SIZES = 32  # that are looked for along one axis
-MOST_INTERLEAVED = 16  # parts in each group
+MOST_INTERLEAVED = 64  # parts in each group, as many queries may share one key
 
 
 class SliceHit(NamedTuple):
@@ -98,7 +99,7 @@ def find_joins(
     hits: list[SliceHit], target: Tensor, constants: Collection[str], features: NameFeatureTable
 ) -> list[Derivation]:
     """Find the derivations that fill a target from the hits: several, if layers are equal."""
-    parts = tile(hits, target, constants)
+    parts = tile(hits, target, constants) or _find_padded_parts(hits, target, constants)
     lead = next((hit for hit in parts if hit.names[0] not in constants), None)
     if lead is None:
         return []
@@ -123,6 +124,25 @@ def tile(hits: list[SliceHit], target: Tensor, constants: Collection[str]) -> li
     if len({tuple(hit.place[:3] for hit in tiling) for tiling in tilings}) > 1:
         return []
     return [hit for tiling in tilings for hit in tiling]
+
+
+def _find_padded_parts(
+    hits: list[SliceHit], target: Tensor, constants: Collection[str]
+) -> list[SliceHit]:
+    """Choose the hits that vary, if they lie apart and all the rest of a target is zeros."""
+    parts = [hit for hit in hits if hit.names[0] not in constants]
+    places = sorted(hit.place for hit in parts)
+    if not places or places[0].groups > 1 or places[0].stack_index is not None:
+        return []
+    axis = places[0].axis
+    edges = [0, *(edge for at in places for edge in (at.start, at.stop)), target.shape[axis]]
+    if any(earlier > later for earlier, later in pairwise(edges)):
+        return []
+    for start, stop in zip(edges[::2], edges[1::2], strict=True):
+        gap = apply_steps(target, AxisSlice(axis, start, stop).to_steps(target.shape))
+        if gap.size and (gap.dtype.kind != "f" or find_distinct_values(gap, 1) != [0]):
+            return []
+    return sorted(hit._replace(place=hit.place._replace(drops_axis=False)) for hit in parts)
 
 
 def list_places(parts: list[SliceHit]) -> tuple[AxisSlice, ...]:
@@ -152,7 +172,7 @@ def _find_tiling(hits: list[SliceHit], period: int, constants: Collection[str]) 
 def _pick_sources(
     name: str, parts: list[SliceHit], constants: Collection[str], features: NameFeatureTable
 ) -> Derivation | None:
-    """Pick a source for each part, named as much like `name` as can be. Padding has none."""
+    """Pick a source for each part, named as much like `name` as can be."""
     alike: dict[str, list[int]] = {}
     for at, hit in enumerate(parts):
         alike.setdefault(hit.names[0], []).append(at)
