@@ -36,6 +36,7 @@ MEAN_PEER = {"ptfile, mean of three": "ptfile_mean_of_three"}
 BLOCK_PEERS = {"gguf.dequantize + save_file": "gguf_convert"} | PLAIN_PEER
 LIBRARIES = {
     "bnb_densify": "bitsandbytes",
+    "llama_cpp_convert": "convert_hf_to_gguf",
     "bnb_qlora": "bitsandbytes",
     "awq_densify": "awq",
     "gptqmodel_densify": "gptqmodel",
@@ -96,6 +97,8 @@ ROWS = [
     ("convert, 1 GB ONNX", "float32.onnx", "ptfile_convert", EXPORT_PEERS),
     ("--dtype, GGUF Q4_K to 1 GB of float16", "q4_k.gguf", "ptfile_decode", BLOCK_PEERS),
     ("--dtype, GGUF Q8_0 to 1 GB of float16", "q8_0.gguf", "ptfile_decode", BLOCK_PEERS),
+    ("--like, 1 GB to GGUF Q8_0, whole process", "port", "ptfile_port_command", {"llama.cpp's converter": "llama_cpp_convert"}),
+    ("--like, 1 GB to GGUF Q8_0", "port", "ptfile_port", {"ptfile, plain convert": "ptfile_convert@port/model", NUMPY: "ptfile_port" + REFERENCE}),
     ("--densify, FP8 in blocks of 128, to 1 GB", "fp8", "ptfile_densify", {"a torch script": "torch_fp8"} | PLAIN_PEER | {NUMPY: "ptfile_densify" + REFERENCE}),
     ("--densify, GPTQ in 4 bits, to 1 GB", "gptq", "ptfile_densify", {"a torch script": "torch_gptq"} | PLAIN_PEER | {NUMPY: "ptfile_densify" + REFERENCE}),
     ("--densify, GPTQ with desc_act, to 1 GB", "desc_act", "ptfile_densify", {"GPTQModel + save_file": "gptqmodel_densify"} | PLAIN_PEER),
@@ -158,6 +161,7 @@ def is_installed(contender):
 def list_inputs(row):
     _, file, own, peers = row
     others = {name.partition("@")[2] for name in peers.values() if "@" in name}
+    others = {name.partition("/")[0] for name in others}
     others.update(own.split()[1:] if own.startswith("ptfile_like ") else ())  # its template
     return {file, *others, *(["ported.pt"] if own.endswith(" ported") else [])}
 

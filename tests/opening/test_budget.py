@@ -6,6 +6,7 @@ import json
 import pickle
 import struct
 import zipfile
+from functools import partial
 
 import numpy as np
 import pytest
@@ -32,6 +33,13 @@ def long_script():
     padding = b"class A(Module):\n" * 3_000_000
     entries = members(script.getvalue())
     return deflated({k: v + padding if k.endswith(".py") else v for k, v in entries.items()})
+
+
+LITTLE_RESERVE = ptfile.Limits(expanded_bytes=110_000_000)
+
+
+def large_mask():
+    return gzip.compress(pickle.dumps(np.zeros(120_000_000, "u1")), 6)
 
 
 def long_header():
@@ -65,7 +73,7 @@ COSTLY = {
     "TorchScript code": (ptfile.open, long_script),
     "empty members": (ptfile.open, lambda: gzip.compress(gzip.compress(b"") * 3_000_000)),
     "containers": (ptfile.open, lambda: gzip.compress(b"\x80\2(" + b"]" * 10**7 + b"l.")),
-    "held bytes": (ptfile.open, lambda: gzip.compress(pickle.dumps(bytes(120_000_000)), 6)),
+    "held bytes": (partial(ptfile.open, limits=LITTLE_RESERVE), large_mask),
     "sparse coordinates": (ptfile.load, sparse_of_stride_0),
     "ranges": (convert, lambda: pickle.dumps([range(1000) for _ in range(20_000)])),
     "a repeated value": (show_as_json, lambda: pickle.dumps([b"a" * 100_000] * 50_000)),
@@ -86,8 +94,8 @@ def test_a_small_file_that_asks_for_much_is_refused_by_the_one_limit(kind):
 
 
 def test_a_higher_expansion_admits_it():
-    data = gzip.compress(pickle.dumps(bytes(120_000_000)), 6)
-    assert len(ptfile.load(data, limits=ptfile.Limits(expansion=200))) == 120_000_000
+    limits = LITTLE_RESERVE._replace(expansion=200)
+    assert len(ptfile.load(large_mask(), limits=limits)) == 120_000_000
 
 
 def test_a_compressed_pickle_of_many_small_values_passes_every_command():

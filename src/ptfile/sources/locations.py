@@ -13,6 +13,12 @@ OneSource: TypeAlias = Location | bytes | bytearray | memoryview
 AnySource: TypeAlias = OneSource | Sequence[OneSource]
 StorageOptions: TypeAlias = Mapping[str, Any] | None
 
+# In a store, ? and # are part of a name, unless an object's version or a secret follows.
+_STORE_QUERY = (
+    r"\?(?:[^?/]*&)?(?i:versionid=|generation=\d+(?:&|$)|sig=|[\w-]*(?:signature|token|credential)=)"
+    r"|#\d{16}$"
+)
+
 
 def is_url(location: object) -> bool:
     if not isinstance(location, str) or "://" not in location or _is_file_url(location):
@@ -88,10 +94,23 @@ def child(folder: str, name: str) -> str:
     return f"{path.rstrip('/')}/{name}{rest}"
 
 
+def split_name(file: str | os.PathLike[str]) -> tuple[str, str]:
+    """Split a file, local or remote, into the folder and the name that `child` would join."""
+    if not is_url(file):
+        return os.path.split(local_path(file))
+    path, rest = split_url(os.fsdecode(file))
+    folder, _, name = path.rpartition("/")
+    if is_web(path):
+        from urllib.parse import unquote
+
+        name = unquote(name, errors="surrogatepass")
+    return folder + rest, name
+
+
 def split_url(url: str) -> tuple[str, str]:
     """Up to the end of the path, and what follows it: a query, or the rest of an fsspec chain."""
-    marks = "?#" if is_web(url) else "?"
-    found = re.match(rf".*?://.*?(?=[{marks}]|::\w+://|$)", url, re.DOTALL)
+    query = "[?#]" if is_web(url) else _STORE_QUERY
+    found = re.match(rf".*?://.*?(?={query}|::\w+://|$)", url, re.DOTALL)
     return (url[: found.end()], url[found.end() :]) if found else (url, "")
 
 

@@ -130,6 +130,7 @@ class WeightedSum(_Calculated):
 
 class Product(_Calculated):
     __slots__ = ()
+    _has_cheap_rows = True
     _outgrows_parts = True
 
     def __init__(self, left: Tensor, right: Tensor, dtype: DType) -> None:
@@ -175,6 +176,7 @@ class Kronecker(_Calculated):
 
     __slots__ = ()
     _outgrows_parts = True
+    _has_cheap_rows = True
 
     def __init__(self, left: Tensor, right: Tensor) -> None:
         dtype = FLOAT64 if FLOAT64 in (left.dtype, right.dtype) else FLOAT32

@@ -27,13 +27,14 @@ class Elementwise(Computed):
     The first tensor gives the shape. The others have its lengths, or 1 where they are broadcast.
     """
 
-    __slots__ = ("_constants", "_formula", "_tensors")
+    __slots__ = ("_constants", "_formula", "_has_cheap_rows", "_tensors")
 
     def __init__(
         self, formula: Callable[..., Array], tensors: Sequence[Tensor], *constants: float
     ) -> None:
         super().__init__(tensors[0], _choose_precision(tensors), tensors[0].shape)
         self._formula, self._tensors, self._constants = formula, tuple(tensors), constants
+        self._has_cheap_rows = all(tensor._has_cheap_rows for tensor in tensors)
 
     def _parts(self) -> Sequence[Tensor]:
         return self._tensors
