@@ -93,7 +93,7 @@ def test_a_fold_that_was_calculated_in_float16_is_found():
     assert ptfile.match(old, fold({name: value.astype("f2") for name, value in old.items()})).ok
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3, 7))
 def test_a_spectral_norm_is_no_constant_factor_even_in_bfloat16(seed):
     old = draw(seed, {"w": (8, 16)})
     assert not ptfile.match(
