@@ -63,7 +63,7 @@ def list_tensors(
     else:
         rows = [_row(name, tensor, name in ties) for name, tensor in tensors.items()]
         if layout:
-            rows = [(*row[:-1], *_place_cells(tensors[row[0]], labels), row[-1]) for row in rows]
+            rows = [(*r[:-1], *_place_cells(r[0], tensors[r[0]], labels), r[-1]) for r in rows]
         terminal.table(rows, _LAYOUT_COLUMNS if layout else _COLUMNS, optional=("size", "dtype"))
         once = [tensor for name, tensor in tensors.items() if name not in ties]
         total = [
@@ -124,12 +124,14 @@ def _place(tensor: Tensor, labels: dict[Record, str]) -> dict[str, Any]:
     }
 
 
-def _place_cells(tensor: Tensor, labels: dict[Record, str]) -> tuple[str, str, str]:
+def _place_cells(name: str, tensor: Tensor, labels: dict[Record, str]) -> tuple[str, str, str]:
     strides, offset, storage, nbytes = _place(tensor, labels).values()
+    # In safetensors a storage has its tensor's name, which a terminal has no room to repeat.
+    label = "" if storage == name and terminal.is_terminal() else f"{storage} "
     return (
         "-" if strides is None else shape_text(strides),
         "-" if offset is None else str(offset),
-        "-" if storage is None else f"{storage} ({byte_size(nbytes)})",
+        "-" if storage is None else f"{label}({byte_size(nbytes)})",
     )
 
 

@@ -140,7 +140,7 @@ all_tensors = click.option(
     "--all",
     "all_tensors",
     is_flag=True,
-    help="Also take the tensors that have no name as weights, such as a tensor's attributes.",
+    help="Also take the tensors that are not weights, and so have no name by default, such as an attribute of a tensor.",
 )
 keys = together(
     key,
@@ -154,12 +154,13 @@ edits = together(
         multiple=True,
         help="Change a value that is not a tensor, such as epoch=0. VALUE is JSON, or else text. Repeatable.",
     ),
+    densify,
     click.option(
         "--lora",
         metavar="ADAPTER",
         type=PATH,
         multiple=True,
-        help="Add a LoRA adapter to the weights: a PEFT folder, or a single file. Repeatable.",
+        help="Fold a LoRA adapter into the weights: a PEFT folder, or a single file. Repeatable.",
     ),
     click.option(
         "--strength",
@@ -194,7 +195,6 @@ edits = together(
     click.option(
         "--reindex", is_flag=True, help="Renumber layers so that their numbers have no gaps."
     ),
-    densify,
     click.option(
         "--transpose",
         metavar="GLOB[:AXES]",
