@@ -88,6 +88,13 @@ def test_a_bias_that_is_too_small_to_show_is_folded_too():
     np.testing.assert_allclose(apply_map(other)["bn.beta"], fold(other)["b"], rtol=1e-5)
 
 
+def test_a_term_that_rounding_hides_makes_a_guess():
+    old = draw(0, {"rnn.bias_ih": (32,), "rnn.bias_hh": (32,)})
+    old["rnn.bias_hh"] *= 1e-8
+    report = ptfile.match(old, {"b": (old["rnn.bias_ih"] + old["rnn.bias_hh"]).astype("f2")})
+    assert [origin.status for origin in report.tensors] == ["ambiguous"]
+
+
 def test_a_fold_that_was_calculated_in_float16_is_found():
     old = draw(0, list_fold_shapes(8))
     assert ptfile.match(old, fold({name: value.astype("f2") for name, value in old.items()})).ok

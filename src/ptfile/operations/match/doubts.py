@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 
-from ptfile.editing.maps.document import Recipe
+from ptfile.editing.maps.document import Recipe, Step
+from ptfile.editing.maps.templates import literal
 from ptfile.errors import UsageError
 from ptfile.operations.match.arithmetic import is_round
 from ptfile.operations.match.comparisons import measure_error
@@ -30,12 +31,14 @@ from ptfile.operations.match.derivations import (
 from ptfile.operations.match.fingerprints import Fingerprint, Fingerprinter, get_rounding
 from ptfile.operations.match.formulas import list_layer_formulas
 from ptfile.operations.match.name_similarity import list_parents, mask_numbers
+from ptfile.tensors.base import Shape
 from ptfile.tensors.computed import CastTensor
 from ptfile.tensors.ties import aliases
 
 MOST_COMPARED = 8  # tensors that have the fingerprint of one source
 FEW = 1 / 4  # of B's tensors; in a fresh model, more are constant
 NEUTRAL = 0.01  # a relative change that a cast to bfloat16 may hide
+HIDDEN = 2**-10  # a relative term that may leave no trace in 16 bits
 _EMBEDDING = re.compile("emb|wte|shared", re.IGNORECASE)
 _HEAD = re.compile("unemb|embed_out|(out|output|reverse|head|logits)[._/]?emb", re.IGNORECASE)
 
@@ -115,20 +118,29 @@ class DoubtFinder:
         return not measure_error(first, second, self._threads, must_be_equal=True)
 
     def _find_neutral_terms(self, made: Mapping[str, Derivation]) -> dict[str, Explanation]:
-        """Find the targets that may be a sum, of their source and some zeros that are left out."""
+        """Find the targets that may be a sum, of their source and a negligible, unused term."""
         unused = self._sources.keys() - {name for each in made.values() for name in each.operands}
-        zeros = {
-            (list_parents(name)[-1], self._sources[name].shape): name
-            for name in sorted(unused)
-            if self._old[name].is_zeros and self._sources[name].dtype.kind == "f"
+        terms = {  # zeros come last, and so win
+            self._get_place(name): name
+            for name in sorted(unused, key=lambda name: (self._old[name].is_zeros, name))
+            if self._sources[name].dtype.kind == "f"
         }
-        return {
-            name: Explanation("ambiguous", each, (f"(its sum with {term})",))
-            for name, each in (made.items() if zeros else ())
-            if (
-                term := zeros.get((list_parents(each.source)[-1], self._sources[each.source].shape))
-            )
-        }
+        found = {}
+        for name, each in made.items() if terms else ():
+            term = terms.get(self._get_place(each.source))
+            if term and self._may_hide(name, each.source, term):
+                found[name] = Explanation("ambiguous", each, (f"(its sum with {term})",))
+        return found
+
+    def _get_place(self, source: str) -> tuple[str, Shape]:
+        return list_parents(source)[-1], self._sources[source].shape
+
+    def _may_hide(self, name: str, source: str, term: str) -> bool:
+        """Whether a term is zeros, or so small beside a source that a target's rounding hides it."""
+        if self._old[term].is_zeros:
+            return True
+        total = Recipe((literal(source), literal(term)), (Step("sum", True),))
+        return bool(get_rounding(self._targets[name])) and self._is_neutral(total, source, HIDDEN)
 
     def _find_neutral_norms(self, made: Mapping[str, Derivation]) -> dict[str, Explanation]:
         """Find the weights that are the same with and without a fresh weight norm or BatchNorm."""
