@@ -26,7 +26,7 @@ from ptfile.formats.foreign.gguf.quantizing import QuantizedBlocks
 from ptfile.models.quantization.schemes.gptq import SymmetricZeros
 from ptfile.sources.reader import Reader
 from ptfile.tensors.adapters import DeviceTensor, as_tensor
-from ptfile.tensors.arithmetic import Hadamard, Kronecker, RescaledToNorm
+from ptfile.tensors.arithmetic import Kronecker, RescaledToNorm
 from ptfile.tensors.base import Chunk, Tensor, box_slices, whole
 from ptfile.tensors.blocks import EncodedTensor, Encoding
 from ptfile.tensors.chunked import ChunkedTensor, DeferredTensor, concatenated
@@ -127,7 +127,6 @@ def kinds():
         "norms": (Norms(plain, (1, 4, 1)), np.sqrt((cube**2).sum((0, 2), keepdims=True))),
         "probe": (Probe(plain, 7), Probe(plain, 7).numpy()),
         "product": (lazy.matmul(square, square), cube[0, :, :4] @ cube[0, :, :4]),
-        "Hadamard": (Hadamard(square, square), cube[0, :, :4] ** 2),
         "Kronecker": (Kronecker(square, square), np.kron(cube[0, :, :4], cube[0, :, :4])),
         "called": (lazy.call(np.negative, plain, shape=plain.shape, dtype="float32"), -cube),
         "renormed": (
@@ -215,7 +214,7 @@ def test_every_kind_is_held_to_the_contract_or_has_no_box_to_read():
     assert {kind.__name__ for kind in untested} == {
         *("Tensor", "Computed", "Unreadable", "Unread", "MetaTensor", "EncodedChunk"),
         *("SparseTensor", "NestedTensor", "PackedTensor", "_Unpacked", "_Calculated"),
-        *("_Blocks", "_Bits", "_OfTwoMatrices", "UndecodedTensor"),
+        *("_Blocks", "_Bits", "UndecodedTensor", "UnknownDTypeTensor"),
     }
 
 
