@@ -158,3 +158,9 @@ def test_by_names_does_not_cross_two_attentions():
 def test_a_wrong_line_of_the_example_is_an_error(line):
     with pytest.raises(ptfile.UsageError, match=r"needs|takes"):
         ptfile.convert(model(), "out.pt", map={"version": 2, "tensors": [], "example": [line]})
+
+
+def test_the_zero_bias_of_an_unused_layer_may_be_trained():
+    unused = {"pooler.weight": torch.randn(3, 6), "pooler.bias": torch.zeros(3)}
+    learn(model(**unused))
+    assert_converts(model(**{name: tensor + 1 for name, tensor in unused.items()}))

@@ -229,3 +229,16 @@ def test_offline_the_local_cache_stands_in_for_the_hub(hub, monkeypatch):
     with pytest.raises(ptfile.UsageError, match="HF_HUB_OFFLINE"):
         ptfile.save(TREE, "hf://o/m/new.pt", storage_options=hub.options)
     assert not hub.web.requests and os.listdir(snapshot) == ["model.safetensors"]
+
+
+def test_offline_no_other_file_stands_in_for_one_that_is_not_cached(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", os.path.abspath("cache[1]"))
+    put("cache[1]/models--o--m/refs/main", SHA.encode())
+    put("cache[1]/models--o--m/refs/cut", b"")
+    put(f"cache[1]/models--o--m/snapshots/{SHA}/vae[1]/a.safetensors", written(TREE, "safetensors"))
+    with pytest.raises(ptfile.UsageError, match=r"the cache has only 'vae"):
+        ptfile.open("hf://o/m", storage_options=hub.options)
+    with pytest.raises(FileNotFoundError, match="local cache"):
+        ptfile.open("hf://o/m@cut", storage_options=hub.options)
+    assert "hf://o/m/vae[1]/a.safetensors: ok" in run("verify", "hf://o/m/vae[1]/*.safetensors")[0]

@@ -397,3 +397,12 @@ def test_all_parts_of_an_upload_but_the_last_have_one_size(bucket, monkeypatch):
     ptfile.save(tree, f"{bucket.url}/m.safetensors", **bucket.access)
     assert sizes[0] == sizes[1] > sizes[2]
     assert bucket.read("m.safetensors") == written(tree, "safetensors")
+
+
+@pytest.mark.parametrize("root", ["", "memory://globs/"])
+def test_a_glob_in_a_folder_with_brackets_stays_in_that_folder(root):
+    for name in ("run[1]/meant.pt", "run1/other.pt"):
+        with fsspec.open(root + name, "wb", expand=False) as file:
+            file.write(written(STATE, "zip"))
+    shown = run("verify", f"{root}run[1]/*.pt")[0]
+    assert "meant.pt: ok" in shown and "other.pt" not in shown

@@ -8,7 +8,15 @@ from functools import partial
 from typing import Any
 
 from ptfile import collector
-from ptfile.errors import UNREADABLE_HERE, CorruptError, Error, LimitError, UnsupportedError, warn
+from ptfile.errors import (
+    UNREADABLE_HERE,
+    CorruptError,
+    Error,
+    LimitError,
+    UnsupportedError,
+    UsageError,
+    warn,
+)
 from ptfile.formats import members, table
 from ptfile.formats.contract import HEAD, Contents, ReaderContext, parent_of
 from ptfile.formats.file_opener import FileOpener, several
@@ -99,6 +107,12 @@ class Opener(FileOpener):
             raise members.none_found(folder, held.names)
         if not (folder.is_archive or wants_all):
             usual = next(iter(found.values())) if len(found) == 1 else sharded_model(found.values())
+            if usual and folder.is_partial and "/" in usual.path:
+                raise UsageError(
+                    f"the cache has only {quoted(usual.name)}, which may be one part of this model",
+                    advice="download the rest, or add that name to the URL",
+                    file=folder.name,
+                )
             if usual:
                 return self._read_model(folder, usual)
         takes_all = self.is_thorough and not named

@@ -22,6 +22,7 @@ class Folder:
 
     name: str
     is_archive = False
+    is_partial = False  # it is a cache, which has only the files that were once asked for
     refusal: PermissionError | None = None  # why a store's folder could not be listed
     most_files: int | None = 200_000  # listing a whole disk by mistake should not take an hour
 

@@ -217,7 +217,10 @@ def matches(pattern: str, options: StorageOptions) -> list[str]:
         try:
             if store.presence(pattern) or store.files(pattern):
                 return [pattern]
-            found = store.glob(pattern)
+            start, rest = split_url(pattern)
+            root = start.removesuffix(path)
+            escaped = _escape_folder(path, lambda folder: store.files(root + folder + rest))
+            found = store.glob(root + escaped + rest)
         except PermissionError:
             if "*" in path:
                 raise
@@ -227,10 +230,22 @@ def matches(pattern: str, options: StorageOptions) -> list[str]:
     elif os.path.lexists(local_path(pattern)) or not glob.has_magic(pattern):
         return [pattern]
     else:
-        found = glob.glob(local_path(pattern), recursive=True)
+        found = glob.glob(_escape_folder(local_path(pattern), os.path.isdir), recursive=True)
     if not found:
         raise UsageError(f"no file matches {quoted(display_name(pattern))}")
     return sorted(found, key=natural_order)
+
+
+def _escape_folder(pattern: str, is_folder: Callable[[str], object]) -> str:
+    """Make the folder in which a glob begins stand for itself, if it exists, as "run[1]" may."""
+    import glob
+
+    folder = os.path.dirname(pattern)
+    while glob.has_magic(folder) and folder != os.path.dirname(folder):
+        if is_folder(folder):
+            return glob.escape(folder) + pattern.removeprefix(folder)
+        folder = os.path.dirname(folder)
+    return pattern
 
 
 def write_small_file(

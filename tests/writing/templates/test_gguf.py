@@ -239,3 +239,22 @@ def test_rope_frequencies_are_kept_if_the_config_gives_them():
     for scaling in (rope | {"factor": 32.0}, None):
         Path("model/config.json").write_text(json.dumps(config | {"rope_parameters": scaling}))
         refuse("rope_freqs.weight", source, "other.gguf")
+
+
+def test_a_header_is_edited_whatever_its_padding():
+    expected = write("expected.gguf", make_weights(1)).read_bytes()
+    for length in range(1, 33):
+        write("old.gguf", make_weights(0), metadata={"general.uuid": "1" * length})
+        ptfile.convert(make_weights(1), "new.gguf", like="old.gguf", force=True)
+        assert Path("new.gguf").read_bytes() == expected
+
+
+@pytest.mark.parametrize("kind", ["F32", "BF16", "Q8_0"])
+def test_a_map_that_was_learnt_in_f16_rounds_once_for_another_template(kind):
+    def split(weights):
+        return {"a": weights["up"], "b": weights["experts"][0], "c": weights["experts"][1]}
+
+    old, new = ({name: make_weights(seed)[name] for name in ("up", "experts")} for seed in (0, 1))
+    assert ptfile.match(split(old), write("f16.gguf", old, "F16"), write="map.json").ok
+    ptfile.convert(split(new), "new.gguf", map="map.json", like=write("old.gguf", old, kind))
+    assert Path("new.gguf").read_bytes() == write("expected.gguf", new, kind).read_bytes()

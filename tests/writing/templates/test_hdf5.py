@@ -68,3 +68,36 @@ def test_a_keras_zip_has_its_other_members_and_right_checksums(method, storage):
     ptfile.convert({"dense.kernel": NEW}, "new.keras", like="old.keras")
     with zipfile.ZipFile("new.keras") as archive:
         assert {name: archive.read(name) for name in archive.namelist()} == list_members(NEW)
+
+
+def write_unpacked(folder, values, vocabulary="a"):
+    Path(folder, "assets").mkdir(parents=True)
+    files = {"config.json": "{}", "metadata.json": "{}", "assets/vocabulary.txt": vocabulary}
+    for name, text in files.items():
+        Path(folder, name).write_text(text)
+    write(f"{folder}/model.weights.h5", values)
+    return folder
+
+
+def read_files(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in Path(folder).rglob("*") if p.is_file()}
+
+
+def test_an_unpacked_keras_model_keeps_its_assets_which_must_be_the_sources():
+    ptfile.convert(write_unpacked("tuned", NEW), "new/", like=write_unpacked("old", OLD))
+    assert read_files("new") == read_files("tuned")
+    with pytest.raises(ptfile.Error, match=r"differ in .*vocabulary\.txt"):
+        ptfile.convert(write_unpacked("other", NEW, vocabulary="b"), "mixed/", like="old")
+
+
+@pytest.mark.parametrize("template", ["old", "old/model.weights.json"])
+def test_keras_shards_are_refused_with_the_way_on(template):
+    Path("old").mkdir()
+    write("old/model_00000.weights.h5", OLD)
+    Path("old/model.weights.json").write_text(
+        '{"weight_map": {"/dense": ["model_00000.weights.h5"]}}'
+    )
+    with pytest.raises(ptfile.Error, match="without max_shard_size"):
+        ptfile.convert(
+            {"dense.kernel": NEW}, "new/" if template == "old" else "new.json", like=template
+        )

@@ -17,7 +17,7 @@ from ptfile.tensors.base import Tensor
 from ptfile.tensors.comparing import is_cast_of, same_values
 from ptfile.tensors.rounded import unrounded
 from ptfile.tensors.ties import aliases
-from ptfile.text import counted
+from ptfile.text import counted, quoted
 from ptfile.writing.templates.base import TemplateFormat
 from ptfile.writing.templates.patches import Patch, View, patch_views
 
@@ -49,8 +49,7 @@ class Filler:
             except Error as error:
                 raise error._at(tensor=name) from None
         made += self._renew_activation_scales(paired, slots)
-        for name, _ in self._template._unnamed():
-            draft.report("kept", name, "it is no part of the model's state", "unnamed")
+        self._keep_unnamed()
         draft.entries = {
             name: Entry(paired[name].source_name, paired[name].leaf, slot, slot.dtype)
             for name, slot in slots.items()
@@ -58,6 +57,18 @@ class Filler:
         }
         patches = [each for each in made if isinstance(each, Patch)]
         return [*patches, *patch_views(each for each in made if isinstance(each, View))]
+
+    def _keep_unnamed(self) -> None:
+        """Keep what is no weight, such as a Keras layer's vocabulary, unless the source's differs."""
+        context = self._draft.context
+        own = dict(context.opened._unnamed()) if context.opened is not None else {}
+        for name, old in self._template._unnamed():
+            if name in own and not same_values(own[name], old):
+                problem = f"the source and the template differ in {quoted(name)}, which is kept"
+                context.accepted.require(
+                    Loss("mismatch", problem, "use a template that has the source's")
+                )
+            self._draft.report("kept", name, "it is no part of the model's state", "unnamed")
 
     def _fill(self, name: str, old: Tensor, entry: Entry) -> Iterable[Patch | View]:
         values = entry.tensor._dense()

@@ -23,16 +23,20 @@ from ptfile.tensors.base import Tensor
 from ptfile.text import counted, listing, quoted, suggestion
 from ptfile.wording import option
 
+_WIDEN = Step("cast", "float32")
+
 
 def prepare(options: Options) -> Edit:
     document = reading.read(options["map"], options["storage_options"])
     limits = options["limits"] or DEFAULT_LIMITS
-    return partial(_apply_map, document, reading.name_of(options["map"]), limits)
+    # A learnt map ends in its example's dtypes. A template has its own, and rounds only once.
+    rounds = not (document.example and options.is_given("like"))
+    return partial(_apply_map, document, reading.name_of(options["map"]), limits, rounds)
 
 
-def _apply_map(document: Document, file: str, limits: Limits, draft: Draft) -> None:
+def _apply_map(document: Document, file: str, limits: Limits, rounds: bool, draft: Draft) -> None:
     draft.flatten(option("map"))
-    mapper = _Mapper(document, file, draft, limits)
+    mapper = _Mapper(document, file, draft, limits, rounds)
     mapper.follow_entries()
     mapper.store_outputs()
     mapper.check_outputs()
@@ -52,10 +56,12 @@ class _Made(NamedTuple):
 
 
 class _Mapper:
-    """One map at work on one checkpoint."""
+    """One map at work on one checkpoint. Unless it `rounds`, it leaves that to a template."""
 
-    def __init__(self, document: Document, file: str, draft: Draft, limits: Limits) -> None:
-        self._document, self._file, self._draft = document, file, draft
+    def __init__(
+        self, document: Document, file: str, draft: Draft, limits: Limits, rounds: bool
+    ) -> None:
+        self._document, self._file, self._draft, self._rounds = document, file, draft, rounds
         self._search = Allowance(
             limits.names, limits, "names", "the patterns take too long to match"
         )
@@ -142,21 +148,29 @@ class _Mapper:
             self._doubts.append(Loss("incomplete", problem, advice))
 
     def _make(
-        self, recipe: Recipe, names: Mapping[Template, list[str]], output: str
+        self,
+        recipe: Recipe,
+        names: Mapping[Template, list[str]],
+        output: str,
+        is_part: bool = False,
     ) -> tuple[list[_Values], int]:
         """Make a recipe's tensors. Also count their terms, which each cut of a join multiplies."""
         tensors: list[_Values] = []
         size = 0
         for source in recipe.sources:
             if isinstance(source, Recipe):
-                parts, part_size = self._make(source, names, output)
+                parts, part_size = self._make(source, names, output, is_part=True)
             else:
                 parts = list(map(self._values_of, names[source]))
                 part_size = len(parts)
                 self._work.spend(part_size)
             tensors += parts
             size += part_size
-        for step in recipe.steps:
+        for at, step in enumerate(recipe.steps):
+            if not self._rounds and _is_final_rounding(step, later := recipe.steps[at + 1 :]):
+                if not (later or is_part) and all(dtype.kind == "f" for _, dtype in tensors):
+                    break
+                step = _WIDEN  # since the parts of a join need one dtype
             growth = size * (max(steps.pieces(step, t.tensor) for t in tensors) - 1) + len(tensors)
             self._work.spend(growth)
             size += growth
@@ -273,6 +287,14 @@ def _names(entry: MapEntry, use: Use, count: int) -> list[str]:
             f"{counted(len(entry.outputs), 'name')}"
         )
     return [name.filled(use.binding) for name in entry.outputs]
+
+
+def _is_final_rounding(step: Step, later: tuple[Step, ...]) -> bool:
+    """Whether a step casts to float32 or a narrower float, and the later ones only move values."""
+    dtype = TORCH_DTYPES[step.value] if step.verb == "cast" else None
+    if dtype is None or dtype.kind != "f" or dtype.itemsize > 4:
+        return False
+    return not any(each.verb == "cast" or steps.VERBS[each.verb].calculates for each in later)
 
 
 def _perform(step: Step, inputs: list[_Values]) -> list[_Values]:

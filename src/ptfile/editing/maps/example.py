@@ -69,7 +69,18 @@ def record_example(
         names.sort(key=lambda name: name not in used)
         for name in names if names[0] in used else ():
             seen[name] = seen[name]._replace(tied=names[1] if name == names[0] else names[0])
+    for name in weights:
+        if _is_bias_of_unused_layer(name, seen, used):
+            seen[name] = Seen(literal(name), None)
     return seen
+
+
+def _is_bias_of_unused_layer(name: str, seen: Mapping[str, Seen], used: Container[str]) -> bool:
+    """Whether a bias is left out with a weight that varied, which shows that the layer is unused."""
+    weight = name.removesuffix("bias") + "weight"
+    if not name.endswith(".bias") or name in used or weight in used or weight not in seen:
+        return False
+    return seen[weight].value is None and not seen[weight].tied
 
 
 def _find_training_state(source: Checkpoint) -> set[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
 import posixpath
 import re
@@ -126,6 +127,7 @@ def is_offline() -> bool:
 class HubCache(Store):
     """The files that the hub's client has downloaded, which stand in for the hub offline."""
 
+    is_partial = True
     not_found = (
         "it is not in the hub's local cache, and HF_HUB_OFFLINE is set; unset that to fetch it"
     )
@@ -140,15 +142,16 @@ class HubCache(Store):
         home = os.path.join(constants.HF_HUB_CACHE, name)
         revision = unquote(address["revision"] or "main")
         with contextlib.suppress(OSError), open(os.path.join(home, "refs", revision)) as ref:
-            revision = ref.read().strip()
+            revision = ref.read().strip() or revision  # a killed download may leave it empty
         return self.fs._strip_protocol(os.path.join(home, "snapshots", revision)), address["path"]
 
     def path(self, url: str) -> str:
         return "/".join(self._locate(url))
 
-    def _url(self, path: str, like: str) -> str:
-        snapshot, pattern = self._locate(like)
-        return like.removesuffix(pattern) + path.removeprefix(f"{snapshot}/")
+    def glob(self, url: str) -> list[str]:
+        snapshot, pattern = self._locate(url)
+        found = self.fs.glob(f"{glob.escape(snapshot)}/{pattern}")
+        return [url.removesuffix(pattern) + path.removeprefix(f"{snapshot}/") for path in found]
 
     def fetch(self, url: str, start: int, stop: int) -> Reply:
         if not os.path.isfile(self.path(url)):

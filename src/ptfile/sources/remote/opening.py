@@ -37,6 +37,7 @@ class RemoteFolder(Folder):
     def __init__(self, url: str, options: StorageOptions, own: Own) -> None:
         self.name, self._url, self._options, self._own = display_name(url), url, options, own
         self._store = usable_store(None, url, options)
+        self.is_partial = self._store.is_partial
         self._records: dict[str, Record | None] = {}
         self._listing: dict[str, None] | None = None
         self._is_listed = False

@@ -60,6 +60,7 @@ class Store:
     """Any fsspec file system. It cannot tie a read to a version, so it asks again afterwards."""
 
     commits_late = False  # a file that is being written is invisible until it is committed
+    is_partial = False  # it has only some of the files of the store that it stands in for
     not_found = "not found (HTTP 404); check the address"
 
     def __init__(self, fs: AbstractFileSystem, scheme: str) -> None:

@@ -28,6 +28,10 @@ class TemplateFormat:
         self.template, self.accepted = template, accepted
         self.changes: list[Change] = []  # for the report
 
+    def list_side_files(self) -> list[str]:
+        """Name what this format's own loader reads in the template's folder, besides the weights."""
+        return []
+
     def check_source(self, source: Description) -> None:
         """Require the loss "mismatch" if the source disagrees with what the template embeds."""
 

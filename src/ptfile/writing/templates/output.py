@@ -94,9 +94,9 @@ class TemplateOutput:
             if parts:
                 found = parts.side_files(opener, options.copy)
             else:
-                found, self._names[""] = side_files.find_beside(
-                    self.formats[""].template, options.copy
-                )
+                format = self.formats[""]
+                copy = [*options.copy, *format.list_side_files()]
+                found, self._names[""] = side_files.find_beside(format.template, copy)
         self._inputs = {*source_files, *self.template.list_files()}
         if options.folder is not None:
             self.folder = ModelFolderWriter(options, found, self._inputs, opener.limits, self._held)

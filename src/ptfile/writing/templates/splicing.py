@@ -64,7 +64,8 @@ def splice_files(
         by_file[position.file].append((position, patch))
     spliced: dict[Source, list[Segment]] = {}
     for file, placed in by_file.items():
-        placed.sort(key=lambda each: each[0][1:])
+        # What is only inserted goes before what is replaced at the same place.
+        placed.sort(key=lambda each: (each[0].member, each[0].offset, each[1].length))
         archive = opener.archive_in(file) if magic.is_zip(file.peek(0, HEAD)) else None
         if archive:
             spliced[file] = [_splice_zip(archive, placed)]

@@ -28,7 +28,7 @@ MODULES = {
     "gguf": "gguf",
     "onnx": "onnx",
     "hdf5": "hdf5",
-    "keras": "hdf5",
+    "keras": "keras",
 }
 
 
