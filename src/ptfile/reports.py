@@ -56,7 +56,7 @@ class Problem:
         return self.message.removesuffix(f"; {self.advice}") if self.advice else self.message
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Change:
     """Something that `convert` changed, left out or spared.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container
-from functools import partial
+from functools import cache, partial
 
 from ptfile.dtypes import ALIASES, TORCH_DTYPES, DType, needs_ml_dtypes
 from ptfile.editing.draft import Draft, Entry
@@ -51,6 +51,7 @@ def _cast(dtype: DType, globs: list[str], draft: Draft) -> None:
     context.note_matches(globs, kept, draft.entries)
     arrays = _find_kept_arrays(draft, dtype)
     float32 = _find_float32_tensors(draft, dtype)
+    describe = cache(lambda old: f"{old} became {dtype}")  # one text for all such tensors
     for name, entry in draft.all_entries():
         if entry.dtype.kind != "f" or entry.dtype is dtype:
             continue
@@ -61,7 +62,7 @@ def _cast(dtype: DType, globs: list[str], draft: Draft) -> None:
             # It is not going to be written back as the call that it was read from.
             entry.leaf._form = entry.leaf._form._replace(original=None)
         if name:
-            draft.report("cast", name, f"{entry.dtype} became {dtype}", "dtype")
+            draft.report("cast", name, describe(entry.dtype), "dtype")
         entry.dtype = dtype
 
 
@@ -109,7 +110,7 @@ def _find_float32_tensors(draft: Draft, dtype: DType) -> set[int]:
         id(entry.leaf)
         for name, entry in draft.entries.items()
         if entry.dtype.itemsize >= dtype.itemsize
-        and (pattern.search(name) or pattern.search(entry.source_name))
+        and (pattern.search(name) or (entry.source_name != name and pattern.search(entry.source_name)))
     }
 
 

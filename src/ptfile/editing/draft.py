@@ -7,10 +7,11 @@ stay unrounded until then, and the draft keeps each tensor's name, source and ro
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from ptfile.checkpoint import Checkpoint, label
@@ -27,7 +28,7 @@ from ptfile.tensors.adapters import as_tensor
 from ptfile.tensors.base import Tensor
 from ptfile.tensors.source_info import SourceInfo
 from ptfile.trees.graph import Graph
-from ptfile.trees.names import Names
+from ptfile.trees.names import Names, is_bare_state_dict
 from ptfile.trees.patterns import Filters, Patterns, matches_nothing
 from ptfile.trees.surprises import placeholders
 from ptfile.wording import option
@@ -159,15 +160,17 @@ class Draft:
     @cached_property
     def unnamed(self) -> list[Entry]:
         """The tree's other tensors, such as a kept module's attributes, or a nested tensor whole."""
+        if is_bare_state_dict(self._tree):
+            return []
         named = {id(entry.leaf) for entry in self.entries.values()}
         graph = Graph(self._tree, self.context.limits)
         leaves = [leaf for number, leaf in graph.tensors.items() if number not in named]
         roles = find_roles(self.names, self.context.quantizer) if leaves else {}
         return [Entry("", leaf, leaf, leaf.dtype, roles.get(id(leaf), WEIGHT)) for leaf in leaves]
 
-    def all_entries(self) -> list[tuple[str, Entry]]:
-        """List the entries with their names, and then those whose name is empty."""
-        return [*self.entries.items(), *(("", entry) for entry in self.unnamed)]
+    def all_entries(self) -> Iterator[tuple[str, Entry]]:
+        """Yield the entries with their names, and then those whose name is empty."""
+        return chain(self.entries.items(), [("", entry) for entry in self.unnamed])
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: entry.tensor for name, entry in self.entries.items()}

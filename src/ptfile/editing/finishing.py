@@ -88,8 +88,8 @@ def _build_tree(draft: Draft) -> Any:
     if all(map(_is_untouched, draft.entries.values())) and all(map(_is_untouched, draft.unnamed)):
         return draft.tree
     _settle_nested_tensors(draft)
-    final: dict[int, tuple[str, Tensor]] = {}
-    taken = {id(entry.leaf) for entry in draft.entries.values()}
+    final: dict[Tensor, Tensor] = {}  # by leaf
+    taken = {entry.leaf for entry in draft.entries.values()}
     advice = f"use {option('dtype', '{}')}"
     or_spare = f"{advice}, or spare the tensor with {option('keep_dtype')}"
     narrowed = {change.name for change in draft.changes if change.reason == "dtype"}
@@ -98,10 +98,11 @@ def _build_tree(draft: Draft) -> Any:
             way_on = or_spare if name in narrowed else advice
             tensor = draft.rounding.round(name or tensor._name, tensor, entry.dtype, way_on)
         if tensor is not entry.leaf:
-            tensor = take_role(tensor._copy() if id(tensor) in taken else tensor, entry.leaf)
-            taken.add(id(tensor))
-        first, entry.tensor = final.setdefault(id(entry.leaf), (name, tensor))
+            tensor = take_role(tensor._copy() if tensor in taken else tensor, entry.leaf)
+            taken.add(tensor)
+        entry.tensor = final.setdefault(entry.leaf, tensor)
         if entry.tensor is not tensor and entry.tensor._identity() != tensor._identity():
+            first = next(name for name, other in draft.all_entries() if other.leaf is entry.leaf)
             raise UsageError(
                 f"{quoted(name)} is the same object as {quoted(first)}, and only one of them is "
                 "changed; match both, or do not keep objects"
@@ -111,7 +112,7 @@ def _build_tree(draft: Draft) -> Any:
         draft.changes += _list_lost_sharing(draft.entries)
     if target and not target.capabilities.nesting:
         return draft.tensors()
-    return copied(draft.tree, lambda leaf: final.get(id(leaf), ("", leaf))[1])
+    return copied(draft.tree, lambda leaf: final.get(leaf, leaf))
 
 
 def _is_untouched(entry: Entry) -> bool:

@@ -13,11 +13,11 @@ from ptfile.editing.pipeline import Edit
 from ptfile.formats.segments import cannot_hold
 from ptfile.pickling import configs
 from ptfile.tensors.adapters import attributes_of
-from ptfile.tensors.base import Tensor
+from ptfile.tensors.base import PLAIN, Tensor
 from ptfile.text import listing
 from ptfile.trees.children import children
 from ptfile.trees.copying import copied
-from ptfile.trees.names import Names
+from ptfile.trees.names import Names, is_state_dict
 from ptfile.trees.walking import rewrite
 from ptfile.wording import option
 from ptfile.writing import fit
@@ -33,6 +33,8 @@ def prepare(options: Options) -> Edit:
 def _settle_objects(draft: Draft, *, has_filters: bool) -> None:
     """A filter may name one of two paths to a value, so with filters no container stays shared."""
     context, source, target = draft.context, draft.context.source, draft.context.target
+    if source is not None and not context.is_callers_tree and _is_settled(draft.tree):
+        return
     if context.objects == "load":
         draft.tree = _unshare(draft, plain_too=has_filters)
     elif context.objects == "plain":
@@ -46,6 +48,14 @@ def _settle_objects(draft: Draft, *, has_filters: bool) -> None:
         _refuse_attributes(draft.names, target.format.name)
     if context.is_callers_tree and draft.is_edited:
         draft.tree = copied(draft.tree, origins=context.objects == "keep")
+
+
+def _is_settled(tree: Any) -> bool:
+    """Whether a tree is one dict of plain tensors, each of which has one name."""
+    if type(tree) is not dict or not is_state_dict(tree):
+        return False
+    tensors = tree.values()
+    return all(tensor._form is PLAIN for tensor in tensors) and len(set(tensors)) == len(tree)
 
 
 def _refuse_attributes(names: Names, format: str) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Container
+from dataclasses import dataclass
+from typing import TypeAlias
 
 from ptfile.dtypes import DType
 from ptfile.losses import Accepted
@@ -11,6 +13,7 @@ from ptfile.tensors.arithmetic import CheckedCast, describe_overflow
 from ptfile.tensors.base import Box, Tensor
 from ptfile.tensors.computed import Losses
 
+Counts: TypeAlias = dict[object, dict[Box, Losses]]  # by box, so that a second read counts once
 _LOSSES = (
     ("overflow", "{:,} finite values are too large for {}"),
     ("underflow", "{:,} values are too small for {}, and became zero"),
@@ -18,35 +21,51 @@ _LOSSES = (
 )
 
 
+@dataclass(slots=True)
+class _Cast:
+    """One tensor's cast. It is called with the losses of each box that has any."""
+
+    accepted: Accepted
+    counts: Counts
+    name: str
+    tensor: Tensor
+    dtype: DType
+    advice: str
+
+    @property
+    def key(self) -> object:
+        """Tied tensors share their counts, since only one of them may be read."""
+        return self.tensor._identity(), self.dtype
+
+    def __call__(self, box: Box, losses: Losses) -> None:
+        if overflow := describe_overflow(losses, self.dtype, self.advice):
+            self.accepted.require(overflow, tensor=self.name)
+        self.counts.setdefault(self.key, {})[box] = losses
+
+
 class Rounding:
     """The casts of one draft."""
 
     def __init__(self, accepted: Accepted) -> None:
         self._accepted = accepted
-        # By box, so that reading one twice counts once. Of tied tensors only one may be read.
-        self._counts: dict[object, dict[Box, Losses]] = {}
-        self._casts: list[tuple[str, DType, dict[Box, Losses]]] = []
+        self._counts: Counts = {}
+        self._casts: list[_Cast] = []
 
     def round(self, name: str, tensor: Tensor, dtype: DType, advice: str) -> Tensor:
         """Cast a tensor. `advice` is for an overflow, with `{}` for a type that is wide enough."""
-        counts = self._counts.setdefault((tensor._identity(), dtype), {})
-        self._casts.append((name, dtype, counts))
         if "overflow" in self._accepted:  # then the report lists one loss, whatever the values
             advice = ""
-
-        def tally(box: Box, losses: Losses) -> None:
-            if overflow := describe_overflow(losses, dtype, advice):
-                self._accepted.require(overflow, tensor=name)
-            counts[box] = losses
-
+        self._casts.append(tally := _Cast(self._accepted, self._counts, name, tensor, dtype, advice))
         return tensor._with_values(lambda values: CheckedCast(values, dtype, tally))
 
     def list_losses(self, unwritten: Container[str] = ()) -> list[Change]:
         """List what has not fitted in the values that were read so far."""
-        lossy = [cast for cast in self._casts if cast[2] and cast[0] not in unwritten]
+        if not self._counts:
+            return []
+        lossy = [c for c in self._casts if c.key in self._counts and c.name not in unwritten]
         return [
-            Change(kind, name, detail.format(count, dtype))
+            Change(kind, cast.name, detail.format(count, cast.dtype))
             for index, (kind, detail) in enumerate(_LOSSES)
-            for name, dtype, counts in lossy
-            if (count := sum(int(losses[index]) for losses in counts.values()))
+            for cast in lossy
+            if (count := sum(int(losses[index]) for losses in self._counts[cast.key].values()))
         ]

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Mapping
 from math import prod
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from ptfile.dtypes import BY_SAFETENSORS, DTYPES, UINT8
@@ -18,7 +19,7 @@ from ptfile.pickling.machine import MALFORMED
 from ptfile.sources.base import Source
 from ptfile.sources.records import Record
 from ptfile.tensors.base import Tensor, Unreadable, checked_index, checked_shape
-from ptfile.tensors.strided import PackedTensor, contiguous
+from ptfile.tensors.strided import PackedTensor, StridedTensor, contiguous
 from ptfile.text import quoted
 from ptfile.wording import option
 
@@ -40,10 +41,17 @@ def read(source: Source, opening: ReaderContext) -> Contents:
         metadata = header.pop(METADATA, None) or {}
         if not all(isinstance(value, str) for value in metadata.values()):
             raise ValueError("a value of its metadata is not a string")
+    alike: dict[str, StridedTensor] = {}  # the first tensor of each description
     for name, entry in header.items():
         try:
             record = _record(source, start, name, entry)
-            tree[name] = _tensor(record, entry)
+            description = f"{record.nbytes} {entry['dtype']!r} {entry['shape']!r}"
+            if first := alike.get(description):
+                tree[name] = StridedTensor(record, first.dtype, first.shape, first.strides)
+            else:
+                tree[name] = tensor = _tensor(record, entry)
+                if isinstance(tensor, StridedTensor):
+                    alike[description] = tensor
             records.append(record)
         except (Error, *MALFORMED) as cause:
             error = _entry_error(cause, described)._at(tensor=name)
@@ -80,7 +88,7 @@ def _entry_error(cause: BaseException, described: Record) -> Error:
 
 
 def _record(source: Source, start: int, name: str, entry: Any) -> Record:
-    begin, end = (checked_index(n, "offset") for n in entry["data_offsets"])
+    begin, end = [checked_index(n, "offset") for n in entry["data_offsets"]]
     return Record(source, start + begin, end - begin, name)
 
 
@@ -99,7 +107,7 @@ def _tensor(record: Record, entry: Any) -> Tensor:
 
 def _check_tiling(records: list[Record], start: int) -> int:
     end = start
-    for record in sorted(records, key=lambda record: (record.position, record.nbytes)):
+    for record in sorted(records, key=attrgetter("position", "nbytes")):
         if record.position != end:
             how = "leave a gap after" if record.position > end else "overlap"
             problem = f"its bytes {how} those of the tensor before it"
@@ -135,7 +143,7 @@ def segments(tensors: Mapping[str, Tensor], choices: Choices) -> list[Segment]:
         shape = list(tensor.shape)
         if not tensor.dtype._safetensors or (tensor.dtype is FLOAT4_PAIRS and not shape):
             raise cannot_hold("safetensors", name, f"the dtype {tensor.dtype}")
-        if name == METADATA or re.search("[\ud800-\udfff]", name):
+        if name == METADATA or (not name.isascii() and re.search("[\ud800-\udfff]", name)):
             raise cannot_hold("safetensors", name, "this name", "rename it")
         if tensor.dtype is FLOAT4_PAIRS:
             shape[-1] *= 2

@@ -7,18 +7,17 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from ptfile.errors import Error, UnsupportedError
-from ptfile.sources.jobs import Job, Progress
+from ptfile.errors import UnsupportedError
+from ptfile.sources.jobs import BATCH_BYTES, Job, Progress
 from ptfile.sources.output import Output
-from ptfile.sources.reader import Reader
 from ptfile.sources.records import Record
 from ptfile.tensors.base import Array, Tensor, whole
+from ptfile.tensors.runs import find_run_record, read_run
 from ptfile.tensors.streaming import Pass
 from ptfile.tensors.strided import ArrayTensor
 from ptfile.text import quoted
@@ -98,6 +97,13 @@ class Layouts(NamedTuple):
 Segment: TypeAlias = Part | Summed | Compressed | Framed | Spliced | Postponed | Amendment | Layouts
 
 
+class _Run(NamedTuple):
+    """Small tensors with nothing between them, and the record that each is made from."""
+
+    size: int
+    records: dict[Tensor, Record]
+
+
 def cannot_hold(
     format: str, path: str, what: str, advice: str = "use the zip format"
 ) -> UnsupportedError:
@@ -106,14 +112,14 @@ def cannot_hold(
 
 
 def size_of(segment: Segment) -> int:
+    if isinstance(segment, Tensor):
+        return segment.nbytes
     if isinstance(segment, Summed):
         return sum(map(size_of, segment.parts))
     if isinstance(segment, Layouts):
         return sum(map(size_of, segment.streamed))
     if isinstance(segment, Amendment):
         return 0
-    if isinstance(segment, Tensor):
-        return segment.nbytes
     if isinstance(segment, Spliced):
         return segment.tensor.nbytes + sum(map(len, segment.heads))
     if isinstance(segment, Compressed):
@@ -123,7 +129,9 @@ def size_of(segment: Segment) -> int:
 
 def tensors_in(segments: Iterable[Segment]) -> Iterator[Tensor]:
     for segment in segments:
-        if isinstance(segment, Summed):
+        if isinstance(segment, Tensor):
+            yield segment
+        elif isinstance(segment, Summed):
             yield from tensors_in(segment.parts)
         elif isinstance(segment, Layouts):
             yield from tensors_in(segment.streamed)
@@ -131,8 +139,6 @@ def tensors_in(segments: Iterable[Segment]) -> Iterator[Tensor]:
             yield from segment.tensors
         elif isinstance(segment, Spliced):
             yield segment.tensor
-        elif isinstance(segment, Tensor):
-            yield segment
         elif isinstance(segment, Compressed):
             yield from tensors_in([segment.part])
 
@@ -159,9 +165,16 @@ def write(
         data = tensor._raw()
         return reading.bytes(data, whole(data.shape))
 
+    def read_small(tensors: Iterable[Tensor], records: dict[Tensor, Record]) -> list[Bytes]:
+        found = read_run(records, reading.reader)
+        return [found.get(tensor) or whole_bytes(tensor) for tensor in tensors]
+
+    def joined(run: _Run) -> bytes:
+        return b"".join(read_small(run.records, run.records))
+
     def framed(segment: Framed) -> bytes:
-        found = _read_together(segment.tensors, reading.reader) if stored else {}
-        return segment.frame([found.get(t) or whole_bytes(t) for t in segment.tensors])
+        records = {t: r for t in segment.tensors if (r := find_run_record(t))} if stored else {}
+        return segment.frame(read_small(segment.tensors, records))
 
     def write_framed(segment: Framed, _: None) -> None:
         output.write(framed(segment))
@@ -177,8 +190,10 @@ def write(
         output.amend(segment.back, segment.make())
 
     def all_jobs(listed: Sequence[Segment]) -> Iterator[Job]:
-        for segment in listed:
-            if isinstance(segment, Layouts):
+        for segment in _gather_runs(listed):
+            if isinstance(segment, _Run):
+                yield Job(segment.size, partial(joined, segment), output.write)
+            elif isinstance(segment, Layouts):
                 yield from all_jobs(segment.amended() if output.can_amend() else segment.streamed)
             elif isinstance(segment, Amendment):
                 yield Job(0, None, partial(amend, segment))
@@ -242,28 +257,22 @@ class _Squeezer:
         self._output.write(data)
 
 
-def _read_together(tensors: Sequence[Tensor], reader: Reader) -> dict[Tensor, bytes]:
-    """The bytes of those that are a whole local record, with one read for each run of neighbours.
-
-    A damaged one is left out: read alone, it raises an error that has its name.
-    """
-    owners: dict[Record, Tensor] = {}
-    for tensor in tensors:
-        record = tensor.storage
-        if record is None or record.nbytes != tensor.nbytes or not record.is_at_hand():
-            continue
-        if tensor._stored_at(whole(tensor.shape)) == (record, 0):
-            owners[record] = tensor
-    found = {}
-
-    def deliver(record: Record, block: bytes, at: int) -> None:
-        found[owners[record]] = block[at : at + record.nbytes]
-
-    with suppress(Error):
-        for job in reader.neighbour_jobs(owners, deliver):
-            if job.produce:
-                job.produce()
-    return found
+def _gather_runs(segments: Iterable[Segment]) -> Iterator[Segment | _Run]:
+    """Replace the small tensors that follow one another with runs of them."""
+    records: dict[Tensor, Record] = {}
+    size = 0
+    for segment in segments:
+        record = find_run_record(segment) if isinstance(segment, Tensor) else None
+        if records and (record is None or size >= BATCH_BYTES or segment in records):
+            yield _Run(size, records)
+            records, size = {}, 0
+        if record and isinstance(segment, Tensor):
+            records[segment] = record
+            size += segment.nbytes
+        else:
+            yield segment
+    if records:
+        yield _Run(size, records)
 
 
 def _little_endian_arrays(tensors: Sequence[Tensor]) -> dict[Tensor, Array]:

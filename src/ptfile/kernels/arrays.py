@@ -35,6 +35,11 @@ def new_array(shape: tuple[int, ...], dtype: DType, *, zeros: bool = False) -> A
         raise UnsupportedError(f"NumPy cannot make an array of this shape: {error}") from None
 
 
+def array_of(data: bytes, dtype: DType) -> Array:
+    """View native bytes as a flat array, which cannot be changed."""
+    return np.frombuffer(data, _held_as(dtype))
+
+
 def bytes_of(array: Array) -> memoryview:
     """The memory of a C-contiguous array. ml_dtypes arrays refuse `memoryview` themselves."""
     return array.reshape(-1).view(np.uint8).data

@@ -112,7 +112,7 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        return (self.size * self.dtype._bits + 7) // 8
+        return (prod(self.shape) * self.dtype._bits + 7) // 8
 
     @property
     def attributes(self) -> dict[str, Any]:

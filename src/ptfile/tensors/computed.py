@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from math import prod
 from typing import TYPE_CHECKING, NamedTuple
 
 from ptfile.dtypes import DType
+from ptfile.errors import Error
 from ptfile.sources.records import Record
 from ptfile.tensors.base import (
     Array,
@@ -105,6 +106,17 @@ class CastTensor(Computed):
             largest = largest_finite(values, inner.dtype) if overflows else 0
             self._tally(box, Losses(overflows - infinite, underflows, infinite, largest))
         return result
+
+    # These three say what the defaults would, in a third of the time.
+
+    def _fault(self) -> Error | None:
+        return self.inner._fault()
+
+    def _is_remote(self) -> bool:
+        return self.inner._is_remote()
+
+    def _records(self, *, opened_only: bool = False) -> Iterator[Record]:
+        return self.inner._records(opened_only=opened_only)
 
     def _cost(self) -> Cost:
         # Never less than 2 bytes, since the codes and their words are held too.

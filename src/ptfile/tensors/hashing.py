@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from functools import lru_cache, partial
+from functools import partial
 from hashlib import sha256
 from itertools import chain
 from struct import pack
@@ -18,13 +18,14 @@ from ptfile.limits import Limits
 from ptfile.sources import jobs
 from ptfile.sources.checked import finish_checks
 from ptfile.sources.jobs import Job, Progress, interleaved
-from ptfile.sources.reader import SMALL_RECORD, Reader, is_small
+from ptfile.sources.reader import SMALL_RECORD, Reader
 from ptfile.sources.records import Record
-from ptfile.tensors.base import Box, Tensor, is_contiguous
+from ptfile.tensors.base import Box, Tensor
 from ptfile.tensors.chunked import ChunkedTensor
 from ptfile.tensors.computed import CastTensor
 from ptfile.tensors.grains import are_followed
 from ptfile.tensors.quantized import QuantizedTensor
+from ptfile.tensors.runs import find_small_record
 from ptfile.tensors.streaming import BLOCK, WIDEST_ITEM, Pass, blaming, check_amplification
 from ptfile.tensors.strided import ArrayTensor, PackedTensor, StridedTensor
 from ptfile.tensors.ties import tie_groups
@@ -148,15 +149,10 @@ def _can_go_apart(tensor: Tensor, users: Mapping[Record, int]) -> bool:
 
 def _small_records(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Record], dict[str, Tensor]]:
     """The records that are small and are a tensor's very message; and the other tensors."""
-    small, others, is_in_c_order = {}, {}, lru_cache(is_contiguous)
+    small, others = {}, {}
     for name, tensor in tensors.items():
-        if (
-            type(tensor) is StridedTensor
-            and is_small(record := tensor.storage)
-            and not (tensor._pending or tensor.dtype.kind == "b" or record.source.sequential)
-            and 0 < record.nbytes == tensor.nbytes
-            and is_in_c_order(tensor.shape, tensor.strides)
-        ):
+        record = find_small_record(tensor)
+        if record and tensor.dtype.kind != "b" and not record.source.sequential:
             small[name] = record
         else:
             others[name] = tensor

@@ -17,8 +17,11 @@ def tie_groups(tensors: Mapping[str, Tensor]) -> list[list[str]]:
 
 def aliases(tensors: Mapping[str, Tensor]) -> dict[str, str]:
     """Each name that is tied to an earlier one, with the first of them."""
+    # Most models have no tie, and their hashes show that in a third of the memory.
+    if len({hash(tensor._identity()) for tensor in tensors.values()}) == len(tensors):
+        return {}
     firsts = {name: group[0] for group in tie_groups(tensors) for name in group[1:]}
-    return {name: firsts[name] for name in tensors if name in firsts} if firsts else {}
+    return {name: firsts[name] for name in tensors if name in firsts}
 
 
 def distinct(tensors: Iterable[Tensor]) -> list[Tensor]:

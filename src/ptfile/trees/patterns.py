@@ -65,7 +65,12 @@ class Patterns:
         return matched
 
     def match(self, name: str) -> bool:
-        return bool(self.matching(name))
+        if self.unused:
+            return bool(self.matching(name))
+        for test in self._tests.values():  # noqa: SIM110 - `any` would take twice as long
+            if test.match(name):
+                return True
+        return False
 
     def first(self, name: str) -> str | None:
         return next(iter(self.matching(name)), None)
@@ -104,6 +109,8 @@ class Filters:
 
     def passes(self, *spellings: str) -> bool:
         """Whether an entry is wanted. A pattern may match any of its spellings."""
+        if not self:
+            return True
         wanted = [name for name in spellings if self.include.match(name)]
         unwanted = [name for name in spellings if self.exclude.match(name)]
         return bool(wanted or not self.include) and not unwanted

@@ -103,9 +103,10 @@ def advise_decoding(wanted: str, names: Iterable[str]) -> str:
     return f"the layer is quantized: {way}"
 
 
-def group_by_layer(tensors: Mapping[str, Tensor]) -> list[list[str]]:
+def group_by_layer(tensors: Mapping[str, Tensor]) -> Iterable[list[str]]:
     """List the names, with the parts of each quantized layer in one list, and others alone."""
-    parts = quantizer_tensors(tensors)
+    if not (parts := quantizer_tensors(tensors)):
+        return ([name] for name in tensors)
     groups: dict[object, list[str]] = {}
     for place, name in enumerate(tensors):
         key = name[: _leaf_start(name, tensors)] if name in parts else place

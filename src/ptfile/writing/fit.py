@@ -59,10 +59,13 @@ def list_lost_values(names: Names, *, tell_empty: bool) -> list[Change]:
 
 def take_role(new: Tensor, old: Tensor | None) -> Tensor:
     """Make a new tensor what another was to its program, such as a Parameter, or else a plain one."""
-    role, subclass, state, _ = old._form if old else PLAIN
+    new.requires_grad = old is not None and old.requires_grad and new.dtype.kind in "fc"
+    if old is None or old._form is PLAIN:
+        new._form = PLAIN
+        return new
+    role, subclass, state, _ = old._form
     new._form = Form() if role == STORAGE else Form(role, subclass, state)
-    new.requires_grad = bool(old and old.requires_grad) and new.dtype.kind in "fc"
-    if old and (spelling := spellings.spelling_of(old._form)):
+    if spelling := spellings.spelling_of(old._form):
         spellings.note(new._form, spelling)
     return new
 

@@ -48,7 +48,7 @@ def claims(folder: Folder, names: list[str], opening: ReaderContext) -> Claims:
             shards: Iterable[str] = ()
             with suppress(CorruptError):  # reading this member will say so
                 shards = weight_map(index, opening).values()
-            yield Claim(name, {parent_of(name) + shard for shard in shards})
+            yield Claim(name, {parent_of(name) + shard for shard in set(shards)})
         elif index and name.endswith(".index.json") and not (parent_of(name) or folder.is_archive):
             yield Claim(name)  # reading it will say what it is instead
 
@@ -58,7 +58,8 @@ def weight_map(index: Record, opening: ReaderContext) -> dict[str, str]:
     mapped = document.get("weight_map") if isinstance(document, dict) else None
     if not isinstance(mapped, dict) or not all(isinstance(file, str) for file in mapped.values()):
         raise index.blame(CorruptError('its "weight_map" does not map names to file names'))
-    return {name: shard_name(file, index) for name, file in mapped.items()}
+    shards = {file: shard_name(file, index) for file in dict.fromkeys(mapped.values())}
+    return {name: shards[file] for name, file in mapped.items()}
 
 
 def shard_name(file: str, index: Record) -> str:
@@ -91,7 +92,9 @@ def read(source: Source, opening: ReaderContext) -> Contents:
             opening.damaged(error)
             shards[file] = error
     mapped = _flattened(mapped, shards, Budget.of(opening.limits, opening.work.left))
-    tree = {name: _entry(name, file, shards[file], folder) for name, file in mapped.items()}
+    # The shards' own strings are kept, so that a name is not held twice.
+    held = {name: name for shard in shards.values() if isinstance(shard, dict) for name in shard}
+    tree = {held.get(n, n): _entry(n, file, shards[file], folder) for n, file in mapped.items()}
     tree |= _find_conflicts(shards, folder)
     unlisted = {
         name: value
@@ -170,18 +173,18 @@ def split(tensors: Mapping[str, Tensor], most_bytes: int, file_name: str) -> dic
     """
     from ptfile.trees.quantizers import group_by_layer
 
-    def count_bytes(names: list[str]) -> int:
-        return sum(tensors[name].nbytes for name in names)
-
     groups: list[list[str]] = [[]]
     size = 0
     for layer in group_by_layer(tensors):
-        for names in [layer] if count_bytes(layer) <= most_bytes else [[name] for name in layer]:
-            if groups[-1] and size + count_bytes(names) > most_bytes:
+        pieces = [(layer, sum([tensors[name].nbytes for name in layer]))]
+        if pieces[0][1] > most_bytes:
+            pieces = [([name], tensors[name].nbytes) for name in layer]
+        for names, nbytes in pieces:
+            if groups[-1] and size + nbytes > most_bytes:
                 groups.append([])
                 size = 0
             groups[-1] += names
-            size += count_bytes(names)
+            size += nbytes
     stem, suffix = os.path.splitext(file_name)
     return {
         f"{stem}-{i:05}-of-{len(groups):05}{suffix}": names for i, names in enumerate(groups, 1)

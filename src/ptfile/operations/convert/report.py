@@ -21,7 +21,7 @@ from ptfile.writing.model_folder import ModelFolderWriter
 from ptfile.writing.plan import Plan
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Written:
     """A tensor of the output, and the name that it had in the source."""
 

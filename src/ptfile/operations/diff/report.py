@@ -17,7 +17,7 @@ from ptfile.trees.outline import brief
 _LONGEST_BAR = 60  # pixels
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class TensorDifference:
     """How one tensor differs. The numbers are None if the values cannot be compared.
 
