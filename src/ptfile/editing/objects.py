@@ -34,8 +34,9 @@ def _settle_objects(draft: Draft, *, has_filters: bool) -> None:
     """A filter may name one of two paths to a value, so with filters no container stays shared."""
     context, source, target = draft.context, draft.context.source, draft.context.target
     if source is not None and not context.is_callers_tree and _is_settled(draft.tree):
-        return
-    if context.objects == "load":
+        if context.objects == "plain":
+            draft.tree = dict(draft.tree)
+    elif context.objects == "load":
         draft.tree = _unshare(draft, plain_too=has_filters)
     elif context.objects == "plain":
         has_all = source is not None and source._all_tensors and not context.is_callers_tree

@@ -47,6 +47,7 @@ def read(source: Source, opening: ReaderContext) -> Contents:
             record = _record(source, start, name, entry)
             description = f"{record.nbytes} {entry['dtype']!r} {entry['shape']!r}"
             if first := alike.get(description):
+                record.nbytes = first.storage.nbytes  # the same number, held once
                 tree[name] = StridedTensor(record, first.dtype, first.shape, first.strides)
             else:
                 tree[name] = tensor = _tensor(record, entry)

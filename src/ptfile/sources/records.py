@@ -82,6 +82,9 @@ class Record:
             if self.error:
                 raise self.error._again()
             try:
+                if type(self) is Record:  # it has no header, so there is nothing worth keeping
+                    self.source.require(self.position + self.nbytes)
+                    return self.source, self.position
                 self._located = self._locate()
             except Error as error:
                 raise self.blame(error) from None

@@ -35,8 +35,8 @@ class MergeInputs(NamedTuple):
     threads: int | None
 
     @property
-    def with_base(self) -> list[Tensor]:
-        return [*self.tensors] if self.base is None else [*self.tensors, self.base]
+    def with_base(self) -> Sequence[Tensor]:
+        return self.tensors if self.base is None else (*self.tensors, self.base)
 
     @property
     def width(self) -> int:
@@ -103,18 +103,22 @@ class MergeInputs(NamedTuple):
         return zero
 
 
-class _Terms:
-    """Finds the terms at the first read, and only once for all threads and copies."""
+class Terms:
+    """Finds a term for each source at the first read, and only once for all threads and copies."""
 
-    def __init__(self, find: Callable[[], list[Term]]) -> None:
-        self._find, self._lock = find, threading.Lock()
+    __slots__ = ("_find", "_found", "_lock", "_weights")
+
+    def __init__(
+        self, find: Callable[[MergeInputs, Sequence[float]], list[Term]], weights: Sequence[float]
+    ) -> None:
+        self._find, self._weights, self._lock = find, weights, threading.Lock()
         self._found: list[Term] | Error | None = None
 
-    def get(self) -> list[Term]:
+    def get(self, inputs: MergeInputs) -> list[Term]:
         with self._lock:
             if self._found is None:
                 try:
-                    self._found = self._find()
+                    self._found = self._find(inputs, self._weights)
                 except Error as error:
                     self._found = error._again()
         if isinstance(self._found, Error):
@@ -126,7 +130,7 @@ class Merged(WeightedSum):
     """The sources' weighted sum or, with a base, the base plus the mix of their changes from it.
 
     A NaN or an infinity that all the tensors share stays, as a mask's must. Any other is refused.
-    `find_terms` gives a term for each source, and may make a first pass for that.
+    Finding its `terms` may take a first pass.
     """
 
     __slots__ = ("_accepted", "_normalizes", "_sources", "_terms", "_votes")
@@ -134,14 +138,14 @@ class Merged(WeightedSum):
     def __init__(
         self,
         sources: MergeInputs,
-        find_terms: Callable[[], list[Term]],
+        terms: Terms,
         accepted: Accepted,
         *,
         votes: bool = False,
         normalizes: bool = False,
     ) -> None:
         super().__init__(sources.with_base, (), sources.dtype)
-        self._sources, self._terms = sources, _Terms(find_terms)
+        self._sources, self._terms = sources, terms
         self._votes, self._normalizes = votes, normalizes
         self._name, self._accepted = sources.name, accepted
 
@@ -151,7 +155,7 @@ class Merged(WeightedSum):
         sources = self._sources
         if not prod(box_shape(box)):
             return np.empty(box_shape(box), numpy_dtype(self.dtype))
-        terms = self._terms.get()
+        terms = self._terms.get(sources)
         if sources.base is None:
             total = add_up(self._inputs, [term.weight for term in terms], self.dtype, box, reader)
         else:
@@ -219,4 +223,4 @@ class Merged(WeightedSum):
         return Cost(max(held, super()._cost().item_bytes))
 
     def _identity(self) -> object:
-        return Merged, id(self._terms)
+        return Merged, id(self._sources)

@@ -114,8 +114,9 @@ def _join_copies(main: Draft, columns: Columns) -> None:
 
 def _follow_ties(main: Draft, drafts: Drafts, columns: Columns) -> None:
     """Give the main source the names that it ties and another does not, and untie its config."""
-    stored = {_identify(column) for name, column in columns.items() if name in main.entries}
-    for name, column in columns.items():
+    lacking = {name: column for name, column in columns.items() if name not in main.entries}
+    stored = {_identify(c) for n, c in columns.items() if n in main.entries} if lacking else ()
+    for name, column in lacking.items():
         if _identify(column) not in stored:
             mismatches.add_entry(main, name, column[0])
             main.report("tie", name, "no longer tied, as a source has its own", "untied")
@@ -152,16 +153,21 @@ def _are_copies(column: Sequence[Entry], other: Sequence[Entry]) -> bool:
 
 def _combine(merge: Merge, main: Draft, columns: Columns) -> None:
     """Merge each tensor once, under all the names that are tied to it."""
-    groups: dict[object, list[str]] = {}
-    for name, column in columns.items():
-        groups.setdefault(_identify(column), []).append(name)
-    chosen = merge.weights.choose(list(groups.values()), main.context)
-    for names, weights in zip(groups.values(), chosen, strict=True):
+    groups = _group_tied(columns)
+    chosen = merge.weights.choose(groups, main.context)
+    for names, weights in zip(groups, chosen, strict=True):
         column = columns[names[0]]
-        merged = _merge_tensor(merge.method, names[0], [entry.tensor for entry in column], weights)
+        merged = _merge_tensor(merge.method, names[0], tuple(e.tensor for e in column), weights)
         dtype = column[0].dtype
         for name in filter(main.entries.__contains__, names):
             main.replace(name, merged, dtype)
+
+
+def _group_tied(columns: Columns) -> list[list[str]]:
+    groups: dict[object, list[str]] = {}
+    for name, column in columns.items():
+        groups.setdefault(_identify(column), []).append(name)
+    return list(groups.values())
 
 
 def _merge_tensor(

@@ -7,8 +7,7 @@ the tensor is first read, so a dry run reads nothing.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
 from importlib import import_module
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
@@ -17,7 +16,7 @@ from ptfile.editing.options import Options
 from ptfile.errors import UsageError, check_choice
 from ptfile.losses import Accepted
 from ptfile.tensors.base import Tensor
-from ptfile.tensors.merged import Merged, MergeInputs
+from ptfile.tensors.merged import Merged, MergeInputs, Terms
 from ptfile.wording import option
 
 if TYPE_CHECKING:
@@ -54,6 +53,7 @@ class Method:
     seed: int
     threads: int | None
     accepted: Accepted
+    _linear_terms: dict[str, Terms] = field(default_factory=dict, init=False, compare=False)
 
     @property
     def default_weights(self) -> tuple[float, ...]:
@@ -79,8 +79,10 @@ class Method:
         row, every = METHODS[self.name], [*tensors] if base is None else [*tensors, base]
         dtype = lazy.weighted_sum(every, [1] * len(every)).dtype
         inputs = MergeInputs(name, tensors, base, dtype, self.threads)
-        find_terms = partial(self._find_terms, inputs, weights)
-        return Merged(inputs, find_terms, self.accepted, votes=row.votes, normalizes=row.normalizes)
+        terms = Terms(self._find_terms, weights)
+        if self.name == "linear":  # its terms depend on the weights alone
+            terms = self._linear_terms.setdefault(repr(weights), terms)
+        return Merged(inputs, terms, self.accepted, votes=row.votes, normalizes=row.normalizes)
 
     def _find_terms(self, inputs: MergeInputs, weights: Sequence[float]) -> list[Term]:
         row = METHODS[self.name]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -139,31 +140,32 @@ def diff(
             label(old)
             label(new)
         criteria = DiffCriteria(atol, rtol, shapes, ignore_dtype)
-        pairs = [TensorPair(name, old[name], new[name], criteria) for name in old if name in new]
-        compared = len(pairs)
+        shared = [name for name in old if name in new]
+        pairs = deque(TensorPair(name, old[name], new[name], criteria) for name in shared)
         pairs += [part for pair in pairs for part in pair.pair_channel_parameters()]
         data = [tensor for pair in pairs for tensor in (*pair.data, *pair.integers)]
         check_amplification(data, limits)
         reading = Pass(data, threads)
-        work = (job for pair in pairs for job in pair.make_jobs(reading))
+        rows: list[TensorDifference | None] = []
+        # Each pair is let go once it has its row.
+        work = (job for _ in range(len(pairs)) for job in pairs.popleft().make_jobs(reading, rows.append))
         reading.run(work, progress, sum(tensor.nbytes for tensor in data))
-    rows = [(pair.name, pair.get_difference()) for pair in pairs]
     report = DiffReport(
         file=first._file,
         other=second._file,
-        compared=compared,
+        compared=len(shared),
         prefixes=prefixes,
         added=tuple(name for name in new if name not in old),
         removed=tuple(name for name in old if name not in new),
-        changed=sorted_by([row for _, row in rows if row], sort),
+        changed=sorted_by([row for row in rows if row], sort),
         values=tuple(values),
-        unchanged=tuple(name for name, row in rows[:compared] if unchanged and not row),
+        unchanged=tuple(name for name, row in zip(shared, rows, strict=False) if unchanged and not row),
     )
     if report.ok:
         refuse_placeholders(first, strip_and_filter(first, "", filters))
         is_meant = first.format == "tree" or keys != (None, None) or bool(filters.include)
-        has_values = not (compared or shapes) and _has_values(first, filters)
-        if not (compared or (has_values and is_meant)):
+        has_values = not (shared or shapes) and _has_values(first, filters)
+        if not (shared or (has_values and is_meant)):
             raise _nothing_to_compare(first, second._file, has_values)
     return report
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,8 +17,11 @@ from ptfile.tensors.streaming import Pass
 from ptfile.trees.patterns import Filters
 
 
+_NO_DISTANCES = Distances()
+
+
 def _strip_prefix(prefix: str, name: str) -> str:
-    return f".{name}".replace(f".{prefix}", ".", 1)[1:]
+    return f".{name}".replace(f".{prefix}", ".", 1)[1:] if prefix else name
 
 
 def strip_and_filter(entries: Mapping[str, Any], prefix: str, filters: Filters) -> dict[str, Any]:
@@ -71,24 +74,29 @@ class DiffCriteria(NamedTuple):
 class TensorPair:
     """Two tensors of one name, and the distances between their elements that are found so far."""
 
+    __slots__ = (
+        "_criteria", "_differing_integers", "_found", "_is_dtype_free", "_metas", "_quantized",
+        "_sides", "data", "integers", "name",
+    )  # fmt: skip
+
     def __init__(self, name: str, old: Tensor, new: Tensor, criteria: DiffCriteria) -> None:
         self.name, self._sides, self._criteria = name, (old, new), criteria
-        self._found, (atol, rtol) = Distances(), criteria[:2]
+        self._found, (atol, rtol) = _NO_DISTANCES, criteria[:2]
         self._metas = 0 if criteria.shapes_only else old._is_meta + new._is_meta
         is_packed = "p" in (old.dtype.kind, new.dtype.kind)
-        self.data: list[Tensor] = []
+        self.data: tuple[Tensor, ...] = ()
         are_alike = old.shape == new.shape and (old.dtype is new.dtype or not is_packed)
         self._is_dtype_free = criteria.ignore_dtype and (criteria.shapes_only or not is_packed)
         if are_alike and not (self._metas or criteria.shapes_only):
             # A decoded weight is rounded only to meet a dense one of its dtype, such as its copy.
             is_rounded = old.dtype is new.dtype and not (old.encoding and new.encoding)
             sides = self._sides if is_rounded else map(unrounded, self._sides)
-            self.data = [tensor._dense()._raw() for tensor in sides]
+            self.data = tuple(tensor._dense()._raw() for tensor in sides)
         # A tolerance is on the values, however they are stored.
-        self._quantized = [side for side in self._sides if isinstance(side, QuantizedTensor)]
+        self._quantized = tuple(side for side in self._sides if isinstance(side, QuantizedTensor))
         if atol or rtol or not self.data or old.dtype is not new.dtype or len(self._quantized) < 2:
-            self._quantized = []
-        self.integers = [side._stored._raw() for side in self._quantized]
+            self._quantized = ()
+        self.integers = tuple(side._stored._raw() for side in self._quantized)
         self._differing_integers = 0
 
     def pair_channel_parameters(self) -> Iterator[TensorPair]:
@@ -100,16 +108,22 @@ class TensorPair:
                 f"{self.name}.zero_point", old._zero_point, new._zero_point, DiffCriteria()
             )
 
-    def make_jobs(self, reading: Pass) -> Iterator[Job]:
-        """Yield the jobs that compare the values, and the stored integers of quantized tensors."""
+    def make_jobs(
+        self, reading: Pass, report: Callable[[TensorDifference | None], object]
+    ) -> Iterator[Job]:
+        """Yield the jobs that compare the values, and the stored integers of quantized tensors.
 
-        def distances(sides: list[Tensor], box: Box) -> Distances:
+        The last one hands the result to `report`.
+        """
+
+        def distances(sides: Sequence[Tensor], box: Box) -> Distances:
             old, new = (reading.values(tensor, box).reshape(-1) for tensor in sides)
             return compare(old, new, (sides[0].dtype, sides[1].dtype), *self._criteria[:2])
 
         for sides, add in ((self.data, self._add), (self.integers, self._add_integers)):
             if sides:
                 yield from reading.map(sides, partial(distances, sides), add, any_order=True)
+        yield Job(0, None, lambda _: report(self._get_difference()))
 
     def _add_integers(self, found: Distances) -> None:
         self._differing_integers += found.differing
@@ -117,7 +131,7 @@ class TensorPair:
     def _add(self, found: Distances) -> None:
         self._found = self._found.plus(found)
 
-    def get_difference(self) -> TensorDifference | None:
+    def _get_difference(self) -> TensorDifference | None:
         """Return how the tensors differ once the jobs have run, or None if they are alike."""
         old, new = self._sides
         found = self._found
