@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 PTFILE = os.path.join(os.path.dirname(sys.executable), "ptfile")
+SHARD_BYTES = 625 * 4096  # as in `expert_models`
 DENSITY = 0.5  # of TIES and DARE
 TORCH_LS = """import sys, torch
 for name, tensor in torch.load(sys.argv[1], mmap=True).items():
@@ -64,6 +65,17 @@ def torch_load(source, out):
     import torch
 
     return lambda: torch.load(source)
+
+
+def ptfile_load_some(source, out):
+    load = _ptfile("load")
+    return lambda: load(source, include="*.w1.weight")
+
+
+def torch_load_some(source, out):
+    import torch
+
+    return lambda: {n: t for n, t in torch.load(source).items() if n.endswith(".w1.weight")}
 
 
 def ztensor_load(source, out):
@@ -124,6 +136,33 @@ def torch_convert(source, out, dtype=None):
 def ptfile_cast(source, out, dtype):
     convert = _ptfile("convert")
     return lambda: convert(source, f"{out}/model.safetensors", dtype=dtype)
+
+
+def ptfile_shards(source, out, work):
+    """Work on the models of `expert_models`. An output has as many shards as its source."""
+    base, target = f"{source}/base", f"{out}/"
+    name, arguments, options = {
+        "convert": ("convert", (base, target), {}),
+        "cast": ("convert", (base, target), {"dtype": "float16"}),
+        "--lora": ("convert", (base, target), {"lora": f"{source}/adapter"}),
+        "merge": ("merge", ([base, f"{source}/tuned"], target), {}),
+        "diff": ("diff", (base, f"{source}/tuned"), {}),
+        "match": ("match", (base, f"{source}/renamed"), {}),
+    }[work]
+    if target in arguments:
+        options["max_shard_size"] = SHARD_BYTES
+    call = _ptfile(name)
+    return lambda: call(*arguments, **options)
+
+
+def torch_cast_shards(source, out):
+    from safetensors.torch import load_file, save_file
+
+    def cast():
+        for shard in sorted(Path(source, "base").glob("*.safetensors")):
+            save_file({n: t.half() for n, t in load_file(shard).items()}, f"{out}/{shard.name}")
+
+    return cast
 
 
 def ptfile_transpose(source, out):

@@ -3,6 +3,7 @@
 import shutil
 from functools import partial
 
+import expert_models
 import exports
 import quantized_models
 import torch
@@ -54,8 +55,6 @@ def torch_files(folder):
     dcp.save({"model": model, "ema": model}, checkpoint_id=folder / "dcp", no_dist=True)
     torch.save({name: tensor * 1.01 for name, tensor in model.items()}, folder / "changed.pt")
     torch.save({"weight": torch.randn(16384, 16000).t()}, folder / "transposed.pt")
-    for count in (50_000, 500_000):
-        torch.save(experts(count), folder / f"experts{count}.pt")
     torch.save({f"layer.{i}.weight": torch.randn(256, 256) for i in range(300)}, folder / "web.pt")
     torch.save({f"w{i}": torch.randn(512, 256) for i in range(8)}, folder / "many" / "0.pt")
     for index in range(1, 200):
@@ -79,6 +78,9 @@ def port(path):
 
 EXPORTS = {
     "ported.pt": port,
+    "experts50000.pt": lambda path: torch.save(experts(50_000), path),
+    "experts500000.pt": lambda path: torch.save(experts(500_000), path),
+    "shards160": expert_models.write_models,
     "tokens.gguf": exports.gguf_with_vocabulary,
     "float32.gguf": lambda path: exports.write_gguf(path, float32_arrays()),
     "q4_k.gguf": partial(exports.quantized_gguf, type_name="Q4_K"),

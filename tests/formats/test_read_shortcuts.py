@@ -1,6 +1,7 @@
 """Each fast path against the general one."""
 
 import collections
+import json
 import pickletools
 import random
 
@@ -139,3 +140,18 @@ def test_a_crc_is_combined_from_pieces_in_any_order(monkeypatch):
     for at in (0, 777, 1999):
         with pytest.raises(ptfile.ChecksumError):
             ptfile.load(flipped(data, array[at]), threads=4)
+
+
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [
+        ({"shape": [2.0]}, "not an integer"),
+        ({"data_offsets": [8, 12]}, "do not fit"),
+        ({"dtype": "F16"}, "do not fit"),
+    ],
+)
+def test_an_entry_that_only_resembles_the_one_before_it_is_checked(change, problem):
+    first = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}
+    header = json.dumps({"a": first, "b": first | {"data_offsets": [8, 16]} | change}).encode()
+    with pytest.raises(ptfile.CorruptError, match=problem):
+        ptfile.load(len(header).to_bytes(8, "little") + header + bytes(16))

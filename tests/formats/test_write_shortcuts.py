@@ -2,13 +2,17 @@
 
 import collections
 import io
+import json
 
 import numpy as np
 import pytest
 import torch
 
 import ptfile
+from ptfile.editing import objects
+from ptfile.formats import segments
 from ptfile.formats.containers import zip_writer
+from ptfile.formats.sharded import hub
 from ptfile.formats.torch import pickler
 from ptfile.pickling.writer import Stencil
 from ptfile.tensors import sharing
@@ -92,3 +96,70 @@ def test_a_refusal_among_many_tensors_names_its_place():
     tree = {"model": own_arrays() | {"bad": [np.ones(2), np.array(["text"])]}}
     with pytest.raises(ptfile.UnsupportedError, match=r"model\.bad\.1"):
         written(tree, format="zip")
+
+
+def small_weights():
+    """Some lose values in a cast, and some cannot be part of a run."""
+    random, tree = torch.Generator().manual_seed(0), {}
+    for i in range(60):
+        dtype = (torch.float32, torch.bfloat16, torch.float64, torch.int16)[i % 7 % 4]
+        tree[f"layer.{i}.weight"] = (torch.randn(3, 1 + i % 5, generator=random) + 5).to(dtype)
+    tree["layer.7.weight"][0, 0], tree["layer.8.weight"][0, 0] = 1e-30, 1e30
+    tree["layer.21.weight"][1, 0] = torch.nan
+    tree["layer.30.weight"] = tree["layer.7.weight"].detach()
+    tree["layer.40.weight"] = torch.arange(12.0).reshape(3, 4).t()
+    tree["layer.41.weight"] = torch.arange(12.0)[2:]
+    return tree | {"empty": torch.ones(0), "large": torch.ones(1 << 16), "é": torch.tensor(2.0)}
+
+
+@pytest.mark.parametrize("dtype", [None, "float16", "float64", "float8_e4m3fn"])
+@pytest.mark.parametrize("target", ["safetensors", "zip"])
+@pytest.mark.parametrize("origin", ["safetensors", "zip"])
+def test_runs_give_the_bytes_and_the_report_of_single_tensors(origin, target, dtype, monkeypatch):
+    source, read_run, counts = written(small_weights(), format=origin), segments.read_run, []
+
+    def convert():
+        options = {"format": target, "dtype": dtype, "accept": "overflow"}
+        report = ptfile.convert(source, output := io.BytesIO(), **options)
+        return output.getvalue(), report.tensors, report.changes
+
+    def counted(*args):
+        counts.append(len(found := read_run(*args)))
+        return found
+
+    monkeypatch.setattr(segments, "read_run", counted)
+    fast = convert()
+    assert sum(counts) > 50
+    monkeypatch.setattr(segments, "find_run_record", lambda tensor: None)
+    monkeypatch.setattr(objects, "_is_settled", lambda tree: False)
+    assert fast == convert()
+
+
+def test_a_run_of_casts_has_torchs_values_and_names_the_tensors_that_lose_some(tmp_path):
+    tree, target = small_weights(), tmp_path / "half.safetensors"
+    with pytest.raises(ptfile.Error, match=r"layer\.8\.weight.*too large"):
+        ptfile.convert(saved(tree), target, dtype="float16")
+    report = ptfile.convert(saved(tree), target, dtype="float16", accept="overflow")
+    assert [(c.kind, c.name) for c in report.changes if c.kind.endswith("flow")] == [
+        ("overflow", "layer.8.weight"),
+        ("underflow", "layer.7.weight"),
+        ("underflow", "layer.30.weight"),
+    ]
+    for name, found in ptfile.load(target).items():
+        wanted = tree[name].half() if tree[name].is_floating_point() else tree[name]
+        np.testing.assert_array_equal(found, wanted.numpy(), strict=True)
+
+
+@pytest.mark.parametrize("dtype", [None, "float16"])
+def test_a_damaged_record_in_a_run_is_named(dtype, tmp_path):
+    data = saved({f"w{i}": torch.full((4,), 100.0 + i) for i in range(40)})
+    damaged = flipped(data, data.index(np.full(4, 120, "<f4").tobytes()))
+    with pytest.raises(ptfile.ChecksumError, match="w20"):
+        ptfile.convert(damaged, tmp_path / "out.safetensors", dtype=dtype)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("mapped", [{}, {"a": "1"}, {'é"\n': "1", "b, c": "2: {}"}])
+def test_an_index_is_spelt_as_json_indents_it(mapped):
+    document = {"metadata": {"total_size": 7}, "weight_map": mapped}
+    assert hub.index_text(mapped, 7).decode() == json.dumps(document, indent=2) + "\n"

@@ -110,7 +110,10 @@ def _find_float32_tensors(draft: Draft, dtype: DType) -> set[int]:
         id(entry.leaf)
         for name, entry in draft.entries.items()
         if entry.dtype.itemsize >= dtype.itemsize
-        and (pattern.search(name) or (entry.source_name != name and pattern.search(entry.source_name)))
+        and (
+            pattern.search(name)
+            or (entry.source_name != name and pattern.search(entry.source_name))
+        )
     }
 
 

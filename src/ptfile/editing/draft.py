@@ -246,8 +246,9 @@ def _pair_names(
     """Find the old name of each leaf: by the name that was expected, or else by being that leaf."""
     old_names: dict[str, str] = {}
     waiting: dict[int, deque[str]] = {}
+    remaining = set(map(id, leaves.values()))
     for name, entry in old.items():
-        if (expected := new_name(name)) is None:
+        if id(entry.leaf) not in remaining or (expected := new_name(name)) is None:
             continue
         if leaves.get(expected) is entry.leaf:
             old_names[expected] = name

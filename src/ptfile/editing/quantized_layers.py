@@ -17,9 +17,10 @@ def check_quantized_layers(draft: Draft) -> None:
     if source is None or source._decoding or not (draft.is_edited and draft.context.target):
         return
     entries = draft.entries
+    if not any(entry.role.kind == "quantizer" for entry in entries.values()):
+        return
     new_names = {entry.source_name: name for name, entry in entries.items()}
-    is_changed = draft.excluded or draft.transposed or any(a != b for a, b in new_names.items())
-    if not (is_changed and any(entry.role.kind == "quantizer" for entry in entries.values())):
+    if not (draft.excluded or draft.transposed or any(a != b for a, b in new_names.items())):
         return
     from ptfile.models.quantization import find_quantization
     from ptfile.models.quantization.parts import IDLE_SCALES, split_name

@@ -12,7 +12,7 @@ from ptfile.rebuild.values import WrapperSubclass
 from ptfile.tensors.base import Tensor
 from ptfile.trees.children import is_module
 from ptfile.trees.graph import Graph
-from ptfile.trees.names import Names
+from ptfile.trees.names import Names, is_bare_state_dict
 from ptfile.trees.quantizers import quantizer_tensors
 from ptfile.trees.roles import find_training_state
 
@@ -76,6 +76,8 @@ def find_roles(names: Names, quantizer: str | None) -> dict[int, Role]:
 
 def _find_wrapped_tensors(names: Names) -> Iterator[tuple[int, Role]]:
     """Find the tensors inside torchao's tensor subclasses and bitsandbytes' parameters."""
+    if is_bare_state_dict(names.root):
+        return
     limits = names.survey._limits
     graph = Graph(names.root, limits)
     packed = [tensor for tensor in graph.tensors.values() if _is_packed_parameter(tensor)]

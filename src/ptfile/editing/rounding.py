@@ -55,7 +55,9 @@ class Rounding:
         """Cast a tensor. `advice` is for an overflow, with `{}` for a type that is wide enough."""
         if "overflow" in self._accepted:  # then the report lists one loss, whatever the values
             advice = ""
-        self._casts.append(tally := _Cast(self._accepted, self._counts, name, tensor, dtype, advice))
+        self._casts.append(
+            tally := _Cast(self._accepted, self._counts, name, tensor, dtype, advice)
+        )
         return tensor._with_values(lambda values: CheckedCast(values, dtype, tally))
 
     def list_losses(self, unwritten: Container[str] = ()) -> list[Change]:

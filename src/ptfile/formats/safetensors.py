@@ -5,11 +5,13 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping
+from functools import lru_cache
+from json.encoder import encode_basestring_ascii
 from math import prod
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-from ptfile.dtypes import BY_SAFETENSORS, DTYPES, UINT8
+from ptfile.dtypes import BY_SAFETENSORS, DTYPES, UINT8, DType
 from ptfile.errors import CorruptError, Error, UnsupportedError
 from ptfile.formats.contract import HEAD, Choices, Contents, ReaderContext
 from ptfile.formats.documents import malformed, parse_json
@@ -18,7 +20,7 @@ from ptfile.formats.sharded import offsets
 from ptfile.pickling.machine import MALFORMED
 from ptfile.sources.base import Source
 from ptfile.sources.records import Record
-from ptfile.tensors.base import Tensor, Unreadable, checked_index, checked_shape
+from ptfile.tensors.base import Shape, Tensor, Unreadable, checked_index, checked_shape
 from ptfile.tensors.strided import PackedTensor, StridedTensor, contiguous
 from ptfile.text import quoted
 from ptfile.wording import option
@@ -136,24 +138,37 @@ def _lose_misplaced(records: list[Record], start: int, source: Source) -> None:
             furthest, reach = record, end
 
 
+@lru_cache
+def _describe(dtype: DType, shape: Shape) -> str:
+    """Spell the members of a header's entry that like tensors share."""
+    if dtype is FLOAT4_PAIRS:
+        shape = (*shape[:-1], 2 * shape[-1])
+    return _compact({"dtype": dtype._safetensors, "shape": shape})[1:-1]
+
+
+def _compact(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
 def segments(tensors: Mapping[str, Tensor], choices: Choices) -> list[Segment]:
     from ptfile.formats.segments import cannot_hold
 
-    header: dict[str, Any] = {METADATA: dict(sorted({"format": "pt", **choices.metadata}.items()))}
     for name, tensor in tensors.items():
-        shape = list(tensor.shape)
-        if not tensor.dtype._safetensors or (tensor.dtype is FLOAT4_PAIRS and not shape):
+        if not tensor.dtype._safetensors or (tensor.dtype is FLOAT4_PAIRS and not tensor.shape):
             raise cannot_hold("safetensors", name, f"the dtype {tensor.dtype}")
         if name == METADATA or (not name.isascii() and re.search("[\ud800-\udfff]", name)):
             raise cannot_hold("safetensors", name, "this name", "rename it")
-        if tensor.dtype is FLOAT4_PAIRS:
-            shape[-1] *= 2
-        header[name] = {"dtype": tensor.dtype._safetensors, "shape": shape}
     # Widest first, so that every tensor is aligned. The header keeps the tree's order.
     order, offset = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize), 0
+    metadata = dict(sorted({"format": "pt", **choices.metadata}.items()))
+    entries = {METADATA: _compact(metadata)} | dict.fromkeys(tensors, "")
     for name in order:
-        header[name]["data_offsets"] = [offset, offset := offset + tensors[name].nbytes]
-    text = json.dumps(header, separators=(",", ":")).encode()
+        tensor, start = tensors[name], offset
+        offset += tensor.nbytes
+        kind = _describe(tensor.dtype, tensor.shape)
+        entries[name] = f'{{{kind},"data_offsets":[{start},{offset}]}}'
+    members = [f"{encode_basestring_ascii(name)}:{entry}" for name, entry in entries.items()]
+    text = f"{{{','.join(members)}}}".encode()
     text += b" " * (-len(text) % 8)
     if len(text) > LARGEST_SAFETENSORS_HEADER:
         problem = "too many tensors for one safetensors header"

@@ -30,7 +30,9 @@ def find_small_record(tensor: Tensor) -> Record | None:
     if type(tensor) is not StridedTensor or tensor._pending:
         return None
     record = tensor.storage
-    is_filled = 0 < record.nbytes == _count_run_bytes(tensor.shape, tensor.strides, tensor.dtype._bits)
+    is_filled = (
+        0 < record.nbytes == _count_run_bytes(tensor.shape, tensor.strides, tensor.dtype._bits)
+    )
     return record if is_filled and is_small(record) else None
 
 

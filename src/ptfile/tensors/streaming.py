@@ -274,11 +274,14 @@ def check_amplification(tensors: Iterable[Tensor], limits: Limits) -> None:
     while pending:
         tensor = pending.pop()
         if tensor.storage is not None:
-            blaming(tensor, tensor._check_size, tensor.size)
             stored[tensor.storage] = tensor.storage.nbytes
+            try:
+                tensor._check_size(prod(tensor.shape))
+            except Error as error:
+                raise tensor._blame(error) from None
         elif tensor not in stored:
-            pending += tensor._parts()
-            is_own = tensor._outgrows_parts or not tensor._parts()
+            pending += (parts := tensor._parts())
+            is_own = tensor._outgrows_parts or not parts
             stored[tensor] = tensor.nbytes if is_own else 0
     total = sum(stored.values())
     if wanted > limits.view_bytes + limits.expansion * total:

@@ -73,8 +73,9 @@ class Pruner:
         keeps_any, (edges, named) = False, editable_edges(node)
         self._work.spend(budget.NAME * len(edges))
         is_config, bookkeeping = configs.has_entries(node), []
+        number, is_parent_module = id(node), is_module(node)
         for index, (key, child) in enumerate(edges):
-            entry = (id(node), index)
+            entry = (number, index)
             path = alias = shorten(prefix + label_of(key), LONGEST_PATH)
             if is_config or stored != prefix:
                 label = _stored_label(key, child) if is_config else label_of(key)
@@ -84,7 +85,7 @@ class Pruner:
             self._path_of.setdefault(entry, path)
             # A module needs its other attributes and all of its layers, whatever is included.
             wanted = _matches(self._include, path, alias) or is_included or index >= named
-            is_needed = index >= named or (is_module(node) and is_module(child))
+            is_needed = index >= named or (is_parent_module and is_module(child))
             excluded = _matches(self._exclude, path, alias)
             if has_entries(child):
                 wanted = (yield self._judge(child, path + ".", alias + ".", wanted)) or wanted

@@ -56,10 +56,12 @@ def claims(folder: Folder, names: list[str], opening: ReaderContext) -> Claims:
 def weight_map(index: Record, opening: ReaderContext) -> dict[str, str]:
     document = parse_json(index, opening)
     mapped = document.get("weight_map") if isinstance(document, dict) else None
-    if not isinstance(mapped, dict) or not all(isinstance(file, str) for file in mapped.values()):
+    if not isinstance(mapped, dict) or set(map(type, mapped.values())) - {str}:
         raise index.blame(CorruptError('its "weight_map" does not map names to file names'))
     shards = {file: shard_name(file, index) for file in dict.fromkeys(mapped.values())}
-    return {name: shards[file] for name, file in mapped.items()}
+    for name, file in mapped.items():
+        mapped[name] = shards[file]
+    return mapped
 
 
 def shard_name(file: str, index: Record) -> str:
@@ -192,5 +194,8 @@ def split(tensors: Mapping[str, Tensor], most_bytes: int, file_name: str) -> dic
 
 
 def index_text(mapped: Mapping[str, str], total_bytes: int) -> bytes:
-    document = {"metadata": {"total_size": total_bytes}, "weight_map": mapped}
-    return json.dumps(document, indent=2).encode() + b"\n"
+    """Spell an index as `json.dumps` would with `indent=2`, with which it is many times as slow."""
+    entries = json.dumps(mapped, separators=(",\n    ", ": "))[1:-1]
+    weight_map = f"{{\n    {entries}\n  }}" if mapped else "{}"
+    metadata = f'{{\n    "total_size": {total_bytes}\n  }}'
+    return f'{{\n  "metadata": {metadata},\n  "weight_map": {weight_map}\n}}\n'.encode()

@@ -55,7 +55,8 @@ def run_conversion(source: Input, options: Options) -> ConvertReport:
             folder.write()
         elif parts[0].plan and not target.dry_run:
             commit.write_files(parts[0].plan.files, target)
-        return make_report(model.file, parts, folder, passed_over, options)
+        with collector.Paused():
+            return make_report(model.file, parts, folder, passed_over, options)
 
 
 def open_parts(

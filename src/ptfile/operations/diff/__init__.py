@@ -148,7 +148,11 @@ def diff(
         reading = Pass(data, threads)
         rows: list[TensorDifference | None] = []
         # Each pair is let go once it has its row.
-        work = (job for _ in range(len(pairs)) for job in pairs.popleft().make_jobs(reading, rows.append))
+        work = (
+            job
+            for _ in range(len(pairs))
+            for job in pairs.popleft().make_jobs(reading, rows.append)
+        )
         reading.run(work, progress, sum(tensor.nbytes for tensor in data))
     report = DiffReport(
         file=first._file,
@@ -159,7 +163,9 @@ def diff(
         removed=tuple(name for name in old if name not in new),
         changed=sorted_by([row for row in rows if row], sort),
         values=tuple(values),
-        unchanged=tuple(name for name, row in zip(shared, rows, strict=False) if unchanged and not row),
+        unchanged=tuple(
+            name for name, row in zip(shared, rows, strict=False) if unchanged and not row
+        ),
     )
     if report.ok:
         refuse_placeholders(first, strip_and_filter(first, "", filters))

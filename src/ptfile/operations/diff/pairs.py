@@ -16,7 +16,6 @@ from ptfile.tensors.rounded import unrounded
 from ptfile.tensors.streaming import Pass
 from ptfile.trees.patterns import Filters
 
-
 _NO_DISTANCES = Distances()
 
 

@@ -50,7 +50,7 @@ class ValueMatcher:
         self._total = sum(t.nbytes for t in (*sources.values(), *[*targets.values()] * 2))
         roundings = list(dict.fromkeys(map(get_rounding, targets.values()))) or [None]
         self._old = {name: Fingerprinter(tensor, roundings) for name, tensor in sources.items()}
-        self._new = {name: Fingerprinter(t, [get_rounding(t)]) for name, t in targets.items()}
+        self._new = {name: Fingerprinter(t, (get_rounding(t),)) for name, t in targets.items()}
         fingerprints = self._old, self._new
         self._doubts = DoubtFinder(sources, targets, fingerprints, self._holders, threads)
 

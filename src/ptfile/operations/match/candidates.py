@@ -25,13 +25,14 @@ class CandidatePool:
 
     def __init__(self, candidates: Iterable[Derivation] = ()) -> None:
         self.candidates = list(candidates)
-        self._buckets: dict[object, deque[Derivation]] = {}
+        self._buckets: dict[object, deque[Derivation]] | None = None
 
     def shortlist(self, name: str, similarity: NameSimilarity) -> list[Derivation]:
         """Narrow a large pool to a target's namesakes, or to the sources in its part of A."""
         if len(self.candidates) <= SHORTLIST:
             return self.candidates
-        if not self._buckets:
+        if self._buckets is None:
+            self._buckets = {}
             for candidate in self.candidates:
                 old = similarity.old[candidate.source]
                 for key in (("name", candidate.source), *old.parents, *_shorten(old.ranks)):

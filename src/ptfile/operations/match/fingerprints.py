@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import NamedTuple, TypeAlias
 
@@ -38,15 +38,16 @@ def get_rounding(tensor: Tensor) -> Rounding:
 class Fingerprinter:
     """Takes one tensor's fingerprint under each of several roundings, in a single read."""
 
-    __slots__ = ("_any_hash", "_totals", "values")
+    __slots__ = ("_any_hash", "_roundings", "_totals", "values")
 
-    def __init__(self, tensor: Tensor, roundings: Collection[Rounding]) -> None:
+    def __init__(self, tensor: Tensor, roundings: Sequence[Rounding]) -> None:
         self.values = to_dense(tensor)
-        self._totals = dict.fromkeys(roundings, 0)
+        self._roundings, self._totals = roundings, (0,) * len(roundings)
         self._any_hash = 0
 
     def get_fingerprints(self) -> list[Fingerprint]:
-        return [Fingerprint(self.values.size, t & _WORD, r) for r, t in self._totals.items()]
+        pairs = zip(self._totals, self._roundings, strict=True)
+        return [Fingerprint(self.values.size, total & _WORD, rounding) for total, rounding in pairs]
 
     @property
     def is_constant(self) -> bool:
@@ -63,17 +64,16 @@ class Fingerprinter:
 
     def make_jobs(self, reading: Pass) -> Iterator[Job]:
         """Yield the jobs that read the tensor and add up its hashes."""
-        dtype, first = self.values.dtype, next(iter(self._totals))
+        dtype, first = self.values.dtype, self._roundings[0]
 
         def measure(box: Box) -> tuple[int, list[int]]:
             array = reading.values(self.values, box).reshape(-1)
-            totals = [hash_sum(array, dtype, rounding) for rounding in self._totals]
+            totals = [hash_sum(array, dtype, rounding) for rounding in self._roundings]
             return hash_sum(array[:1], dtype, first), totals
 
         def add(found: tuple[int, list[int]]) -> None:
             self._any_hash = found[0]
-            for rounding, total in zip(self._totals, found[1], strict=True):
-                self._totals[rounding] += total
+            self._totals = tuple(map(sum, zip(self._totals, found[1], strict=True)))
 
         if self.values.size:
             yield from reading.map([self.values], measure, add, any_order=True)

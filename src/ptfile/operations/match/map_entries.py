@@ -59,10 +59,12 @@ def build_entries(
         for alike in cuts.values()
         for names, steps in _plan_splits(alike, sources[derivations[alike[0].name].source].shape)
     }
+    casts: dict[Steps, Steps] = {}  # so that all entries share a few
     for name, derivation in derivations.items():
         target, names = targets[name], [name]
         is_dense = all(is_plain(sources[each]) for each in derivation.sources) or derivation.error
         cast = (Step("cast", target.dtype.name),) if is_plain(target) and is_dense else ()
+        cast = casts.setdefault(cast, cast)
         if derivation.target_slices:
             recipe = _build_join(derivation, cast, target.shape)
         elif derivation.source_slice is None or name in splits:

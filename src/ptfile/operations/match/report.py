@@ -23,7 +23,7 @@ _FINDINGS = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Origin:
     """Where one tensor of B comes from.
 
