@@ -50,3 +50,11 @@ def test_a_record_next_to_the_storages_is_still_verified(place):
     data = zipped(records)
     assert ptfile.verify(data).ok
     assert not ptfile.verify(flipped(data, data.index(note))).ok
+
+
+def test_two_tensors_with_one_fingerprint_are_told_apart_without_their_names(monkeypatch):
+    values = np.random.default_rng(0).standard_normal(64).astype("f4")
+    shuffled = np.random.default_rng(1).permutation(values)
+    monkeypatch.delattr("ptfile.operations.match.by_values.NameSimilarity")
+    report = ptfile.match({"a": values, "b": shuffled}, {"x": shuffled, "y": values})
+    assert [(t.status, t.sources) for t in report.tensors] == [("exact", ("b",)), ("exact", ("a",))]

@@ -8,7 +8,7 @@ from typing import Any
 from ptfile.limits import Limits
 from ptfile.recursion import Recursion, unwind
 from ptfile.trees.children import LEAF, kind_of
-from ptfile.trees.names import Survey, Trail, trail_name
+from ptfile.trees.names import Survey, Trail, is_state_dict, trail_name
 from ptfile.trees.plain import Simplifier
 
 MOST_REPEATS = 10_000  # entries of shared subtrees that are named again under further paths
@@ -70,6 +70,8 @@ class PlainValues:
     def __init__(self, a: object, b: object, limits: Limits, *, by_every_name: bool) -> None:
         self.sides: tuple[dict[str, Any], dict[str, Any]] = ({}, {})
         self.fingerprints = Fingerprints()
+        if all(type(tree) is dict and is_state_dict(tree) for tree in (a, b)):
+            a, b = {}, {}  # they hold no plain value, and a walk would note every name
         trees = [Simplifier(tree, limits).result for tree in (a, b)]
         self._surveys = [Survey(tree, limits) for tree in trees]
         self.steps = max(self._surveys, key=lambda survey: survey.most_names).steps()

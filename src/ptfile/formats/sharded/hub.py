@@ -195,7 +195,8 @@ def split(tensors: Mapping[str, Tensor], most_bytes: int, file_name: str) -> dic
 
 def index_text(mapped: Mapping[str, str], total_bytes: int) -> bytes:
     """Spell an index as `json.dumps` would with `indent=2`, with which it is many times as slow."""
-    entries = json.dumps(mapped, separators=(",\n    ", ": "))[1:-1]
-    weight_map = f"{{\n    {entries}\n  }}" if mapped else "{}"
-    metadata = f'{{\n    "total_size": {total_bytes}\n  }}'
-    return f'{{\n  "metadata": {metadata},\n  "weight_map": {weight_map}\n}}\n'.encode()
+    head = b'{\n  "metadata": {\n    "total_size": %d\n  },\n  "weight_map": {' % total_bytes
+    if not mapped:
+        return head + b"}\n}\n"
+    entries = json.dumps(mapped, separators=(",\n    ", ": ")).encode()
+    return b"".join([head, b"\n    ", memoryview(entries)[1:-1], b"\n  }\n}\n"])

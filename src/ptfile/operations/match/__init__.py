@@ -139,11 +139,13 @@ def match(
                 example=fold_layers(example),
             )
             write_small_file(write, as_text(document).encode(), storage_options, replace=force)
+    rules = build_rules(folded)
+    del folded  # it takes as much memory as the rest of the report
     return MatchReport(
         file=first._file,
         other=second._file,
         by=by,
-        rules=build_rules(folded),
+        rules=rules,
         tensors=tuple(_build_origin(name, each, old, new) for name, each in found.items()),
         unexplained=tuple(name for name in found if name not in made),
         unused=tuple(name for name in old if name not in used),

@@ -51,7 +51,8 @@ class ValueMatcher:
         self._total = sum(t.nbytes for t in (*sources.values(), *[*targets.values()] * 2))
         roundings = list(dict.fromkeys(map(get_rounding, targets.values()))) or [None]
         self._old = {name: Fingerprinter(tensor, roundings) for name, tensor in sources.items()}
-        self._new = {name: Fingerprinter(t, (get_rounding(t),)) for name, t in targets.items()}
+        alone = {rounding: [rounding] for rounding in roundings}
+        self._new = {name: Fingerprinter(t, alone[get_rounding(t)]) for name, t in targets.items()}
         fingerprints = self._old, self._new
         self._doubts = DoubtFinder(sources, targets, fingerprints, self._holders, threads)
 
@@ -60,12 +61,7 @@ class ValueMatcher:
         every = [*self._old.values(), *self._new.values()]
         take_fingerprints(every, self._threads, lambda done, _: self._advance(done - self._done))
         self._holders |= _group_by_fingerprint(self._old.items())
-        wholes = {
-            key: CandidatePool(Derivation((name,)) for name in names)
-            for key, names in self._holders.items()
-        }
-        for name, target in self._new.items():
-            self._pools[name] = wholes.get(target.get_fingerprints()[0]) or CandidatePool()
+        self._propose_wholes()
         self._accept_sole_candidates()
         if self._list_pending():
             self._propose_slices()
@@ -119,6 +115,20 @@ class ValueMatcher:
     def _learn(self, name: str, derivation: Derivation) -> None:
         self._similarity.learn(name, derivation)
         self._analogies.learn(name, derivation)
+
+    def _propose_wholes(self) -> None:
+        """Give each target the sources that have its fingerprint."""
+        wholes = {
+            key: CandidatePool(Derivation((name,)) for name in names)
+            for key, names in self._holders.items()
+        }
+        for name, target in self._new.items():
+            pool = wholes.get(target.get_fingerprints()[0]) or CandidatePool()
+            # Among 100,000 tensors, two share one by chance. Settling that by names costs far more.
+            if len(pool.candidates) == 2 and not target.is_constant:
+                fitting = [each for each in pool.candidates if self._confirm(name, each)]
+                pool = CandidatePool(fitting) if len(fitting) == 1 else pool
+            self._pools[name] = pool
 
     def _accept_sole_candidates(self) -> None:
         """Accept each target's only candidate, if the values confirm it beyond doubt."""

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import islice, takewhile
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ptfile.editing.maps.templates import NUMBER
 from ptfile.operations.match.derivations import Derivation, Tensors
 from ptfile.text import natural_order
 
-Parts = TypeVar("Parts", str, list[str], tuple[int, ...])
+Parts = TypeVar("Parts", str, tuple[str, ...], tuple[int, ...])
 DEEPEST = 24  # steps of a name
 # What each kind of evidence adds to a score, or takes from it.
 SAME_NAME, SIBLING, TAKEN, RANKS, REGION = 100, 8, 6, 5, 4
 HINT = 0.1  # too little to decide by, and only for the order of guesses
 LONGEST_NAME = 1000  # characters that count
+T = TypeVar("T")
 # What comes "post_attention" is no part of the attention.
 _WORD = re.compile("(?i:post_[a-z]+)|[A-Z]+(?![a-z])|[A-Z]?[^\\W\\d_A-Z]+")
 _NUMBERED_WORD = re.compile("(?<![A-Za-z])[A-Za-z]++_?[0-9]+")
@@ -52,15 +54,23 @@ def split_words(text: str) -> list[str]:
     return [_SYNONYMS.get(word, word) for word in map(str.lower, _WORD.findall(text))]
 
 
+@lru_cache(4096)
+def _find_words(masked: str) -> tuple[frozenset[str], tuple[frozenset[str], ...], str]:
+    """Find a name's words, those of each step from the last, and its last word."""
+    words = split_words(masked)
+    steps = (frozenset(split_words(step)) for step in reversed(re.split("[./]", masked)))
+    return frozenset(words), tuple(filter(None, steps)), "".join(words[-1:])
+
+
 class NameFeatures(NamedTuple):
     """The parts of a tensor's name that are compared. Words are lowercase, with synonyms merged."""
 
-    parents: list[str]  # "", "encoder." and "encoder.ln1." of "encoder.ln1.weight"
+    parents: tuple[str, ...]  # "", "encoder." and "encoder.ln1." of "encoder.ln1.weight"
     words: frozenset[str]
     numbered_words: frozenset[str]  # such as "ln1"
-    steps: list[frozenset[str]]  # the words of each dotted step, from the last
+    steps: tuple[frozenset[str], ...]  # the words of each dotted step, from the last
     last_word: str
-    numbers: list[str]
+    numbers: tuple[str, ...]
     # The numbers, each counted among those of like tensors, so that `ln1` meets `LayerNorm_0`.
     ranks: tuple[int, ...]
     position: int  # in the file
@@ -71,10 +81,16 @@ class NameFeatureTable(dict[str, NameFeatures]):
 
     def __init__(self, tensors: Tensors) -> None:
         self._positions = {name: at for at, name in enumerate(tensors)}
-        self._kinds = {name: (mask_numbers(name), tensor.size) for name, tensor in tensors.items()}
+        self._shared: dict[Any, Any] = {}
+        self._kinds = {n: self._share((mask_numbers(n), t.size)) for n, t in tensors.items()}
         self._ranks: dict[object, dict[str, int]] = {}
         for name in sorted(tensors, key=natural_order):
             self._rank_numbers(name)
+
+    def _share(self, value: T) -> T:
+        """Return the first value that equals this one, since most names have the same few parts."""
+        first: T = self._shared.setdefault(value, value)
+        return first
 
     def _rank_numbers(self, name: str) -> tuple[int, ...]:
         """Replace each number in a name by its rank among the tensors of like name and size."""
@@ -91,16 +107,15 @@ class NameFeatureTable(dict[str, NameFeatures]):
 
     def __missing__(self, name: str) -> NameFeatures:
         ending = name[-LONGEST_NAME:]
-        words = split_words(ending)
-        steps = (frozenset(split_words(step)) for step in reversed(re.split("[./]", ending)))
+        words, steps, last_word = _find_words(mask_numbers(ending))
         self[name] = NameFeatures(
-            list_parents(name),
-            frozenset(words),
-            frozenset(_NUMBERED_WORD.findall(ending)),
-            list(filter(None, steps)),
-            "".join(words[-1:]),
-            NUMBER.findall(name)[:DEEPEST],
-            self._rank_numbers(name),
+            tuple(map(self._share, list_parents(name))),
+            words,
+            self._share(frozenset(_NUMBERED_WORD.findall(ending))),
+            steps,
+            last_word,
+            self._share(tuple(NUMBER.findall(name)[:DEEPEST])),
+            self._share(self._rank_numbers(name)),
             self._positions[name],
         )
         return self[name]
@@ -123,7 +138,7 @@ class NameSimilarity:
     def __init__(self, sources: Tensors, targets: Tensors) -> None:
         self.old, self.new = NameFeatureTable(sources), NameFeatureTable(targets)
         self._has_order = not _is_sorted(targets)  # which loses the order of the layers
-        self._regions: dict[str, list[str]] = {}  # a parent in B: its sources' common parents
+        self._regions: dict[str, tuple[str, ...]] = {}  # a parent in B: its sources' common parents
         self._made_into: dict[str, set[str]] = {}  # a parent in A: its targets' parents
         self._made_from: dict[int, int] = {}  # a position in B: its source's in A
         self._taken: set[object] = set()
@@ -152,10 +167,10 @@ class NameSimilarity:
     def is_taken(self, derivation: Derivation) -> bool:
         return (derivation.source, derivation.source_slice) in self._taken
 
-    def find_region(self, name: str) -> list[str]:
+    def find_region(self, name: str) -> tuple[str, ...]:
         """Find the parents in A under which the sources of a target's nearest neighbours lie."""
         known = (self._regions.get(parent) for parent in reversed(self.new[name].parents))
-        return next(filter(None, known), [""])
+        return next(filter(None, known), ("",))
 
     def get_added_prefix(self) -> str:
         """Return the prefix that every accepted source has in front of its target's name."""
