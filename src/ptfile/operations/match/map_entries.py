@@ -63,7 +63,7 @@ def build_entries(
     for name, derivation in derivations.items():
         target, names = targets[name], [name]
         is_dense = all(is_plain(sources[each]) for each in derivation.sources) or derivation.error
-        cast = (Step("cast", target.dtype.name),) if is_plain(target) and is_dense else ()
+        cast: Steps = (Step("cast", target.dtype.name),) if is_plain(target) and is_dense else ()
         cast = casts.setdefault(cast, cast)
         if derivation.target_slices:
             recipe = _build_join(derivation, cast, target.shape)

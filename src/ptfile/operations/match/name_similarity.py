@@ -12,7 +12,7 @@ from ptfile.editing.maps.templates import NUMBER
 from ptfile.operations.match.derivations import Derivation, Tensors
 from ptfile.text import natural_order
 
-Parts = TypeVar("Parts", str, tuple[str, ...], tuple[int, ...])
+Parts = TypeVar("Parts", str, list[str], tuple[str, ...], tuple[int, ...])
 DEEPEST = 24  # steps of a name
 # What each kind of evidence adds to a score, or takes from it.
 SAME_NAME, SIBLING, TAKEN, RANKS, REGION = 100, 8, 6, 5, 4
