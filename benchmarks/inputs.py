@@ -5,6 +5,7 @@ from functools import partial
 
 import expert_models
 import exports
+import porting
 import quantized_models
 import torch
 import torch.distributed.checkpoint as dcp
@@ -77,6 +78,7 @@ def port(path):
 
 
 EXPORTS = {
+    "port": lambda path: porting.write_port(path, small_llama),
     "ported.pt": port,
     "experts50000.pt": lambda path: torch.save(experts(50_000), path),
     "experts500000.pt": lambda path: torch.save(experts(500_000), path),

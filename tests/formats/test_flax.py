@@ -174,7 +174,7 @@ def test_salvage_keeps_what_lies_before_the_cut_and_no_half_of_an_array(small_ch
 def test_a_bad_array_is_named_and_the_rest_is_salvaged(bad, error, words):
     data = msgpack.packb({"good": array_of([3, 4], "float32", W.tobytes()), "bad": bad})
     with pytest.raises(error, match=f"tensor 'bad'.*{words}"):
-        ptfile.open(data)
+        ptfile.load(data)
     assert ptfile.convert(data, "out.npz", salvage=True).lost == ("bad",)
     assert list(ptfile.load("out.npz")) == ["good"]
 

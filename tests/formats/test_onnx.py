@@ -150,7 +150,7 @@ def test_numbers_may_be_unpacked_or_packed_in_several_pieces(kind, number, wire_
         (7, [2], field(7, b"\1\2\x83"), "does not end"),
         (7, [2], field(7, b"\1" + b"\x80" * 10 + b"\1"), "more than 10 bytes"),
         (8, [2], field(6, b"a"), "1 strings do not fit"),
-        (99, [1], field(9, b"a"), "data type, 99"),
+        (99, [1], field(9, b"a"), "ONNX type 99"),
         (2, [1], field(3, b"") + field(9, b"a"), "segment"),
     ],
 )

@@ -14,6 +14,7 @@ from typing import Any
 from ptfile.cli import terminal
 from ptfile.errors import Error, UsageError, warn
 from ptfile.operations.batch import Failure, batch
+from ptfile.operations.batch.model_files import find_parts
 from ptfile.operations.batch.search import SearchResult, Wanted, is_model, search
 from ptfile.reports import Problem, Report
 from ptfile.sources.locations import display_name
@@ -40,6 +41,7 @@ class Run:
         self._outcomes: Counter[str] = Counter()
         self._skipped: list[str] = []
         self._optional: set[str] = set()
+        self._advised: set[str] = set()
         self._gaps: dict[str, Problem] = {}
         self._lost_parts: list[Report] = []
         self.joined: dict[str, str] = {}  # the glob behind each report's `file`, with --join
@@ -60,9 +62,11 @@ class Run:
         """
         storage, found = self._options["storage_options"], list[Any]()
         find = partial(search, options=storage, wanted=wanted, whole=whole, with_parts=with_parts)
+        named: set[str] = set()
         for argument in arguments:
             try:
                 paths = [self.reachable(path) for path in matches(argument, storage)]
+                named.update(paths)
                 if self._recursive:
                     paths = [inner for path in paths for inner in self._take(find(path), may_skip)]
             except (Error, OSError) as error:
@@ -74,7 +78,10 @@ class Run:
                 found += [paths] if self._join else paths
                 if self._join and len(paths) > 1:
                     self.joined[display_name(paths)] = display_name(argument)
-        return found if self._join else list(dict.fromkeys(found))
+        if self._join:
+            return found
+        parts = find_parts([path for path in found if path in named], storage)
+        return [path for path in dict.fromkeys(found) if path not in parts]
 
     def _take(self, found: SearchResult, may_skip: bool) -> list[str]:
         self._skipped += found.skipped
@@ -122,7 +129,7 @@ class Run:
             if self.as_json:
                 terminal.print_json(report.to_dict(), one_line=True)
             if is_failure:
-                terminal.error(report.problems[0].message)
+                self._show_error(report.problems[0])
                 if show_failure:
                     show_failure(report)
             elif not self.as_json:
@@ -150,6 +157,12 @@ class Run:
         if not quiet or status != terminal.FINE:
             self._sum_up()
         return status
+
+    def _show_error(self, problem: Problem) -> None:
+        """Print a file's error. What this installation lacks is asked for only once."""
+        is_repeated = problem._is_unreadable_here and problem.advice in self._advised
+        self._advised.add(problem.advice)
+        terminal.error(problem.without_advice if is_repeated else problem.message)
 
     def _sum_up(self) -> None:
         if skipped := list(dict.fromkeys(self._skipped)):

@@ -72,7 +72,7 @@ class FileOpener(ABC):
 
     def budget(self) -> Budget:
         """For walking the tree that was read."""
-        return Budget.of(self.limits, self.work.left)
+        return Budget.of(self.limits, self.work.left, self.open_files.stored_bytes)
 
     def apart(self) -> Self:
         """For a read whose damage may turn out not to count."""
@@ -248,7 +248,8 @@ class FileOpener(ABC):
         source = record.as_source()
         if record.is_stored:
             return source, record
-        source = self.spool(self._pieces(source), source.name)
+        packed, source = source, self.spool(self._pieces(source), source.name)
+        source.copy_of = packed
         crc = record.crc if source.size == record.nbytes else 0
         return source, Record(source, 0, source.size, record.name, crc)
 

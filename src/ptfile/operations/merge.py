@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ptfile.editing.merges.combining import Merge
@@ -15,6 +15,7 @@ from ptfile.editing.merges.sources import Sources
 from ptfile.editing.merges.weights import WeightsOption, parse_weights
 from ptfile.editing.options import Options
 from ptfile.errors import UsageError, check_choice
+from ptfile.float_mode import in_default_float_mode
 from ptfile.formats.table import WritableFormat
 from ptfile.limits import Limits
 from ptfile.opening.inputs import Input, name_of
@@ -37,8 +38,13 @@ class MergeReport(ConvertReport):
     weights: tuple[float, ...] = ()
     method: str = "linear"
     base: str | None = None
+    _weights_by_glob: Mapping[str, Sequence[float]] = field(
+        default_factory=dict, compare=False, repr=False
+    )
+    _settings: Mapping[str, float] = field(default_factory=dict, compare=False, repr=False)
 
 
+@in_default_float_mode
 def merge(
     sources: Sequence[Input] | Location,
     target: Location,
@@ -177,6 +183,8 @@ def merge(
         weights=factors.default,
         method=how.name,
         base=None if base is None else name_of(base),
+        _weights_by_glob=factors.by_glob,
+        _settings=how.settings,
     )
 
 

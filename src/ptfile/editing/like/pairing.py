@@ -11,6 +11,7 @@ from ptfile.errors import UsageError
 from ptfile.losses import Loss
 from ptfile.models.config import read_config
 from ptfile.models.consistency import TIE, find_embeddings, is_model_config, is_untied
+from ptfile.models.gguf.config import find_config_tensors
 from ptfile.models.graph_constants import find_graph_constants
 from ptfile.tensors.base import Tensor
 from ptfile.tensors.comparing import same_values
@@ -65,6 +66,8 @@ def _list_ties(draft: Draft, template: Checkpoint, slots: Mapping[str, Tensor]) 
     groups = [names for names in tie_groups(slots) if names[1:]]
     notes = describe_source(template)
     groups += [[notes.metadata[alias], alias] for alias in notes.aliases if alias not in slots]
+    if graph := template._contents.graph:  # an exporter stores equal weights once
+        groups += [[name, alias] for alias, name in graph.aliases.items() if name in slots]
     embeddings = list(find_embeddings(slots))
     heads = [name for name in {*slots, *draft.entries} if name.endswith(_HEADS)]
     if len(embeddings) != 1 or len(heads) != 1:
@@ -127,6 +130,7 @@ def _sort_unfilled(
     if not unfilled:
         return []
     constants = find_graph_constants(template, draft.context.source or ())
+    constants |= find_config_tensors(draft.context.config, template)
     others = {
         name
         for role, names in roles(template._name_tensors()).items()

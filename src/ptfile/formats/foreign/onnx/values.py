@@ -23,6 +23,7 @@ from ptfile.sources.base import Source
 from ptfile.sources.records import Record
 from ptfile.tensors.base import Shape, Tensor, Unreadable, c_strides, checked_shape
 from ptfile.tensors.strided import StridedTensor
+from ptfile.tensors.undecoded import UnknownDTypeTensor
 
 if TYPE_CHECKING:
     from ptfile.formats.foreign.onnx.external import DataFiles
@@ -75,6 +76,7 @@ class TensorDecoder:
         self._source, self._opening, self._found = source, opening, found
         self._layouts: dict[Shape, tuple[Shape, Shape]] = {}  # few shapes serve many tensors
         self.records: list[Record] = []
+        self.data_files: dict[str, Source] = {}  # by location
         self.has_faults = False
 
     @cached_property
@@ -104,7 +106,7 @@ class TensorDecoder:
     def _dense(self, name: str, message: Dense) -> Tensor:
         kind, dims = KINDS.get(message.data_type), tuple(message.dims)
         if kind is None:
-            raise UnsupportedError(f"ptfile does not read its ONNX data type, {message.data_type}")
+            return UnknownDTypeTensor(f"ONNX type {message.data_type}", checked_shape(dims))
         if message.is_segment:
             raise UnsupportedError("it is a segment of a larger tensor, which ptfile does not read")
         if dims not in self._layouts:
@@ -122,6 +124,7 @@ class TensorDecoder:
     def _record(self, name: str, message: Dense, kind: Kind, nbytes: int) -> Record:
         if message.external is not None:
             record = self._files.record(message.external, nbytes, name)
+            self.data_files[message.external["location"]] = record.source
         elif message.raw is not None:
             start, stop = message.raw
             record = Record(self._source, start, stop - start, name)
