@@ -16,8 +16,9 @@ from ptfile.formats.sharded import hub
 from ptfile.formats.torch import pickler
 from ptfile.pickling.writer import Stencil
 from ptfile.tensors import sharing
+from ptfile.trees import pruning
 from tests.oracle import saved
-from tests.support import flipped
+from tests.support import flipped, quiet
 
 
 def own_arrays():
@@ -163,3 +164,22 @@ def test_a_damaged_record_in_a_run_is_named(dtype, tmp_path):
 def test_an_index_is_spelt_as_json_indents_it(mapped):
     document = {"metadata": {"total_size": 7}, "weight_map": mapped}
     assert hub.index_text(mapped, 7).decode() == json.dumps(document, indent=2) + "\n"
+
+
+@pytest.mark.parametrize("objects", ["plain", "keep"])
+@pytest.mark.parametrize(
+    "filters", [{"include": "1*"}, {"exclude": "3"}, {"include": "*.bias", "exclude": "2.*"}]
+)
+def test_a_state_dict_is_filtered_as_any_other_tree_is(filters, objects, monkeypatch):
+    source = saved(torch.nn.Sequential(*[torch.nn.Linear(2, 2) for _ in range(12)]).state_dict())
+
+    def convert():
+        with quiet():
+            report = ptfile.convert(
+                source, output := io.BytesIO(), format="zip", objects=objects, **filters
+            )
+        return output.getvalue(), report.excluded, report.changes
+
+    fast = convert()
+    monkeypatch.setattr(pruning, "is_state_dict", lambda tree: False)
+    assert fast == convert()

@@ -15,7 +15,7 @@ from ptfile.tensors.base import Tensor
 from ptfile.text import shorten
 from ptfile.trees.children import BRANCH, VALUE, Route, is_module, kind_of, label_of
 from ptfile.trees.editing import REMOVED, apply_edits, editable_edges, has_entries
-from ptfile.trees.names import ROOT_NAME
+from ptfile.trees.names import ROOT_NAME, is_state_dict
 from ptfile.trees.patterns import Patterns
 from ptfile.trees.walking import LONGEST_PATH, MOST_PATHS
 
@@ -50,11 +50,24 @@ class Pruner:
         self.paths: list[str] = []
         self.removed: list[tuple[str, object]] = []  # by the filters; the topmost entries only
 
-    def prune(self, tree: object) -> Any:
+    def prune(self, tree: Any) -> Any:
+        if is_state_dict(tree):
+            return self._prune_state_dict(tree)
         root = {ROOT_NAME: tree} if isinstance(tree, Tensor) else tree
         unwind(self._judge(root, "", "", not self._include))
         result = unwind(self._pruned(root))
         return result.get(ROOT_NAME, {}) if isinstance(tree, Tensor) else result
+
+    def _prune_state_dict(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Prune a dict of nothing but tensors, in which each entry has just one path."""
+        self.paths = [shorten(name, LONGEST_PATH) for name in tensors]
+        self._work.spend(budget.NAME * len(tensors) + sum(map(len, self.paths)) // 2)
+        takes_all = not self._include
+        for name, path in zip(list(tensors), self.paths, strict=True):
+            is_wanted = takes_all or self._include.match(path)
+            if self._exclude.match(path) or not is_wanted or self._lost(tensors[name]):
+                del tensors[name]
+        return tensors
 
     @property
     def also_excluded(self) -> list[str]:
