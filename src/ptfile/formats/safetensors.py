@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Mapping
 from functools import lru_cache
-from json.encoder import encode_basestring_ascii
+from json.encoder import encode_basestring_ascii as json_string
 from math import prod
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -167,7 +167,7 @@ def segments(tensors: Mapping[str, Tensor], choices: Choices) -> list[Segment]:
         offset += tensor.nbytes
         kind = _describe(tensor.dtype, tensor.shape)
         entries[name] = f'{{{kind},"data_offsets":[{start},{offset}]}}'
-    members = [f"{encode_basestring_ascii(name)}:{entry}" for name, entry in entries.items()]
+    members = [f"{json_string(name)}:{entry}" for name, entry in entries.items()]
     text = f"{{{','.join(members)}}}".encode()
     text += b" " * (-len(text) % 8)
     if len(text) > LARGEST_SAFETENSORS_HEADER:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import json
+import io
 import os
 import posixpath
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from json.encoder import encode_basestring_ascii as json_string
 from typing import Any, Literal
 
 from ptfile.budget import Budget
@@ -200,9 +201,12 @@ def split(tensors: Mapping[str, Tensor], most_bytes: int, file_name: str) -> dic
 
 
 def index_text(mapped: Mapping[str, str], total_bytes: int) -> bytes:
-    """Spell an index as `json.dumps` would with `indent=2`, with which it is many times as slow."""
-    head = b'{\n  "metadata": {\n    "total_size": %d\n  },\n  "weight_map": {' % total_bytes
-    if not mapped:
-        return head + b"}\n}\n"
-    entries = json.dumps(mapped, separators=(",\n    ", ": ")).encode()
-    return b"".join([head, b"\n    ", memoryview(entries)[1:-1], b"\n  }\n}\n"])
+    """Spell an index as `json.dumps` does with `indent=2`, in a fraction of its time and memory."""
+    text = io.BytesIO()
+    text.write(b'{\n  "metadata": {\n    "total_size": %d\n  },\n  "weight_map": {' % total_bytes)
+    separator = ""
+    for name, file in mapped.items():
+        text.write(f"{separator}\n    {json_string(name)}: {json_string(file)}".encode())
+        separator = ","
+    text.write(b"\n  }\n}\n" if mapped else b"}\n}\n")
+    return text.getvalue()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from ptfile.kernels.distances import Distances, compare
@@ -75,8 +75,8 @@ class TensorPair:
     """Two tensors of one name, and the distances between their elements that are found so far."""
 
     __slots__ = (
-        "_criteria", "_differing_integers", "_found", "_is_dtype_free", "_metas", "_quantized",
-        "_sides", "data", "integers", "name",
+        "_by_entries", "_criteria", "_differing_integers", "_found", "_is_dtype_free", "_metas",
+        "_quantized", "_sides", "_sparse", "data", "integers", "name",
     )  # fmt: skip
 
     def __init__(self, name: str, old: Tensor, new: Tensor, criteria: DiffCriteria) -> None:
@@ -88,10 +88,10 @@ class TensorPair:
         are_alike = old.shape == new.shape and (old.dtype is new.dtype or not is_packed)
         self._is_dtype_free = criteria.ignore_dtype and (criteria.shapes_only or not is_packed)
         is_read = are_alike and not (self._metas or criteria.shapes_only)
-        self._sparse = [side for side in self._sides if isinstance(side, SparseTensor)]
+        self._sparse = tuple(side for side in self._sides if isinstance(side, SparseTensor))
         self._by_entries = is_read and len(self._sparse) == 2
         if self._by_entries:
-            self.data = [part for side in self._sparse for part in side._parts()]
+            self.data = tuple(part for side in self._sparse for part in side._parts())
         elif is_read:
             # A decoded weight is rounded only to meet a dense one of its dtype, such as its copy.
             is_rounded = old.dtype is new.dtype and not (old.encoding and new.encoding)
@@ -154,5 +154,11 @@ class TensorPair:
             return None
         measured = (differing, found.max_abs, found.max_rel, found.rel_norm)
         numbers = measured if self.data else (None,) * 4
-        dtypes = (old.dtype.name, new.dtype.name)
-        return TensorDifference(self.name, dtypes, (old.shape, new.shape), *numbers)
+        dtypes, shapes = _pair(old.dtype.name, new.dtype.name), _pair(old.shape, new.shape)
+        return TensorDifference(self.name, dtypes, shapes, *numbers)
+
+
+@lru_cache
+def _pair(old: Any, new: Any) -> tuple[Any, Any]:
+    """Make a pair that like rows share."""
+    return old, new

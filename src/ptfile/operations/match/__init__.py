@@ -134,19 +134,20 @@ def match(
         found = {name: each for name, each in found.items() if name not in constants}
         made = {n: e.derivation for n, e in found.items() if e.derivation and e.is_explained}
         folded = list(map_entries.fold_entries(map_entries.build_entries(made, old, new)))
+        rules = build_rules(folded)
+        entries = () if write is None else tuple(map_entries.choose_entries(folded, first))
+        del folded  # it takes as much memory as all that follows
         used = {source for derivation in made.values() for source in derivation.operands}
         example = record_example(first, used, by_values=by == "values")
         if write is not None:
             document = Document(
-                tuple(map_entries.choose_entries(folded, first)),
+                entries,
                 "drop",
                 missing=tuple(literal(name) for name in found if name not in made),
                 guessed=tuple(literal(name) for name in made if found[name].rivals),
                 example=fold_layers(example),
             )
             write_small_file(write, as_text(document).encode(), storage_options, replace=force)
-    rules = build_rules(folded)
-    del folded  # it takes as much memory as the rest of the report
     return MatchReport(
         file=first._file,
         other=second._file,
