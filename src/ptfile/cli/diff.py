@@ -39,7 +39,9 @@ Examples:
     help="Let values differ by this share of B's value.",
 )
 @click.option(
-    "--ignore-dtype", is_flag=True, help="Compare only the values of tensors whose dtypes differ."
+    "--ignore-dtype",
+    is_flag=True,
+    help="Do not count another dtype as a difference, so that a cast copy can pass a tolerance.",
 )
 @click.option(
     "--shapes", is_flag=True, help="Compare names, dtypes and shapes, and read no values."
@@ -119,6 +121,8 @@ def _show_changes(changes: Sequence[TensorDifference], sort: str | None) -> None
         return
     columns: list[terminal.Column] = [("name", "<", "yellow"), ("change", "<", None)]
     columns += [(title, ">", None) for title in ("max abs", "max rel", "rel norm")]
+    if any(max_abs and not max_rel for _, _, max_abs, max_rel, _ in rows):
+        rows = [(*row[:3], "", row[4]) for row in rows]  # rather than a column with gaps
     used = [index for index in range(len(columns)) if any(row[index] for row in rows)]
     terminal.table(
         [[row[index] for index in used] for row in rows],

@@ -20,7 +20,7 @@ Examples:
   ptfile merge a.safetensors b.safetensors -o soup.safetensors
   ptfile merge run/ --last 5 -o averaged/
   ptfile merge chat/ code/ --base base/ --weights 1,0.5 -o both/
-  ptfile merge chat/ code/ --base base/ --method ties --density 0.5 -o both/
+  ptfile merge code/ chat/ --base base/ --method ties --density 0.5 -o both/
 """
 
 
@@ -50,7 +50,7 @@ Examples:
     type=click.Choice(list(METHODS)),
     default="linear",
     metavar="NAME",
-    help=f"Merge by one of {', '.join(METHODS)}. The default, linear, is a weighted sum. ties and dare need --base.",
+    help=f"One of {', '.join(METHODS)}. The default, linear, is a weighted sum. ties and dare need --base.",
 )
 @click.option(
     "--base",

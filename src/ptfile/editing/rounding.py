@@ -15,10 +15,15 @@ from ptfile.tensors.computed import Losses
 
 Counts: TypeAlias = dict[object, dict[Box, Losses]]  # by box, so that a second read counts once
 _LOSSES = (
-    ("overflow", "{:,} finite values are too large for {}"),
-    ("underflow", "{:,} values are too small for {}, and became zero"),
-    ("overflow", "{:,} values are infinite, which {} cannot hold"),
+    ("overflow", "{count:,} finite {values_are} too large for {dtype}"),
+    ("underflow", "{count:,} {values_are} too small for {dtype}, and became zero"),
+    ("overflow", "{count:,} {values_are} infinite, which {dtype} cannot hold"),
 )
+
+
+def _describe_loss(template: str, count: int, dtype: DType) -> str:
+    values_are = "value is" if count == 1 else "values are"
+    return template.format(count=count, values_are=values_are, dtype=dtype)
 
 
 @dataclass(slots=True)
@@ -66,7 +71,7 @@ class Rounding:
             return []
         lossy = [c for c in self._casts if c.key in self._counts and c.name not in unwritten]
         return [
-            Change(kind, cast.name, detail.format(count, cast.dtype))
+            Change(kind, cast.name, _describe_loss(detail, count, cast.dtype))
             for index, (kind, detail) in enumerate(_LOSSES)
             for cast in lossy
             if (count := sum(int(losses[index]) for losses in self._counts[cast.key].values()))
