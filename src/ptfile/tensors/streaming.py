@@ -283,7 +283,8 @@ def check_amplification(tensors: Iterable[Tensor], limits: Limits) -> None:
         elif tensor not in stored:
             pending += (parts := tensor._parts())
             is_own = tensor._outgrows_parts or not parts
-            stored[tensor] = tensor.nbytes if is_own else 0
+            if is_own or len(parts) > 1:  # going through one part again costs less than a note
+                stored[tensor] = tensor.nbytes if is_own else 0
     total = sum(stored.values())
     # What was decompressed may be streamed once, but only the file's own bytes buy more.
     packed = min(total, limits.file_bytes or total) if isinstance(limits, Budget) else total

@@ -125,6 +125,7 @@ def _list_files(tree: Any, options: WriteOptions, choices: Choices, limits: Limi
         File(child(folder, file), writer.segments({name: tree[name] for name in names}, choices))
         for file, names in shards.items()
     ]
+    check_size(files)
     weight_map = {spelled.get(name, name): file for file in shards for name in shards[file]}
     index = hub.index_text(weight_map, sum(tensor.nbytes for tensor in tree.values()))
-    return [*check_size(files), File(child(folder, f"{file_name}.index.json"), [index])]
+    return [*files, File(child(folder, f"{file_name}.index.json"), [index])]

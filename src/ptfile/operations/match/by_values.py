@@ -139,6 +139,8 @@ class ValueMatcher:
                 self._verifier.forget(name, candidates[0])
                 if not confirmed.alternatives:
                     self._accept(name, confirmed)
+                    if not confirmed.source_slice:  # else its rivals are looked for at the end
+                        del self._pools[name]
 
     def _is_worth_a_slice_search(self, name: str) -> bool:
         """Whether a target is too large for a chance hit, and is not just a retrained namesake."""
@@ -209,8 +211,9 @@ class ValueMatcher:
         ]
         if names:
             pools = {id(pool): pool.candidates for pool in self._pools.values()}.values()
-            sole = (each[0] for each in pools if len(each) == 1 and not each[0].source_slice)
-            used = {source for candidate in sole for source in candidate.sources}
+            sole = [each[0] for each in pools if len(each) == 1]
+            sole += filter(None, (each.derivation for each in self._found.values()))
+            used = {source for each in sole if not each.source_slice for source in each.sources}
             namesakes = set(filter(self._is_retrained, self._targets))
             found = self._close_search.search(names, used, namesakes)
             self._pools |= {name: CandidatePool(each) for name, each in found.items()}
