@@ -134,12 +134,15 @@ def match(
         found = {name: each for name, each in found.items() if name not in constants}
         made = {n: e.derivation for n, e in found.items() if e.derivation and e.is_explained}
         folded = list(map_entries.fold_entries(map_entries.build_entries(made, old, new)))
+        rules = build_rules(folded)
+        entries = () if write is None else tuple(map_entries.choose_entries(folded, first))
+        del folded  # it takes as much memory as all that follows
         used = {source for derivation in made.values() for source in derivation.operands}
         decoded = {name for name, _ in decodings[0].weights.values()}
         example = record_example(first, used, by_values=by == "values")
         if write is not None:
             document = Document(
-                tuple(map_entries.choose_entries(folded, first)),
+                entries,
                 "drop",
                 missing=tuple(literal(name) for name in found if name not in made),
                 guessed=tuple(literal(name) for name in made if found[name].rivals),
@@ -150,7 +153,7 @@ def match(
         file=first._file,
         other=second._file,
         by=by,
-        rules=build_rules(folded),
+        rules=rules,
         tensors=tuple(_build_origin(name, each, old, new) for name, each in found.items()),
         unexplained=tuple(name for name in found if name not in made),
         unused=tuple(name for name in old if name not in used),

@@ -52,7 +52,8 @@ class ValueMatcher:
         self._total = sum(t.nbytes for t in (*sources.values(), *[*targets.values()] * 2))
         roundings = list(dict.fromkeys(map(get_rounding, targets.values()))) or [None]
         self._old = {name: Fingerprinter(tensor, roundings) for name, tensor in sources.items()}
-        self._new = {name: Fingerprinter(t, [get_rounding(t)]) for name, t in targets.items()}
+        alone = {rounding: [rounding] for rounding in roundings}
+        self._new = {name: Fingerprinter(t, alone[get_rounding(t)]) for name, t in targets.items()}
         fingerprints = self._old, self._new
         self._doubts = DoubtFinder(sources, targets, fingerprints, self._holders, threads)
 
@@ -61,12 +62,7 @@ class ValueMatcher:
         every = [*self._old.values(), *self._new.values()]
         take_fingerprints(every, self._threads, lambda done, _: self._advance(done - self._done))
         self._holders |= _group_by_fingerprint(self._old.items())
-        wholes = {
-            key: CandidatePool(Derivation((name,)) for name in names)
-            for key, names in self._holders.items()
-        }
-        for name, target in self._new.items():
-            self._pools[name] = wholes.get(target.get_fingerprints()[0]) or CandidatePool()
+        self._propose_wholes()
         self._accept_sole_candidates()
         if self._list_pending():
             self._propose_slices()
@@ -122,6 +118,20 @@ class ValueMatcher:
         self._similarity.learn(name, derivation)
         self._analogies.learn(name, derivation)
 
+    def _propose_wholes(self) -> None:
+        """Give each target the sources that have its fingerprint."""
+        wholes = {
+            key: CandidatePool(Derivation((name,)) for name in names)
+            for key, names in self._holders.items()
+        }
+        for name, target in self._new.items():
+            pool = wholes.get(target.get_fingerprints()[0]) or CandidatePool()
+            # Among 100,000 tensors, two share one by chance. Settling that by names costs far more.
+            if len(pool.candidates) == 2 and not target.is_constant:
+                fitting = [each for each in pool.candidates if self._confirm(name, each)]
+                pool = CandidatePool(fitting) if len(fitting) == 1 else pool
+            self._pools[name] = pool
+
     def _accept_sole_candidates(self) -> None:
         """Accept each target's only candidate, if the values confirm it beyond doubt."""
         for name in self._list_pending():
@@ -131,6 +141,8 @@ class ValueMatcher:
                 self._verifier.forget(name, candidates[0])
                 if not confirmed.alternatives:
                     self._accept(name, confirmed)
+                    if not confirmed.source_slice:  # else its rivals are looked for at the end
+                        del self._pools[name]
 
     def _is_worth_a_slice_search(self, name: str) -> bool:
         """Whether a target is too large for a chance hit, and is not just a retrained namesake."""
@@ -201,8 +213,9 @@ class ValueMatcher:
         ]
         if names:
             pools = {id(pool): pool.candidates for pool in self._pools.values()}.values()
-            sole = (each[0] for each in pools if len(each) == 1 and not each[0].source_slice)
-            used = {source for candidate in sole for source in candidate.sources}
+            sole = [each[0] for each in pools if len(each) == 1]
+            sole += filter(None, (each.derivation for each in self._found.values()))
+            used = {source for each in sole if not each.source_slice for source in each.sources}
             namesakes = set(filter(self._is_retrained, self._targets))
             found = self._close_search.search(names, used, namesakes)
             self._pools |= {name: CandidatePool(each) for name, each in found.items()}
