@@ -192,8 +192,8 @@ class ReaderContext(Protocol):
         `lazily`, an archive's checksum is not checked now, but follows the reads of the tensors.
         """
 
-    def read_later(self, source: Source) -> Callable[[], Contents]:
-        """The same on demand, perhaps on another thread or machine."""
+    def read_later(self) -> Callable[[Source], Contents]:
+        """A function that does the same on demand, perhaps on another thread or machine."""
 
     def unwrap(self, inner: Source | Archive) -> Contents:
         """What a wrapper holds."""

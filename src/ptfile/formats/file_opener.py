@@ -123,16 +123,9 @@ class FileOpener(ABC):
     def read(self, record: Record, *, lazily: bool = False) -> Contents:
         return self._but(member=None, _around=SiblingFiles())._read_record(record, lazily)
 
-    def read_later(self, source: Source) -> Callable[[], Contents]:
-        return partial(
-            _read_alone,
-            type(self),
-            source,
-            self.limits,
-            self.checks_crcs,
-            self.work,
-            self.expansion,
-        )
+    def read_later(self) -> Callable[[Source], Contents]:
+        allowances = (self.work, self.expansion)
+        return partial(_read_alone, type(self), self.limits, self.checks_crcs, *allowances)
 
     def unwrap(self, inner: Source | Archive) -> Contents:
         if isinstance(inner, Source):
@@ -312,11 +305,11 @@ def _check(record: Record, content: Source) -> None:
 
 def _read_alone(
     kind: type[FileOpener],
-    source: Source,
     limits: Limits,
     verify: bool,
     work: Allowance,
     expansion: Allowance,
+    source: Source,
 ) -> Contents:
     """It draws on the allowances of the checkpoint that it is a part of."""
     return kind(limits=limits, verify=verify)._but(work=work, expansion=expansion).unwrap(source)

@@ -197,6 +197,10 @@ class Machine:
                     elif code == 0x47:  # BINFLOAT
                         stack.append(F64.unpack_from(data, pos)[0])
                         pos += 8
+                    elif code == 0x94 and not sparse:  # MEMOIZE
+                        seen.add(code)
+                        extra += prices[code]
+                        memo.append(stack[-1])
                     elif code == 0x2E:  # STOP
                         stream.pos = pos
                         stream.finish()
@@ -324,7 +328,7 @@ class Machine:
         return made
 
     def _result(self, maker: Any, args: object, origin: int, kwargs: Any) -> Any:
-        if not isinstance(args, tuple) or not isinstance(kwargs, dict | None):
+        if not isinstance(args, tuple) or not (kwargs is None or isinstance(kwargs, dict)):
             raise TypeError("its arguments are not a tuple and a dict")
         if not is_global(maker):
             self.census.irregularities["a call of something other than a class or function"] = None

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from itertools import repeat
+from itertools import islice, repeat
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
@@ -51,8 +51,8 @@ class DescriptorPool:
 
     def admit(self, source: FileSource) -> None:
         with self.lock:
-            excess = len(self._holders) + 1 - MOST_OPEN_FILES
-            for holder in [h for h in self._holders if not h._readers][: max(excess, 0)]:
+            excess = max(len(self._holders) + 1 - MOST_OPEN_FILES, 0)
+            for holder in list(islice((h for h in self._holders if not h._readers), excess)):
                 holder._release()
                 del self._holders[holder]
             self._holders[source] = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,12 +13,12 @@ from ptfile.errors import CorruptError, Error, UnsupportedError
 from ptfile.formats.contract import Claim, Claims, Contents, ReaderContext, parent_of
 from ptfile.formats.dialect import FileDialect
 from ptfile.formats.documents import malformed
+from ptfile.formats.sharded.frames import Frame, find_frame
 from ptfile.formats.sharded.hub import missing_shard
 from ptfile.rebuild.distributed import cannot_join, inner_tensors, unwrapped
 from ptfile.rebuild.values import WrapperSubclass
 from ptfile.sources.base import Source, Window
 from ptfile.sources.folders import Folder, inside, whole_file
-from ptfile.sources.records import Record
 from ptfile.tensors.base import (
     Chunk,
     Shape,
@@ -75,23 +76,23 @@ def read(folder: Folder, opening: ReaderContext) -> Contents:
 class _ChunkFiles:
     def __init__(self, folder: Folder, opening: ReaderContext, places: dict[Any, Any]) -> None:
         self._folder, self._opening, self._places = folder, opening, places
-        self._files: dict[str, Record | Error] = {}
+        self._files: dict[str, Source | Error] = {}
+        self._opener = _ChunkOpener(opening.read_later())
         self.values: list[Contents] = []
         self.damage: set[str] = set()
 
     def _range(self, name: str, offsets: Shape | None) -> _Range:
         place = self._places[name, offsets]
-        path = inside(place.relative_path, self._folder.name)
-        if path not in self._files:
-            self._files[path] = self._folder.record(path) or missing_shard(self._folder, path)
-        if isinstance(record := self._files[path], Error):
-            raise record
+        if (path := place.relative_path) not in self._files:
+            record = self._folder.record(inside(path, self._folder.name))
+            self._files[path] = record.as_source() if record else missing_shard(self._folder, path)
+        if isinstance(source := self._files[path], Error):
+            raise source
         for transform in getattr(place, "transform_descriptors", None) or ():
             if not transform.startswith("stream.zstd/"):
                 raise UnsupportedError(f"its chunks went through the extension {quoted(transform)}")
-        source, offset = record.as_source(), checked_index(place.offset, "position")
-        source.require(offset + checked_index(place.length, "length"))
-        return _Range(source, offset, place.length)
+        offset = checked_index(place.offset, "position")
+        return _Range(source, offset, checked_index(place.length, "length"))
 
     def _note(self, error: CorruptError) -> None:
         if str(error) not in self.damage:
@@ -128,9 +129,7 @@ class _ChunkFiles:
 
     def _deferred(self, name: str, offsets: Shape, dtype: DType, shape: Shape) -> Tensor:
         own = self._range(name, offsets)
-        rest = own.to_the_end()
-        readers = (self._opening.read_later(own), self._opening.read_later(rest))
-        open_chunk = partial(_open_chunk, name, dtype, shape, rest, *readers)
+        open_chunk = partial(self._opener.open, own, name, dtype, shape)
         return DeferredTensor(dtype, shape, open_chunk, own.remote)
 
 
@@ -139,20 +138,31 @@ class _Range(Window):
         return Window(self._parent, self._start, self._parent.size - self._start)
 
 
-def _open_chunk(
-    name: str,
-    dtype: DType,
-    shape: Shape,
-    rest: Source,
-    read_own: Callable[[], Contents],
-    read_rest: Callable[[], Contents],
-) -> object:
-    # In the safetensors variant, the tensors of a file form one document at its end.
-    is_document = rest.peek(4, 5) == b"\0\0\0\0{"
-    found = unwrapped(read_rest().tree.get(name) if is_document else read_own().tree)
-    if isinstance(found, WrapperSubclass):
-        return EncodedChunk(dtype, shape, inner_tensors(found), cannot_join(found))
-    return found
+class _ChunkOpener:
+    """Opens chunks on demand. Of those with one type, shape and size, it reads only one in full."""
+
+    def __init__(self, read: Callable[[Source], Contents]) -> None:
+        self._read = read
+        self._frames: dict[tuple[DType, Shape, int], Frame | None] = {}
+
+    def open(self, own: _Range, name: str, dtype: DType, shape: Shape) -> object:
+        frame = self._frames.get((dtype, shape, own.size))
+        if frame and (tensor := frame.open(own)):
+            return tensor
+        # In the safetensors variant, the tensors of a file form one document at its end.
+        if (rest := own.to_the_end()).peek(4, 5) == b"\0\0\0\0{":
+            found = unwrapped(self._read(rest).tree.get(name))
+        else:
+            contents = self._read(own)
+            with suppress(CorruptError):  # reading the tensor raises it
+                self._frames[dtype, shape, own.size] = find_frame(own, contents)
+            found = unwrapped(contents.tree)
+        if isinstance(found, WrapperSubclass):
+            return EncodedChunk(dtype, shape, inner_tensors(found), cannot_join(found))
+        return found
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _ChunkOpener, (self._read,)  # a chunk that is sent to a worker needs no frames
 
 
 def _place(tree: dict[Any, Any], path: Any, value: Any, opening: ReaderContext) -> None:
