@@ -23,7 +23,9 @@ class RowPlanner:
             rows, columns = len(tensor) // self.ranks, tensor.shape[1]
             chunk = ChunkStorageMetadata(torch.Size([rank * rows, 0]), torch.Size([rows, columns]))
             data = TensorWriteData(chunk, TensorProperties(tensor.dtype), tensor.shape)
-            items.append(WriteItem(MetadataIndex(name, chunk.offsets), WriteItemType.SHARD, tensor_data=data))
+            items.append(
+                WriteItem(MetadataIndex(name, chunk.offsets), WriteItemType.SHARD, tensor_data=data)
+            )
         return SavePlan(items)
 
     def resolve_data(self, item):
@@ -37,5 +39,7 @@ def write_ranks(folder, ranks=256, tensors=60, shape=(1024, 1024)):
     writer.set_up_storage_writer(is_coordinator=True)
     plans = [writer.prepare_local_plan(planner.plan_rank(rank)) for rank in range(ranks)]
     plans, metadata = create_default_global_save_plan(plans)
-    written = [writer.write_data(plan, planner).wait() for plan in writer.prepare_global_plan(plans)]
+    written = [
+        writer.write_data(plan, planner).wait() for plan in writer.prepare_global_plan(plans)
+    ]
     writer.finish(metadata, written)

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from ptfile.operations.batch import batch as batch
     from ptfile.operations.convert import convert as convert
     from ptfile.operations.convert.report import ConvertReport as ConvertReport
+    from ptfile.operations.convert.report import MergeReport as MergeReport
     from ptfile.operations.convert.report import Written as Written
     from ptfile.operations.diff import DiffReport as DiffReport
     from ptfile.operations.diff import TensorDifference as TensorDifference
@@ -47,7 +48,6 @@ if TYPE_CHECKING:
     from ptfile.operations.match import Origin as Origin
     from ptfile.operations.match import Rule as Rule
     from ptfile.operations.match import match as match
-    from ptfile.operations.merge import MergeReport as MergeReport
     from ptfile.operations.merge import merge as merge
     from ptfile.operations.open import open as open
     from ptfile.operations.save import save as save
@@ -80,7 +80,7 @@ _MODULES = {
     "limits": "Limits",
     "operations.batch": "Failure batch",
     "operations.convert": "convert",
-    "operations.convert.report": "ConvertReport Written",
+    "operations.convert.report": "ConvertReport MergeReport Written",
     "operations.diff": "DiffReport TensorDifference ValueDifference diff",
     "operations.fixtures": "FixturesReport fixtures",
     "operations.hash": "hash",
@@ -88,7 +88,7 @@ _MODULES = {
     "operations.info": "InfoReport Totals info",
     "operations.load": "load",
     "operations.match": "MatchReport Origin Rule match",
-    "operations.merge": "MergeReport merge",
+    "operations.merge": "merge",
     "reports": "Change Problem Report",
     "operations.open": "open",
     "operations.save": "save",

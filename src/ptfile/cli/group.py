@@ -7,7 +7,7 @@ from importlib import import_module
 
 import click
 
-from ptfile import __version__
+from ptfile import __version__, collector
 from ptfile.cli.terminal import status_of
 from ptfile.sources.windows import writing_to_pipe
 
@@ -44,7 +44,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = import_module(f"ptfile.cli.{cmd_name}").command
+        with collector.Paused():
+            command: click.Command = import_module(f"ptfile.cli.{cmd_name}").command
         return command
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:

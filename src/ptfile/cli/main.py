@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 
+from ptfile import collector
 from ptfile.cli.terminal import end_by_signal, prepare_streams, status_of
 from ptfile.sources import interrupts
 
@@ -27,6 +28,7 @@ def _run(words: list[str]) -> None:
         from ptfile.cli.listing import list_tensors
 
         sys.exit(status_of(lambda: list_tensors(words[1])))
-    from ptfile.cli.group import cli
+    with collector.Paused():  # importing makes many objects, and no garbage
+        from ptfile.cli.group import cli
 
     cli(prog_name="ptfile", windows_expand_args=False)  # --join needs its glob as typed

@@ -9,7 +9,7 @@ from itertools import accumulate
 
 from ptfile.cli import terminal
 from ptfile.errors import UsageError
-from ptfile.operations.convert.report import ConvertReport
+from ptfile.operations.convert.report import ConvertReport, MergeReport
 from ptfile.reports import Change
 from ptfile.text import byte_size, counted, listing, quoted, shape_text
 
@@ -70,7 +70,7 @@ def show_written(report: ConvertReport, has_plan: bool = True) -> None:
         terminal.table(
             rows, (("", "<", None), ("", "<", "cyan"), ("", "<", "green"), ("", "<", "dim"))
         )
-    if hasattr(report,"method"):
+    if isinstance(report, MergeReport):
         for source, weight in zip(report.sources, report.weights, strict=True):
             terminal.note(f"{weight:.6g} of {source}")
         base = f", on the base {report.base}" if report.base else ""

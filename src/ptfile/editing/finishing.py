@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ptfile.editing.draft import Draft, Entry
 from ptfile.editing.quantized_layers import check_quantized_layers
@@ -18,8 +18,10 @@ from ptfile.text import listing, quoted
 from ptfile.trees.copying import copied
 from ptfile.wording import option
 from ptfile.writing.fit import take_role
-from ptfile.writing.folder_config import WrittenWeights
 from ptfile.writing.plan import Plan
+
+if TYPE_CHECKING:
+    from ptfile.writing.folder_config import WrittenWeights
 
 
 class Finished(NamedTuple):
@@ -45,6 +47,8 @@ def finish(draft: Draft) -> Finished:
 
 def describe_weights(draft: Draft, finished: Finished, plan: Plan) -> WrittenWeights:
     """Describe what a plan writes of a finished draft, for the config that goes with it."""
+    from ptfile.writing.folder_config import WrittenWeights
+
     source = draft.context.source
     written = {name: entry for name, entry in draft.entries.items() if name not in plan.dropped}
     ties = {

@@ -7,7 +7,6 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from difflib import SequenceMatcher, get_close_matches
 from typing import Any, NamedTuple
 
 from ptfile.checkpoint import Checkpoint
@@ -180,6 +179,8 @@ def refuse_misspelt_keys(
 
 def _find_near_miss(config: Mapping[str, Any], key: str) -> str:
     """Find the path that a dotted key misses by its spelling, or by the object that it lies in."""
+    from difflib import get_close_matches
+
     holder, prefix, rest = config, "", key
     while rest not in holder and isinstance(holder.get(step := rest.partition(".")[0]), dict):
         holder, prefix, rest = holder[step], f"{prefix}{step}.", rest[len(step) + 1 :]
@@ -199,6 +200,8 @@ def _find_near_miss(config: Mapping[str, Any], key: str) -> str:
 
 def _is_misspelling(new: str, known: str) -> bool:
     """Tell a slip of a letter or two from a sibling, such as `bos_token_id` beside `eos_token_id`."""
+    from difflib import SequenceMatcher
+
     words = set(new.split("_")) ^ set(known.split("_"))
     if words and all(_SIBLING_WORD.fullmatch(word) for word in words):
         return False

@@ -13,13 +13,12 @@ from ptfile.errors import Error, UnknownNameError
 from ptfile.formats import table
 from ptfile.formats.contract import Contents
 from ptfile.formats.loader_choice import choose_weights
-from ptfile.formats.sharded import hub, ranks
+from ptfile.formats.sharded import hub
 from ptfile.losses import Loss
 from ptfile.models.folders import folder_of, stem_of
 from ptfile.sources.folders import Directory, Folder
 from ptfile.sources.locations import child, display_name, is_url
 from ptfile.tensors.base import Tensor
-from ptfile.tensors.comparing import same_bytes
 from ptfile.wording import either, option
 
 _SHARD = re.compile(r"-([0-9]{1,9})-of-0*(?!1\b)[1-9][0-9]{0,8}(?=\.|$)")
@@ -102,7 +101,9 @@ def _is_shard(checkpoint: Checkpoint, folder: Folder, shard: re.Match[str]) -> b
     other = _read(checkpoint, folder, _renumber(shard, 2 if int(shard[1]) == 1 else 1))
     if other is None:
         return len(shard[1]) == 5  # as libraries write it
-    return not ranks.repeat_whole_tensors([checkpoint._contents, other], checkpoint._opener)
+    from ptfile.formats.sharded.ranks import repeat_whole_tensors
+
+    return not repeat_whole_tensors([checkpoint._contents, other], checkpoint._opener)
 
 
 def _list_rank_numbers(
@@ -134,6 +135,8 @@ def _differs_from_other_rank(checkpoint: Checkpoint, folder: Folder, rank: re.Ma
     ours, others = _select_matrices(checkpoint), _select_matrices(theirs)
     if not others.keys() <= ours.keys():
         return True
+    from ptfile.tensors.comparing import same_bytes
+
     return not all(same_bytes(ours[name], tensor) for name, tensor in others.items())
 
 

@@ -6,18 +6,20 @@ import os
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ptfile.checkpoint import Checkpoint
 from ptfile.errors import UnknownNameError, UsageError
 from ptfile.formats.opener import Opener
-from ptfile.models.parts import Parts, parts_of
 from ptfile.models.shards import find_missing_shards, is_named_as_model
 from ptfile.opening.inputs import Input, name_of, opened
 from ptfile.sources.locations import as_list, child, display_name, is_url
 from ptfile.trees.patterns import parse_pairs
 from ptfile.trees.selection import Key
 from ptfile.wording import either, option
+
+if TYPE_CHECKING:
+    from ptfile.models.parts import Parts
 
 
 class ModelSource:
@@ -51,6 +53,8 @@ class ModelSource:
     def parts(self) -> Parts | None:
         if not self._for_folder or self._options["member"] is not None:
             return None
+        from ptfile.models.parts import parts_of
+
         return parts_of(_location_of(self._source), self.opener)
 
     def open(self, part: str) -> tuple[Checkpoint, Checkpoint]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from ptfile.editing.merges.combining import Merge
@@ -19,7 +18,7 @@ from ptfile.formats.table import WritableFormat
 from ptfile.limits import Limits
 from ptfile.opening.inputs import Input, name_of
 from ptfile.operations.convert import run
-from ptfile.operations.convert.report import ConvertReport
+from ptfile.operations.convert.report import ConvertReport, MergeReport
 from ptfile.sources.files import share_descriptors
 from ptfile.sources.jobs import Progress
 from ptfile.sources.locations import Location, StorageOptions
@@ -27,16 +26,6 @@ from ptfile.trees.patterns import Globs, Rules
 from ptfile.trees.selection import Key
 from ptfile.wording import option
 from ptfile.writing.target import Tied
-
-
-@dataclass(frozen=True)
-class MergeReport(ConvertReport):
-    """What a merge wrote. `file` is the main source, and `weights` hold where no glob gives others."""
-
-    sources: tuple[str, ...] = ()
-    weights: tuple[float, ...] = ()
-    method: str = "linear"
-    base: str | None = None
 
 
 def merge(

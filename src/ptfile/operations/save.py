@@ -33,9 +33,9 @@ from ptfile.trees.copying import copied, is_own_object
 from ptfile.trees.graph import Graph
 from ptfile.trees.patterns import Globs
 from ptfile.writing import commit, provenance
+from ptfile.writing.config_beside import check_config_beside
 from ptfile.writing.container import follows_source, plan_in_container
 from ptfile.writing.hashes import is_own_hash
-from ptfile.writing.kept_config import check_config_beside
 from ptfile.writing.model_folder import ModelFolderWriter
 from ptfile.writing.plan import Plan, plan
 from ptfile.writing.target import Tied, WriteOptions, parse_write_options

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from pathlib import PurePath
 from typing import Any
 
 from ptfile.errors import UsageError
@@ -136,7 +135,13 @@ class Entries:
 
 
 def _is_scalar(value: object) -> bool:
-    return type(value) in _SCALARS or isinstance(value, PurePath)
+    return type(value) in _SCALARS or _is_path(value)
+
+
+def _is_path(value: object) -> bool:
+    from pathlib import PurePath  # slow to import, and only an edit needs it
+
+    return isinstance(value, PurePath)
 
 
 def _is_refilled(node: object, value: object) -> bool:
@@ -157,7 +162,7 @@ def _checked(node: object, kind: str, key: object, value: Any) -> object:
         return None
     if type(value) is str and (value == "???" or "${" in value):
         return value
-    if isinstance(value, PurePath) and kind in ("AnyNode", "PathNode"):
+    if _is_path(value) and kind in ("AnyNode", "PathNode"):
         return value
     if type(value) not in _TYPED.get(kind, ()):
         raise _refusal(key, f"its {kind} takes no {type(value).__name__}")

@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from fnmatch import translate
-from pathlib import PurePath
 from typing import Any, TypeAlias, TypeVar
 
 from ptfile.errors import UsageError
@@ -152,6 +151,7 @@ def interpret(value: Any, old: object, keyword: str) -> Any:
     if not isinstance(value, TypedText):
         return value
     import ast
+    from pathlib import PurePath
 
     text = value.strip()
     if isinstance(old, str | PurePath):

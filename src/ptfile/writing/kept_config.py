@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import closing, suppress
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from ptfile.errors import Error
-from ptfile.formats.opener import Opener
-from ptfile.formats.table import MODEL_FILES
 from ptfile.limits import Limits
 from ptfile.losses import Accepted, Loss
 from ptfile.models import config as configs
@@ -85,31 +83,19 @@ def _find_differences(
             yield Loss("incomplete", problem, _ELSEWHERE)
 
 
-def check_config_beside(
+def check_file_fits(
+    target: str,
+    weights: WrittenWeights,
+    config: Mapping[str, Any],
     options: WriteOptions,
-    describe: Callable[[], WrittenWeights],
-    limits: Limits,
     inputs: Collection[str],
 ) -> None:
-    """Refuse to write a file as the weights of a model folder that would then not load it rightly."""
-    target = options.target
+    """Refuse a file of weights that the config, or the other weights, in its folder do not fit."""
     name = os.path.basename(display_name(target))
-    if not isinstance(target, str | os.PathLike) or name not in MODEL_FILES or "adapter" in name:
-        return
-    opener = Opener(None, limits, options.storage_options)
-    with closing(opener.open_files):
-        config = {}
-        with suppress(Error, OSError):  # then it is no config of a model
-            around = opener.open_files.folder_around(os.fsdecode(target))
-            record = around[0].record(CONFIG) if around else None
-            config = configs.parsed(record, opener) if record else {}
-    if not config:
-        return
-    folder = os.path.dirname(os.fsdecode(target)) or "."
+    folder = os.path.dirname(target) or "."
     present = old_weights.files_in(folder, options.storage_options)
     read = set(map(os.path.abspath, inputs))
     is_source = any(stem_of(n) and os.path.abspath(child(folder, n)) in read for n in present)
-    weights = describe()
     if not is_source:
         _refuse_dense_weights(weights, config, options.accepted, display_name(target))
     edited = plan_config(weights, ModelFiles(config, {}, is_source), {}, options.accepted)

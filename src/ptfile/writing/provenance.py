@@ -7,7 +7,6 @@ import os
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import closing, suppress
-from pathlib import Path
 from typing import Any
 
 from ptfile.checkpoint import Checkpoint
@@ -18,8 +17,6 @@ from ptfile.formats.opener import Opener
 from ptfile.limits import Limits
 from ptfile.losses import Accepted, Loss
 from ptfile.pickling.opaque import Opaque
-from ptfile.pickling.writer import Reduction, Same, Unwritable, dumps, opaque_reduction
-from ptfile.rebuild import reduce
 from ptfile.sources.base import Source
 from ptfile.sources.locations import Location, display_name, is_url, local_path
 from ptfile.tensors.base import Tensor
@@ -140,7 +137,7 @@ def _local_file(location: object) -> str:
 
 def _format_of(path: str) -> str:
     try:
-        with Path(path).open("rb") as file:
+        with open(path, "rb") as file:
             format = table.identify(file.read(HEAD))
     except OSError:
         return ""
@@ -199,6 +196,8 @@ def is_own_source(checkpoint: Checkpoint, target: Location) -> bool:
 
 def _is_edited(checkpoint: Checkpoint) -> bool | None:
     """Compare a tree with its file. Return None if that cannot be read again."""
+    from ptfile.pickling.writer import Unwritable
+
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FileWarning)
@@ -223,6 +222,8 @@ def _read_again(checkpoint: Checkpoint) -> Checkpoint:
 
 def _structure(tree: object) -> bytearray:
     """Spell all of a tree but its tensors, in a form that can be compared."""
+    from ptfile.pickling.writer import Reduction, Same, dumps, opaque_reduction
+    from ptfile.rebuild import reduce
 
     def without_tensors(value: object) -> Reduction:
         if isinstance(value, Tensor) or kind_of(value) == LEAF:

@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ptfile import collector
 from ptfile.checkpoint import Checkpoint
@@ -16,10 +16,8 @@ from ptfile.editing.options import Matches, Options
 from ptfile.editing.pipeline import Pipeline
 from ptfile.errors import Error, UnsupportedError, UsageError
 from ptfile.losses import Loss
-from ptfile.models import side_files
 from ptfile.models.config import REMOVED, edited
 from ptfile.models.folders import within
-from ptfile.models.parts import Parts
 from ptfile.models.source import ModelSource
 from ptfile.opening.inputs import Input
 from ptfile.operations.convert.report import ConvertReport, PlannedPart, make_report
@@ -27,12 +25,15 @@ from ptfile.text import counted, listing, quoted, shorten
 from ptfile.trees.patterns import Filters
 from ptfile.wording import option
 from ptfile.writing import commit
+from ptfile.writing.config_beside import check_config_beside
 from ptfile.writing.container import check_folder_source, plan_in_container
-from ptfile.writing.kept_config import check_config_beside
-from ptfile.writing.model_folder import ModelFolderWriter
 from ptfile.writing.plan import plan
 from ptfile.writing.provenance import describe_source
 from ptfile.writing.target import WriteOptions, parse_write_options
+
+if TYPE_CHECKING:
+    from ptfile.models.parts import Parts
+    from ptfile.writing.model_folder import ModelFolderWriter
 
 
 def run_conversion(source: Input, options: Options) -> ConvertReport:
@@ -99,6 +100,9 @@ def _start_folder(
     if target.folder is None:
         check_folder_source(target, original)
         return None, passed_over
+    from ptfile.models import side_files
+    from ptfile.writing.model_folder import ModelFolderWriter
+
     if model.parts:
         found, names = model.parts.side_files(model.opener, target.copy), model.parts.weights
         passed_over = [n for n in found.other_weights() if not model.is_folded_in(n)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ptfile.checkpoint import Checkpoint
 from ptfile.editing.draft import Draft
@@ -17,8 +17,10 @@ from ptfile.reports import Change, Problem, Report
 from ptfile.sources.locations import display_name
 from ptfile.trees.names import Names
 from ptfile.trees.roles import likely_model_key
-from ptfile.writing.model_folder import ModelFolderWriter
 from ptfile.writing.plan import Plan
+
+if TYPE_CHECKING:
+    from ptfile.writing.model_folder import ModelFolderWriter
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,16 @@ class ConvertReport(Report):
     @property
     def ok(self) -> bool:
         return not self.lost
+
+
+@dataclass(frozen=True)
+class MergeReport(ConvertReport):
+    """What a merge wrote. `file` is the main source, and `weights` hold where no glob gives others."""
+
+    sources: tuple[str, ...] = ()
+    weights: tuple[float, ...] = ()
+    method: str = "linear"
+    base: str | None = None
 
 
 class PlannedPart(NamedTuple):
