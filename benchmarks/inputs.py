@@ -3,6 +3,7 @@
 import shutil
 from functools import partial
 
+import distributed_checkpoints
 import exports
 import quantized_models
 import torch
@@ -77,8 +78,15 @@ def port(path):
     torch.save(ported, path)
 
 
+def write_odd_transposed(path):
+    """1 GB in bfloat16, with lengths that no vector divides."""
+    torch.save({"weight": torch.randn(23001, 22799, dtype=torch.bfloat16).t()}, path)
+
+
 EXPORTS = {
     "ported.pt": port,
+    "dcp-256-ranks": distributed_checkpoints.write_ranks,
+    "transposed-bfloat16.pt": write_odd_transposed,
     "tokens.gguf": exports.gguf_with_vocabulary,
     "float32.gguf": lambda path: exports.write_gguf(path, float32_arrays()),
     "q4_k.gguf": partial(exports.quantized_gguf, type_name="Q4_K"),

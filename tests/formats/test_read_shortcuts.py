@@ -7,8 +7,10 @@ import random
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
 import ptfile
+from ptfile.formats.sharded import frames
 from ptfile.formats.torch.archive import TorchArchive
 from ptfile.rebuild import dialect, shortcut
 from ptfile.sources import reader
@@ -115,6 +117,54 @@ def test_storages_in_the_directorys_order_are_those_that_a_look_up_finds(monkeyp
     ]
     monkeypatch.setattr(TorchArchive, "records_from", lambda *args: iter(()))
     assert in_order == [described(zipped(records))] * 2 + [ptfile.CorruptError]
+
+
+def read_chunks(folder, **options):
+    """The values of each tensor in turn, or its error."""
+    found = []
+    with ptfile.open(folder, **options) as checkpoint:
+        for tensor in checkpoint.values():
+            try:
+                found.append(tensor.numpy().tobytes())
+            except ptfile.Error as error:
+                found.append((type(error), str(error)))
+    return found
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("verify", [True, False])
+def test_chunks_that_are_opened_by_their_frame_are_those_read_in_full(
+    verify, tmp_path, monkeypatch
+):
+    torch.manual_seed(0)
+    tree = {name: torch.randn(3, 4) for name in "abc"}
+    tree |= {"d": torch.randn(4, 3).t(), "e": torch.randn(4, 3).t(), "f": torch.ones(3, 4).int()}
+    dcp.save(tree, checkpoint_id=tmp_path, no_dist=True)
+    framed, open_by_frame = [], frames.Frame.open
+
+    def noting(frame, chunk):
+        framed.append(tensor := open_by_frame(frame, chunk))
+        return tensor
+
+    monkeypatch.setattr(frames.Frame, "open", noting)
+    assert read_chunks(tmp_path, verify=verify) == [t.numpy().tobytes() for t in tree.values()]
+    assert [tensor is not None for tensor in framed] == [True, True, False, True]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_frame_hides_no_damage_in_its_own_chunk_or_a_later_one(tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    dcp.save({name: torch.randn(3, 4) for name in "ab"}, checkpoint_id=tmp_path, no_dist=True)
+    path = tmp_path / "__0_0.distcp"
+    data, errors = path.read_bytes(), 0
+    for at in range(0, len(data), 11):
+        path.write_bytes(flipped(data, at, at % 8))
+        quick = read_chunks(tmp_path)
+        with monkeypatch.context() as patch:
+            patch.setattr(frames, "LARGEST_FRAME", 0)
+            assert quick == read_chunks(tmp_path), at
+        errors += any(type(each) is tuple for each in quick)
+    assert errors > 50
 
 
 def test_naming_a_state_dict_at_once_gives_the_same_names(monkeypatch):

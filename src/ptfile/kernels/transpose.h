@@ -13,20 +13,20 @@ typedef struct {
 
 /* `along` is the source's closest axis, and `across` the target's. */
 INLINE void copy_square(const char *source, char *target, Axis along, Axis across, size_t size) {
-    Py_ssize_t i = 0;
+    const int side = 16 / (int)size; /* of the squares that vectors transpose */
+    Py_ssize_t i = 0, even = across.length - across.length % side;
 #if defined(__SSE2__)
-    if (size == 4 && along.from == 4 && across.to == 4 && across.length % 4 == 0)
+    if (size == 4 && along.from == 4 && across.to == 4)
         for (; i + 4 <= along.length; i += 4)
-            for (Py_ssize_t j = 0; j < across.length; j += 4) {
+            for (Py_ssize_t j = 0; j < even; j += 4) {
                 __m128 rows[4];
                 for (int k = 0; k < 4; k++) memcpy(rows + k, source + 4 * i + (j + k) * across.from, 16);
                 _MM_TRANSPOSE4_PS(rows[0], rows[1], rows[2], rows[3]);
                 for (int k = 0; k < 4; k++) memcpy(target + (i + k) * along.to + 4 * j, rows + k, 16);
             }
-    const int side = 16 / (int)size;
-    if (size <= 2 && along.from == (int)size && across.to == (int)size && across.length % side == 0)
+    if (size <= 2 && along.from == (int)size && across.to == (int)size)
         for (; i + side <= along.length; i += side)
-            for (Py_ssize_t j = 0; j < across.length; j += side) {
+            for (Py_ssize_t j = 0; j < even; j += side) {
                 __m128i rows[16], mixed[16];
                 for (int k = 0; k < side; k++) memcpy(rows + k, source + size * i + (j + k) * across.from, 16);
                 for (int round = 1; round < side; round *= 2) { /* log2(side) perfect shuffles transpose it */
@@ -40,8 +40,10 @@ INLINE void copy_square(const char *source, char *target, Axis along, Axis acros
                 for (int k = 0; k < side; k++) memcpy(target + (i + k) * along.to + size * j, rows + k, 16);
             }
 #endif
-    for (; i < along.length; i++)
-        for (Py_ssize_t j = 0; j < across.length; j++)
+    /* What the vectors left: the ends of their rows, and the rows after those. */
+    const Py_ssize_t done = i;
+    for (i = even < across.length ? 0 : done; i < along.length; i++)
+        for (Py_ssize_t j = i < done ? even : 0; j < across.length; j++)
             memcpy(target + i * along.to + j * across.to, source + i * along.from + j * across.from, size);
 }
 

@@ -67,34 +67,36 @@ class ChunkedTensor(Tensor):
             ends = (offsets[axis] + part.shape[axis] for offsets, part in self.shards)
             self._ends = list(accumulate(ends, max))
 
-    def _touched(self, box: Box) -> list[tuple[Tensor, Box, Box]]:
-        """The chunks that hold some of the box, each with that part: in it, and in the result."""
+    def _find_touched(self, box: Box) -> Iterator[tuple[Tensor, Box, Box]]:
+        """Find the chunks that hold some of the box, each with that part: in it, and in the result."""
         near = self.shards
         if self._axis is not None:
             wanted = box[self._axis]
             first = bisect_right(self._ends, wanted.start)
             near = near[first : bisect_right(self._starts, wanted.stop - 1)]
-        touched = [(chunk.tensor, *found) for chunk in near if (found := _overlap(box, chunk))]
-        if sum(prod(box_shape(inner)) for _, inner, _ in touched) < prod(box_shape(box)):
-            raise self._incomplete()
-        return touched
+        return ((chunk.tensor, *found) for chunk in near if (found := _overlap(box, chunk)))
 
     def _stored_at(self, box: Box) -> tuple[Record, int] | None:
-        touched = self._touched(box)
-        return touched[0][0]._stored_at(touched[0][1]) if len(touched) == 1 else None
+        first = next(self._find_touched(box), None)
+        if first is None or box_shape(first[1]) != box_shape(box):
+            return None
+        return first[0]._stored_at(first[1])
 
     def _read(self, box: Box, reader: Reader) -> Array:
         from ptfile.kernels.arrays import bits_of, new_array
 
-        touched = self._touched(box)
+        touched = list(self._find_touched(box))
+        if sum(prod(box_shape(inner)) for _, inner, _ in touched) < prod(box_shape(box)):
+            raise self._incomplete()
         if len(touched) == 1:
             return touched[0][0]._read(touched[0][1], reader)
         for part, _, _ in touched:
             if fault := part._fault():  # before a shape that no data backs is allocated
                 raise fault
         out = new_array(box_shape(box), self.dtype)
+        bits = bits_of(out)
         for part, inner, outer in touched:
-            bits_of(out)[box_slices(outer)] = bits_of(part._read(inner, reader))
+            bits[box_slices(outer)] = bits_of(part._read(inner, reader))
         return out
 
     def _incomplete(self) -> Error:

@@ -23,6 +23,7 @@ from ptfile.tensors.base import (
 
 LARGEST_WINDOW = 4 << 20  # held at once while a scattered view is gathered
 CACHED_WINDOW = 1 << 20  # where reads are cheap, so that it is copied out of the cache
+CACHE_LINE = 64
 REMOTE_GAP = 1 << 20  # a request takes as long as fetching about this much
 _SWAP_ON_THIS_HOST = SWAP if sys.byteorder == "big" else 0
 
@@ -73,6 +74,13 @@ def read_view(
     return out
 
 
+def _count_window_rows(record: Record, row_bytes: int, itemsize: int) -> int:
+    """Count the stored rows to read at once, so that a transposition writes whole cache lines."""
+    window_bytes = CACHED_WINDOW if record.is_at_hand() else LARGEST_WINDOW
+    rows, line = window_bytes // row_bytes, CACHE_LINE // itemsize
+    return rows - rows % line or max(min(line, LARGEST_WINDOW // row_bytes), 1)
+
+
 def _gather(record: Record, offset: int, strides: Shape, out: Array, reader: Reader) -> None:
     """Fill `out`, whose axes are in order of falling stride, moving forward through the record."""
     size, shape = out.itemsize, out.shape
@@ -87,8 +95,7 @@ def _gather(record: Record, offset: int, strides: Shape, out: Array, reader: Rea
     gap = strides[0] - row
     has_gaps = reads_apart(row * size, gap * size) if record.is_at_hand() else gap > worth_skipping
     step = row if has_gaps else strides[0]
-    window_bytes = CACHED_WINDOW if record.is_at_hand() else LARGEST_WINDOW
-    rows_at_once = max(window_bytes // size // max(step, 1), 1)
+    rows_at_once = _count_window_rows(record, max(step, 1) * size, size)
     for first in range(0, shape[0], rows_at_once):
         part, start = out[first : first + rows_at_once], (offset + first * strides[0]) * size
         if has_gaps:

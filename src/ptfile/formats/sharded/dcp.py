@@ -15,6 +15,7 @@ from ptfile.formats.dialect import FileDialect
 from ptfile.formats.documents import malformed
 from ptfile.formats.sharded.frames import Frame, find_frame
 from ptfile.formats.sharded.hub import missing_shard
+from ptfile.pickling.opaque import attribute_dicts
 from ptfile.rebuild.distributed import cannot_join, inner_tensors, unwrapped
 from ptfile.rebuild.values import WrapperSubclass
 from ptfile.sources.base import Source, Window
@@ -88,9 +89,11 @@ class _ChunkFiles:
             self._files[path] = record.as_source() if record else missing_shard(self._folder, path)
         if isinstance(source := self._files[path], Error):
             raise source
-        for transform in getattr(place, "transform_descriptors", None) or ():
-            if not transform.startswith("stream.zstd/"):
-                raise UnsupportedError(f"its chunks went through the extension {quoted(transform)}")
+        for fields in attribute_dicts(place.state_):  # a `getattr` that misses is slow
+            for transform in fields.get("transform_descriptors") or ():
+                if not transform.startswith("stream.zstd/"):
+                    problem = f"its chunks went through the extension {quoted(transform)}"
+                    raise UnsupportedError(problem)
         offset = checked_index(place.offset, "position")
         return _Range(source, offset, checked_index(place.length, "length"))
 
