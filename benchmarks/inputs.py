@@ -5,6 +5,7 @@ from functools import partial
 
 import distributed_checkpoints
 import exports
+import porting
 import quantized_models
 import torch
 import torch.distributed.checkpoint as dcp
@@ -84,6 +85,7 @@ def write_odd_transposed(path):
 
 
 EXPORTS = {
+    "port": lambda path: porting.write_port(path, small_llama),
     "ported.pt": port,
     "dcp-256-ranks": distributed_checkpoints.write_ranks,
     "transposed-bfloat16.pt": write_odd_transposed,

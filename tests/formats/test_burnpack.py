@@ -85,7 +85,7 @@ def test_a_padded_file_cut_to_the_size_of_an_unpadded_one_is_not_misread_in_sile
 def test_a_bad_entry_is_refused_and_the_rest_is_salvaged(change, error, words):
     data = burnpack({"a": RAMP[:3], "b": RAMP}, 1, {"b": change})
     with pytest.raises(error, match=words):
-        ptfile.open(data)
+        ptfile.load(data)
     assert salvaged(data) == signature({"a": RAMP[:3]})
 
 

@@ -195,7 +195,7 @@ def test_salvage_saves_the_tensors_around_a_bad_safetensors_entry(fault):
     text = json.dumps(header).encode()
     data = len(text).to_bytes(8, "little") + text + np.arange(6, dtype="f4").tobytes()
     with pytest.raises(ptfile.Error):
-        ptfile.open(data)
+        ptfile.load(data)
     assert any("b" in problem.tensors for problem in ptfile.verify(data).problems)
     with quiet():
         ptfile.convert(data, "out.safetensors", salvage=True)

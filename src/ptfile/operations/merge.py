@@ -14,6 +14,7 @@ from ptfile.editing.merges.sources import Sources
 from ptfile.editing.merges.weights import WeightsOption, parse_weights
 from ptfile.editing.options import Options
 from ptfile.errors import UsageError, check_choice
+from ptfile.float_mode import in_default_float_mode
 from ptfile.formats.table import WritableFormat
 from ptfile.limits import Limits
 from ptfile.opening.inputs import Input, name_of
@@ -28,6 +29,7 @@ from ptfile.wording import option
 from ptfile.writing.target import Tied
 
 
+@in_default_float_mode
 def merge(
     sources: Sequence[Input] | Location,
     target: Location,
@@ -166,6 +168,8 @@ def merge(
         weights=factors.default,
         method=how.name,
         base=None if base is None else name_of(base),
+        _weights_by_glob=factors.by_glob,
+        _settings=how.settings,
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from ptfile.checkpoint import Checkpoint
@@ -72,6 +72,10 @@ class MergeReport(ConvertReport):
     weights: tuple[float, ...] = ()
     method: str = "linear"
     base: str | None = None
+    _weights_by_glob: Mapping[str, Sequence[float]] = field(
+        default_factory=dict, compare=False, repr=False
+    )
+    _settings: Mapping[str, float] = field(default_factory=dict, compare=False, repr=False)
 
 
 class PlannedPart(NamedTuple):

@@ -17,9 +17,12 @@ from ptfile.editing.maps.document import Document, as_text
 from ptfile.editing.maps.example import fold_layers, record_example
 from ptfile.editing.maps.templates import literal
 from ptfile.errors import UsageError, check_choice
+from ptfile.float_mode import in_default_float_mode
 from ptfile.limits import Limits
+from ptfile.models.config import read_config
 from ptfile.models.dense import decode
-from ptfile.models.graph_constants import find_graph_constants
+from ptfile.models.gguf.config import find_config_tensors
+from ptfile.models.graph_constants import POSITIONS, find_graph_constants
 from ptfile.opening.inputs import Input, both_opened
 from ptfile.operations.match import map_entries
 from ptfile.operations.match.by_names import NameMatcher
@@ -44,6 +47,7 @@ __all__ = ["MatchReport", "Origin", "Rule", "match"]
 FEWEST_INTEGERS = 16  # a shape or an axis equals one of A's counters only by chance
 
 
+@in_default_float_mode
 def match(
     a: Input,
     b: Input,
@@ -115,6 +119,8 @@ def match(
                 decoding.require_understood(tensors.__contains__)
         filters.check_all_matched([*first, *second], first._file)
         constants = find_graph_constants(second, old).intersection(new)
+        if second.format == "gguf":
+            constants = find_config_tensors(read_config(first), second).intersection(new)
         new = {n: t for n, t in new.items() if n not in constants or _may_be_buffer(t, by)}
         if by == "names":
             found = NameMatcher(old, new).explain()
@@ -164,7 +170,8 @@ def _find_exported(constants: set[str], found: Mapping[str, Explanation]) -> set
     return {
         name
         for name in constants.intersection(sources)
-        if not found[name].rivals and all(readers[source] == 1 for source in sources[name])
+        if not found[name].rivals
+        and all(readers[source] == 1 and not source.endswith(POSITIONS) for source in sources[name])
     }
 
 
