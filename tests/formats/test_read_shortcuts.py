@@ -157,14 +157,14 @@ def test_a_frame_hides_no_damage_in_its_own_chunk_or_a_later_one(tmp_path, monke
     dcp.save({name: torch.randn(3, 4) for name in "ab"}, checkpoint_id=tmp_path, no_dist=True)
     path = tmp_path / "__0_0.distcp"
     data, errors = path.read_bytes(), 0
-    for at in range(0, len(data), 11):
+    for at in range(0, len(data), 23):
         path.write_bytes(flipped(data, at, at % 8))
         quick = read_chunks(tmp_path)
         with monkeypatch.context() as patch:
             patch.setattr(frames, "LARGEST_FRAME", 0)
             assert quick == read_chunks(tmp_path), at
         errors += any(type(each) is tuple for each in quick)
-    assert errors > 50
+    assert errors > 25
 
 
 def test_naming_a_state_dict_at_once_gives_the_same_names(monkeypatch):

@@ -245,7 +245,8 @@ def made_by(
 ) -> Opaque:
     """What calling `maker`, or making an instance of it, would have given."""
     made = Opaque(name_of(maker), args, kwargs)
-    made._origin_, made._maker_ = origin, maker
+    object.__setattr__(made, "_origin_", origin)  # quicker than our own `__setattr__`
+    object.__setattr__(made, "_maker_", maker)
     return made
 
 

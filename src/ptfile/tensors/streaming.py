@@ -16,9 +16,10 @@ from ptfile.errors import Error
 from ptfile.limits import Limits, exceeded
 from ptfile.sources import jobs
 from ptfile.sources.jobs import Job, Progress
-from ptfile.sources.reader import REMOTE_PIECE, TINY_RECORD, PassCache, Reader
+from ptfile.sources.reader import REMOTE_PIECE, SMALL_RECORD, TINY_RECORD, PassCache, Reader
 from ptfile.sources.records import Record
 from ptfile.tensors.base import Array, Box, StorageOrder, Tensor, whole
+from ptfile.tensors.chunked import DeferredTensor
 from ptfile.tensors.grains import are_followed, boxes, evened, has_long_strips, tiles
 from ptfile.tensors.spooling import CopyingReader, Spool
 from ptfile.tensors.strided import views_in
@@ -46,6 +47,7 @@ class Pass:
         self._copies = _SpooledCopies()
         remote = False
         sharers: dict[Record, list[Tensor]] = {}
+        tensors = list(tensors)
         for tensor in tensors:
             remote = remote or tensor._is_remote()
             for record in tensor._records(opened_only=True):
@@ -62,6 +64,7 @@ class Pass:
         if not remote:
             in_order = any(not record.is_stored for record in self._owners)
             are_tiny = sum(r.nbytes for r in self._owners) < TINY_RECORD * len(self._owners)
+            are_tiny = are_tiny or (not self._owners and _has_small_chunks(tensors))
             self._threads = 1 if in_order or are_tiny else min(self._threads, MOST_THREADS)
         elif len(self._owners) > 16:
             for source in self._sources:
@@ -205,6 +208,13 @@ class Pass:
 def _have_malloc_keep_blocks() -> None:
     """Once it has freed this much, glibc keeps freed blocks for the next, and faults in no new."""
     bytes(8 * BLOCK)
+
+
+def _has_small_chunks(tensors: Iterable[Tensor]) -> bool:
+    """Whether opening the chunks, which is Python's work, takes longer than reading them."""
+    leaves = (leaf for tensor in tensors for leaf in _leaves(tensor))
+    sizes = [leaf.nbytes for leaf in leaves if isinstance(leaf, DeferredTensor)]
+    return sum(sizes) < SMALL_RECORD * len(sizes)
 
 
 def _is_reread(record: Record, tensors: list[Tensor]) -> bool:
