@@ -275,7 +275,7 @@ def test_an_infinity_is_reported_where_the_new_type_has_none(old):
         for new in ("float8_e4m3fn", "float8_e5m2")
     }
     assert details["float8_e4m3fn"][-2:] == [
-        "1 finite values are too large for float8_e4m3fn",
+        "1 finite value is too large for float8_e4m3fn",
         "2 values are infinite, which float8_e4m3fn cannot hold",
     ]
     assert not any("infinite" in detail for detail in details["float8_e5m2"])

@@ -12,10 +12,15 @@ from ptfile.tensors.base import Box, Tensor
 from ptfile.tensors.computed import Losses
 
 _LOSSES = (
-    ("overflow", "{:,} finite values are too large for {}"),
-    ("underflow", "{:,} values are too small for {}, and became zero"),
-    ("overflow", "{:,} values are infinite, which {} cannot hold"),
+    ("overflow", "{count:,} finite {values_are} too large for {dtype}"),
+    ("underflow", "{count:,} {values_are} too small for {dtype}, and became zero"),
+    ("overflow", "{count:,} {values_are} infinite, which {dtype} cannot hold"),
 )
+
+
+def _describe_loss(template: str, count: int, dtype: DType) -> str:
+    values_are = "value is" if count == 1 else "values are"
+    return template.format(count=count, values_are=values_are, dtype=dtype)
 
 
 class Rounding:
@@ -45,7 +50,7 @@ class Rounding:
         """List what has not fitted in the values that were read so far."""
         lossy = [cast for cast in self._casts if cast[2] and cast[0] not in unwritten]
         return [
-            Change(kind, name, detail.format(count, dtype))
+            Change(kind, name, _describe_loss(detail, count, dtype))
             for index, (kind, detail) in enumerate(_LOSSES)
             for name, dtype, counts in lossy
             if (count := sum(int(losses[index]) for losses in counts.values()))
