@@ -241,3 +241,16 @@ def test_an_output_is_skipped_only_if_it_holds_what_would_be_written():
 def test_convert_takes_its_target_as_merge_does():
     run("convert", "good.pt", "-o", "out.npz")
     assert ptfile.diff("good.pt", "out.npz").compared
+
+
+def test_a_plain_convert_imports_nothing_for_merges_folders_or_numbers(tmp_path):
+    ptfile.save({"w": np.ones(3)}, tmp_path / "in.pt")
+    code = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); import ptfile.cli.main as m; m.main()"
+    words = ["convert", tmp_path / "in.pt", tmp_path / "model.safetensors"]
+    done = subprocess.run(
+        [sys.executable, "-c", code, *words], capture_output=True, text=True, check=True
+    )
+    imported = set(done.stdout.split())
+    assert "ptfile.formats.safetensors" in imported
+    slow = ("editing.merges", "editing.adapters", "writing.folder_config", "models.side_files")
+    assert not imported & {"numpy", "rich", *(f"ptfile.{name}" for name in slow)}

@@ -9,8 +9,7 @@ from itertools import accumulate
 
 from ptfile.cli import terminal
 from ptfile.errors import UsageError
-from ptfile.operations.convert.report import ConvertReport
-from ptfile.operations.merge import MergeReport
+from ptfile.operations.convert.report import ConvertReport, MergeReport
 from ptfile.reports import Change
 from ptfile.text import byte_size, counted, listing, quoted, shape_text
 
