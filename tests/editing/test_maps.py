@@ -154,7 +154,7 @@ def test_the_more_specific_entry_wins_in_any_order():
 
 
 def test_an_entry_that_always_gives_way_is_refused_unless_its_outputs_are_made():
-    with pytest.raises(ptfile.UnsupportedError, match=r"entry 1 .* 'x0' is not made"):
+    with pytest.raises(ptfile.UnsupportedError, match=r"entry 1 .* 'x0' cannot be made"):
         mapped(arrays("h.0"), a_map(entry("x{n}", "h.{n}"), entry("y", "h.0")))
     found, _ = mapped(arrays("h.0"), a_map(entry("x{n}", "h.{n}"), entry("x0", "h.0")))
     assert list(found) == ["x0"]

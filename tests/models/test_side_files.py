@@ -131,7 +131,7 @@ def test_no_name_gets_a_pickle_or_weights_copied(source):
     assert "as it is a pickle" in run("convert", source, "out/", *member, status=2)[1]
     _, told = run("convert", source, "out/", *member, "--accept", "incomplete")
     assert set(held("out")) == USUAL
-    assert "left out: a pickle ('merges.txt', 'vocab.txt')" in told
+    assert "left out: a pickle: 'merges.txt', 'vocab.txt'" in told
 
 
 @POSIX
@@ -183,10 +183,10 @@ def test_weights_keep_the_name_by_which_their_own_loader_finds_them(weights, con
 def test_the_terminal_has_a_line_for_each_fate(options):
     lay(model(), {"optimizer.pt": WEIGHTS, "hf_token.txt": b"x"}), lay("out", {"LICENSE": b"mine"})
     assert {
-        f"copied ('{TEMPLATE}', 'config.json', 'tokenizer.json')",
-        "kept: the target has its own ('LICENSE')",
-        "left out: no loader reads it ('hf_token.txt')",
-        "left out: training state ('optimizer.pt')",
+        f"copied: '{TEMPLATE}', 'config.json', 'tokenizer.json'",
+        "kept: the target has its own: 'LICENSE'",
+        "left out: no loader reads it: 'hf_token.txt'",
+        "left out: training state: 'optimizer.pt'",
     } < set(run("convert", "m", "out/", *options)[1].splitlines())
 
 

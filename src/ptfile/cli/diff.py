@@ -55,8 +55,8 @@ def command(a: str, b: str | None, join: bool, as_json: bool, **rest: Any) -> in
     """Compare the checkpoints A and B, which may have any two formats. Exits with 1 if they differ.
 
     A line begins with - for what only A has, + for what only B has, and ~ for what has changed.
-    "max abs" is the largest difference of two values, and "rel" the largest as a share of B's value.
-    "rel norm" is the norm of the difference as a share of B's norm. A NaN equals a NaN.
+    "max abs" is the largest difference of two values, and "max rel" the largest as a share of B's
+    value. "rel norm" is the norm of the difference as a share of B's norm. A NaN equals a NaN.
     """
     if b is None:
         pair = [a] if join else expanded(a)
@@ -105,6 +105,10 @@ def _show_report(report: DiffReport, sort: str | None) -> None:
             terminal.say(f"+ {value.name}: {brief(value.b, 60)}", "green")
         else:
             terminal.say(f"- {value.name}: {brief(value.a, 60)}", "red")
+    if any(1 < (change.max_rel or 0) < math.inf for change in report.changed):
+        terminal.note(
+            "max rel is a difference over B's value, so a value near 0 makes it large", "dim"
+        )
     counts = f"{len(report.added):,} added, {len(report.removed):,} removed"
     changed = f"{len(report.changed):,} of {counted(report.compared, 'tensor')} changed"
     differ = "differs" if len(report.values) == 1 else "differ"
@@ -151,5 +155,5 @@ def _spell_distances(change: TensorDifference, sort: str | None) -> tuple[str, s
 
 
 def _join_cells(form: str, max_abs: str, max_rel: str, rel_norm: str) -> str:
-    largest = max_abs and f"max abs {max_abs}" + (max_rel and f", rel {max_rel}")
+    largest = max_abs and f"max abs {max_abs}" + (max_rel and f", max rel {max_rel}")
     return "; ".join(filter(None, (form, largest, rel_norm and f"rel norm {rel_norm}")))

@@ -14,9 +14,8 @@ from ptfile.cli import options, terminal
 from ptfile.cli.arguments import as_argument, flags, free_names, source_of
 from ptfile.errors import UsageError
 from ptfile.operations.match import MatchReport, Origin, match
-from ptfile.operations.match.derivations import CHANCE, OTHER_ORDER
 from ptfile.operations.match.name_similarity import mask_numbers
-from ptfile.operations.match.report import is_stray_scalar
+from ptfile.operations.match.report import REMARKS, is_stray_scalar
 from ptfile.operations.match.rules import format_percent
 from ptfile.sources.locations import is_url
 from ptfile.text import counted, listing, shape_text
@@ -30,6 +29,7 @@ Examples:
   ptfile match last.ckpt fresh.pt --by names --key-a state_dict
 """
 MOST_LINES = 40
+NEAR = 0.5  # of a tensor's norm; unrelated weights differ by more
 _PICKLES = (".pt", ".pth", ".bin", ".ckpt")
 _WRITTEN_AS_IS = (*_PICKLES, ".msgpack")
 
@@ -136,40 +136,46 @@ def _describe_origin(origin: Origin) -> Iterator[str]:
         yield f": taken from {source}"
     elif origin.sources:
         yield f": nearest is {source}, which differs by {format_percent(origin.error or 0)}"
-    if rivals := [name for name in origin.rivals if name not in (CHANCE, OTHER_ORDER)]:
+    if rivals := [name for name in origin.rivals if name not in REMARKS]:
         yield f"; it could be {listing(rivals, 3)}"
-    if OTHER_ORDER in origin.rivals:
-        yield "; it could have its axes in another order"
-    if CHANCE in origin.rivals:
-        yield "; the likeness could be chance"
+    yield from (f"; {REMARKS[name]}" for name in origin.rivals if name in REMARKS)
 
 
 def _advise(report: MatchReport, source: list[str], given: dict[str, Any]) -> None:
-    """Print the options that may explain more, and the `convert` command that applies the map."""
+    """Print what may explain more, and the `convert` command that applies the map, if it is safe."""
     sizes = {origin.name: prod(origin.shapes[-1]) for origin in report.tensors}
-    unexplained = [sizes[name] for name in report.unexplained]
-    if report.by == "values" and 2 * sum(unexplained) > sum(sizes.values()):
+    is_mostly_lacking = 2 * sum(sizes[name] for name in report.unexplained) > sum(sizes.values())
+    unexplained = [origin for origin in report.tensors if origin.status == "unexplained"]
+    if report.by == "values" and any(0 < (origin.error or 0) <= NEAR for origin in unexplained):
+        terminal.say("A looks like a tuning of B's model; as A, give the base that B was made from")
+    elif report.by == "values" and is_mostly_lacking:
         terminal.say("if B has other values, as a fresh or retrained model does, try --by names")
-    if any(origin.rivals and origin.status == "unexplained" for origin in report.tensors):
+    if any(origin.rivals for origin in unexplained):
         terminal.say("if A holds several models, pick one with --key-a or --exclude")
     if not report.rules:
         return
+    if is_mostly_lacking:
+        terminal.say("the map makes less than half of B, which is too little to convert with")
+        return
     target, like = _choose_form(report.other, given)
-    words = [*source, target]
-    words[0] = as_argument(words[0])
+    accepts = []
+    if report.unexplained:
+        lacking = counted(len(report.unexplained), "tensor")
+        risk = "the output would mix two models" if like else "the output is incomplete"
+        terminal.say(f"the map lacks {lacking}: without their entries, {risk}")
+        accepts += ["--accept", "incomplete"]
+    if guessed := [origin for origin in report.tensors if origin.status == "ambiguous"]:
+        terminal.say(f"the map guesses at {counted(len(guessed), 'tensor')}: check, then accept it")
+        accepts += ["--accept", "guess"]
+    if like and accepts:  # a filled template loads and runs, however wrong its weights are
+        return
+    words = [as_argument(source[0]), *source[1:], target]
     words += ["--map", os.fspath(given["write"] or "map.json")]
     key = given["key"] if given["key_a"] is None else given["key_a"]
     words += flags(key=key, member=given["member"])
-    words += [*["--all"] * given["all_tensors"], *like]
-    if report.unexplained:
-        lacking = counted(len(report.unexplained), "tensor")
-        terminal.say(f"the map lacks {lacking}: add their entries, or accept an incomplete output")
-        words += ["--accept", "incomplete"]
-    if guessed := [origin for origin in report.tensors if origin.status == "ambiguous"]:
-        terminal.say(f"the map guesses at {counted(len(guessed), 'tensor')}: check, then accept it")
-        words += ["--accept", "guess"]
+    words += [*["--all"] * given["all_tensors"], *like, *accepts]
     before = "to" if given["write"] else "add --write map.json; then, to"
-    terminal.say(f"{before} convert A, or any other checkpoint of that model:")
+    terminal.say(f"{before} convert your model, run this with it as the source:")
     terminal.say(f"ptfile convert {shlex.join(words)}", "bold")
 
 

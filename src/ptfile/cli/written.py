@@ -90,7 +90,8 @@ def show_written(report: ConvertReport, has_plan: bool = True) -> None:
     if report.model_key:
         terminal.note(f"hint: for the model alone, add --key {shlex.quote(report.model_key)}")
     files = f" in {report.shards:,} shards" if report.shards > 1 else ""
-    content = f"{counted(len(report.tensors), 'tensor')}, {byte_size(report.nbytes)}{files}"
+    count = len(report.tensors) + report._unreplaced
+    content = f"{counted(count, 'tensor')}, {byte_size(report.nbytes)}{files}"
     verb = "would write" if report.dry_run else "wrote"
     terminal.note(f"{verb} {report.target} ({report.format}): {content}", "bold")
 
@@ -98,7 +99,7 @@ def show_written(report: ConvertReport, has_plan: bool = True) -> None:
 def _show_merge(report: MergeReport) -> None:
     """Print all that decides a merge's result: the weights, the method and its settings."""
     for source, weight in zip(report.sources, report.weights, strict=True):
-        terminal.note(f"{weight:.6g} of {source}")
+        terminal.note(f"{source}: weight {weight:.6g}")
     for glob, weights in report._weights_by_glob.items():
         terminal.note(f"weights for {quoted(glob)}: {', '.join(f'{w:.6g}' for w in weights)}")
     settings = "".join(
@@ -113,7 +114,12 @@ def _show_merge(report: MergeReport) -> None:
 def _show_selection(report: ConvertReport) -> None:
     if report.excluded:
         terminal.note(f"{len(report.excluded):,} not selected: {_by_prefix(report)}")
-    if renamed := [t for t in report.tensors if t.name != t.source_name]:
+    reworked = set(report._reworked)
+    if made := [t.name for t in report.tensors if t.source_name in reworked]:
+        terminal.note(f"{len(made):,} computed or rearranged by the map: {listing(made, 3)}")
+    if renamed := [
+        t for t in report.tensors if t.source_name != t.name and t.source_name not in reworked
+    ]:
         pairs = ", ".join(f"{quoted(t.source_name)} to {quoted(t.name)}" for t in renamed[:2])
         more = f" and {len(renamed) - 2:,} more" if len(renamed) > 2 else ""
         terminal.note(f"{len(renamed):,} renamed: {pairs}{more}")
@@ -145,7 +151,7 @@ def _show_side_files(changes: tuple[Change, ...]) -> None:
             fates.setdefault(change.detail, []).append(change.name)
     for detail, names in sorted(fates.items()):
         terminal.note(
-            f"{detail} ({listing(names, len(names) if detail == 'copied' else MOST_FILES)})"
+            f"{detail}: {listing(names, len(names) if detail == 'copied' else MOST_FILES)}"
         )
 
 
@@ -181,6 +187,6 @@ def _show_changes(changes: tuple[Change, ...]) -> None:
             terminal.note(f"{kind}: {change.name}: {change.detail}", "yellow")
         if len(losses) > MOST_LOSSES:
             more = counted(len(losses) - MOST_LOSSES, "more tensor")
-            terminal.note(
-                f"{kind}: in {more}; --json lists them, and --keep-dtype spares them", "yellow"
-            )
+            is_asked = any(change.reason == "dtype" for change in changes)
+            way_on = ", and --keep-dtype spares them" if is_asked else ""
+            terminal.note(f"{kind}: in {more}; --json lists them{way_on}", "yellow")

@@ -121,6 +121,9 @@ class Draft:
         self.excluded: list[str] = []  # the source's tensors that were taken out
         self.filters = Filters(None, None)  # which also judge a tensor that an edit would add
         self.transposed: list[str] = []
+        self.is_mapped = False
+        self.reworked: set[str] = set()  # the `source_name` of what a map does more to than cast
+        self.unreplaced = 0  # how many tensors of a template no entry stands for
         self.unmade: list[str] = []  # the names that a map says it cannot make
         self.config_changes: dict[str, Any] = {}  # the keys that must change with the tensors
         self.unknown_keys: dict[str, str] = {}  # what to report, if the config lacks one of these

@@ -100,7 +100,8 @@ def _report(checkpoint: Checkpoint, damage: Damage) -> VerifyReport:
             r.has_own_checksum or (r.has_checksum and r.source.name != checkpoint._file)
             for r in judged
         )
-        some = "some of its tensors have" if is_mixed else "this file has"
+        whole = "this file has" if checkpoint._is_one_file() else "its files have"
+        some = "some of its tensors have" if is_mixed else whole
         notes.append(f"{some} no checksums, so only structure and sizes were checked")
     unreadable = [
         name

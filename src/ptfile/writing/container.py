@@ -16,7 +16,7 @@ from ptfile.tensors.source_info import SourceInfo
 from ptfile.wording import option
 from ptfile.writing.plan import Plan
 from ptfile.writing.provenance import identify_file
-from ptfile.writing.suffixes import PICKLE_SUFFIXES, names_one_file, suffix_of
+from ptfile.writing.suffixes import PICKLE_SUFFIXES, check_suffix, names_one_file, suffix_of
 from ptfile.writing.target import WriteOptions
 
 
@@ -81,6 +81,8 @@ def check_folder_source(options: WriteOptions, source: Checkpoint) -> None:
     """Refuse to make one file of a model folder, under a name that only lacks its slash."""
     if not options.is_format_implied or names_one_file(options.target):
         return
+    if options.format.name == "zip" and not follows_source(options):
+        check_suffix(options.target)  # such a name lacks more than a slash
     model = folder_of(source)
     if model and not model.weights and has_config(model.folder):
         problem = "the source is a model folder, and this would be one file without its config"

@@ -20,6 +20,8 @@ _OF_OTHER_FORMATS = (
     *(".pt2", ".pte", ".ptl", ".nemo", ".pb", ".tflite", ".ggml", ".ort", ".engine", ".pdparams"),
     *(".mlmodel", ".mlpackage"),
 )
+# These are written only by filling a template.
+_OF_TEMPLATES = [s for n in ("gguf", "onnx", "hdf5", "keras") for s in table.BY_NAME[n].suffixes]
 _OF_ONE_FILE = (*table.SUFFIXES, *PICKLE_SUFFIXES, ".msgpack", ".zip", ".tar")
 
 
@@ -40,6 +42,12 @@ def check_suffix(target: Location) -> None:
     is_near = difflib.get_close_matches(suffix, [".safetensors"], cutoff=0.8)
     if meant := "safetensors" if is_near else _MEANT.get(suffix):
         advice = f"give {option('format', meant)} if that is meant"
+    elif suffix in _OF_TEMPLATES:
+        advice = (
+            f"to fill a copy of the base model's {suffix} file, convert with "
+            f"{option('like', 'TEMPLATE')} and the {option('map')} that `match` learns from the base "
+            "and that file"
+        )
     elif suffix in _OF_OTHER_FORMATS:
         advice = "name the target .safetensors, .npz, .msgpack or .pt"
     elif suffix in _COMPRESSED and isinstance(target, str | os.PathLike):  # not gzip.open's file

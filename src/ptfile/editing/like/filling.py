@@ -33,6 +33,12 @@ class Filler:
     def _described(self) -> Described:
         return read_settings(self._template)
 
+    def find_misfit(self) -> str | None:
+        """Find a tensor whose shape is not the one that it has in the template."""
+        slots, entries = self._decoding.apply_to(self._template), self._draft.entries
+        shared = (name for name in slots if name in entries)
+        return next((n for n in shared if entries[n].tensor.shape != slots[n].shape), None)
+
     def list_patches(self) -> list[Patch]:
         draft = self._draft
         self._decoding.require_understood()
@@ -51,6 +57,7 @@ class Filler:
         made += self._renew_activation_scales(paired, slots)
         for name, _ in self._template._unnamed():
             draft.report("kept", name, "it is no part of the model's state", "unnamed")
+        draft.unreplaced = len(slots) - len(paired)
         draft.entries = {
             name: Entry(paired[name].source_name, paired[name].leaf, slot, slot.dtype)
             for name, slot in slots.items()

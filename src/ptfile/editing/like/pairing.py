@@ -143,12 +143,12 @@ def _sort_unfilled(
     if weights:
         raise UsageError(
             f"nothing replaces {counted(len(weights), 'weight')} of the template: {listing(weights)}",
-            advice=_advise_on_names(weights[0], spare),
+            advice=_advise_on_names(weights[0], spare, draft.is_mapped),
         )
     return kept
 
 
-def _advise_on_names(wanted: str, spare: Collection[str]) -> str:
+def _advise_on_names(wanted: str, spare: Collection[str], is_mapped: bool) -> str:
     """Say how the source's names could become the template's."""
     for name in spare:
         if wanted.endswith(f".{name}"):
@@ -157,6 +157,11 @@ def _advise_on_names(wanted: str, spare: Collection[str]) -> str:
             return f"the source calls it {quoted(name)}, so give {option('strip_prefix', name.removesuffix(wanted))}"
     if not spare:
         return "the source must have all of the template's weights"
+    if is_mapped:
+        return (
+            f"the map makes other names, such as {quoted(next(iter(spare)))}: as {option('like')}, "
+            f"give the file that was match's B, or leave out {option('map')}"
+        )
     return f"if the source has other names, let match learn a {option('map')}{suggestion(wanted, spare)}"
 
 

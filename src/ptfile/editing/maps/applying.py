@@ -133,7 +133,7 @@ class _Mapper:
             problem = f"more specific entries take all it matches, so {listing(passed_over, 3)}"
             advice = "remove the entry, or give it exact names to copy a tensor"
             self._doubts.append(
-                Loss("incomplete", f"{self._label(number)}: {problem} is not made", advice)
+                Loss("incomplete", f"{self._label(number)}: {problem} cannot be made", advice)
             )
         if len(counts) > 1:
             fewest, most = (", ".join(f"{n} for {{{p}}}" for p, n in f(counts)) for f in (min, max))
@@ -185,6 +185,13 @@ class _Mapper:
         gone = Index([*draft.excluded, *self._dropped], self._search)
         if any(gone.find(pattern)):
             hint = '; what it would match is left out by "drop" or by another option'
+        elif any(".lora_" in name for name in draft.entries) and "lora_" not in str(pattern):
+            hint = f"; the source is an adapter: give its base, and the adapter as {option('lora')}"
+        elif self._has_outputs():
+            hint = (
+                "; the source has the names that the map makes, so it is converted already, or "
+                f"match had A and B swapped{suggestion(str(pattern), draft.entries)}"
+            )
         elif any("*" in text for text in pattern.texts):
             hint = "; a map has no globs: write {*} for any text, and {n} for a number"
         else:
@@ -193,6 +200,11 @@ class _Mapper:
         return UsageError(
             f"{self._file}: {label}: {quoted(str(pattern))} matches nothing{more}{hint}"
         )
+
+    def _has_outputs(self) -> bool:
+        """Whether the source already has what each entry is to make."""
+        entries = self._document.entries
+        return bool(entries) and all(any(self._index.find(e.outputs[0])) for e in entries)
 
     def _values_of(self, name: str) -> _Values:
         entry = self._sources[name]
@@ -207,6 +219,7 @@ class _Mapper:
         places = {name: at for at, name in enumerate(old)}
         outputs = sorted(self._outputs.items(), key=lambda o: (places[o[1].source], o[1].number))
         draft.remove(draft.entries)
+        draft.is_mapped = True
         for (
             alias,
             stored,
@@ -219,6 +232,8 @@ class _Mapper:
             if tensor is not old[source].tensor:  # for faults that are found in reading
                 tensor._name = f"{name}, entry {number} of {self._file}"
             draft.add(name, tensor, dtype, like=old[source])
+            if number and set(self._document.entries[number - 1].recipe.verbs()) - {"cast"}:
+                draft.reworked.add(old[source].source_name)
             if dtype is not old[source].dtype:
                 draft.report("cast", name, f"{old[source].dtype} became {dtype}")
         draft.excluded += [old[name].source_name for name in old if name in self._dropped]

@@ -11,7 +11,7 @@ from ptfile.editing.finishing import Finished
 from ptfile.editing.like.filling import Filler
 from ptfile.editing.options import Options
 from ptfile.editing.pipeline import Pipeline
-from ptfile.errors import Error, UsageError
+from ptfile.errors import Error, UnsupportedError, UsageError
 from ptfile.formats.contract import FormatCapabilities
 from ptfile.models.agreement import Description, describe_folder, describe_model
 from ptfile.models.config import edited
@@ -24,7 +24,7 @@ from ptfile.operations.convert.conversion import (
 )
 from ptfile.operations.convert.report import ConvertReport, PlannedPart, make_report
 from ptfile.sources.folders import Folder
-from ptfile.text import listing
+from ptfile.text import listing, quoted
 from ptfile.wording import option
 from ptfile.writing.plan import Plan
 from ptfile.writing.templates.output import TemplateOutput
@@ -84,8 +84,17 @@ def _plan_part(draft: Draft, output: TemplateOutput, options: Options) -> Planne
         for check in draft.final_checks:
             check()
         asked = select_config_keys(context.part, output.options.config, output.template.parts)
-        output.check_source(context.part, _describe_source(draft, options), asked)
-        patches = Filler(draft, format).list_patches()
+        filler, source = Filler(draft, format), _describe_source(draft, options)
+        try:
+            output.check_source(context.part, source, asked)
+        except UnsupportedError as error:
+            if (misfit := filler.find_misfit()) is None:
+                raise
+            raise UnsupportedError(  # without the offer to accept it, which could not work
+                f"{error._problem}; {quoted(misfit)} has another shape too",
+                advice="make a new template from the source, with the tool that made this one",
+            ) from None
+        patches = filler.list_patches()
         files = output.add_part(context.part, patches, asked)
     except Error as error:
         raise error._at(file=context.file) from None

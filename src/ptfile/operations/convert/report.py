@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ptfile.checkpoint import Checkpoint
@@ -56,6 +56,8 @@ class ConvertReport(Report):
     transposed: tuple[str, ...] = ()
     passed_over: tuple[str, ...] = ()
     shards: int = 0
+    _reworked: tuple[str, ...] = field(default=(), compare=False, repr=False, kw_only=True)
+    _unreplaced: int = field(default=0, compare=False, repr=False, kw_only=True)
 
     @property
     def ok(self) -> bool:
@@ -111,6 +113,8 @@ def make_report(
         transposed=gather(lambda draft: draft.transposed),
         passed_over=tuple(passed_over),
         shards=sum(len(plan.files) - 1 for plan in plans if plan.options.shard_bytes),
+        _reworked=gather(lambda draft: draft.reworked),
+        _unreplaced=sum(part.draft.unreplaced for part in parts),
     )
 
 

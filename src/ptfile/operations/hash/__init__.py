@@ -140,7 +140,10 @@ def find_entries(
         return entries * len(files)
     listed = {normalise(entry.name): entry for entry in entries}
     if absent := [file for file in files if normalise(file) not in listed]:
-        raise UsageError(f"the list has several files, but not {listing(absent)}")
+        raise UsageError(
+            f"the list has several files, but not {listing(absent)}",
+            advice="give a path that it has; to check a copy, use a list of its original alone",
+        )
     return [listed[normalise(file)] for file in files]
 
 

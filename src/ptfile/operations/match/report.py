@@ -9,7 +9,13 @@ from typing import Literal, TypeAlias
 
 from ptfile import markup
 from ptfile.markup import badge, cell, name_cell, number_cell, section, tag_cell, text_cell
-from ptfile.operations.match.derivations import Status
+from ptfile.operations.match.derivations import (
+    CHANCE,
+    OTHER_CONSTANT,
+    OTHER_ORDER,
+    UNVARIED,
+    Status,
+)
 from ptfile.operations.match.rules import MOST_NAMES, Rule, format_percent
 from ptfile.reports import Report
 from ptfile.text import counted, shape_text
@@ -21,6 +27,13 @@ _FINDINGS = (
     ("unexplained", markup.RED, "", "nearest in A"),
     ("ambiguous", markup.YELLOW, ": check these before you rely on the map", "taken from"),
 )
+# What to say of the rivals that are no tensors.
+REMARKS = {
+    OTHER_ORDER: "it could have its axes in another order",
+    OTHER_CONSTANT: "it could have another factor or offset",
+    CHANCE: "the likeness could be chance",
+    UNVARIED: "values that do not vary confirm nothing",
+}
 
 
 @dataclass(frozen=True)
@@ -125,7 +138,7 @@ def _render_origins(title: str, heading: str, origins: list[Origin], *, is_open:
         if has_errors:
             yield _render_error(origin.error)
         if has_rivals:
-            yield _render_names(origin.rivals)
+            yield _render_names(tuple(REMARKS.get(name, name) for name in origin.rivals))
 
     ranking = ("largest", lambda origin: prod(origin.shapes[-1]))
     return section(
