@@ -244,7 +244,7 @@ def test_out_dir_renews_and_removes_its_own_copies_file_by_file():
     lay("out/m", {"README.md": b"card", "LICENSE": b"mine"})
     lay("m", {"config.json": CONFIG | {"layers": 4}, "tokenizer.json": {"new": 1}})
     shutil.rmtree("m/additional_chat_templates")
-    assert "its own ('LICENSE')" in run(*OUT_DIR)[1]
+    assert "its own: 'LICENSE'" in run(*OUT_DIR)[1]
     found = held("out/m")
     assert config_of("out/m")["layers"] == 4 and json.loads(found["tokenizer.json"]) == {"new": 1}
     assert (found["README.md"], found["LICENSE"]) == (b"card", b"mine")
