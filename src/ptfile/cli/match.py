@@ -154,7 +154,7 @@ def _advise(report: MatchReport, source: list[str], given: dict[str, Any]) -> No
         terminal.say("if A holds several models, pick one with --key-a or --exclude")
     if not report.rules:
         return
-    if is_mostly_lacking:
+    if report.by == "names" and is_mostly_lacking:
         terminal.say("the map makes less than half of B, which is too little to convert with")
         return
     target, like = _choose_form(report.other, given)
@@ -173,7 +173,9 @@ def _advise(report: MatchReport, source: list[str], given: dict[str, Any]) -> No
     words += ["--map", os.fspath(given["write"] or "map.json")]
     key = given["key"] if given["key_a"] is None else given["key_a"]
     words += flags(key=key, member=given["member"])
-    words += [*["--all"] * given["all_tensors"], *like, *accepts]
+    words += [*["--all"] * given["all_tensors"], *like]
+    words += ["--densify"] * (report.needs_densify and not like)  # a template implies it
+    words += accepts
     before = "to" if given["write"] else "add --write map.json; then, to"
     terminal.say(f"{before} convert your model, run this with it as the source:")
     terminal.say(f"ptfile convert {shlex.join(words)}", "bold")
