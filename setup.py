@@ -1,5 +1,6 @@
 """Builds the optional kernels. All else about the package is in pyproject.toml."""
 
+import os
 import sysconfig
 from glob import glob
 
@@ -11,7 +12,8 @@ class BuildKernels(build_ext):
     def build_extension(self, extension):
         # A fused multiply-add would change sums.
         is_msvc = self.compiler.compiler_type == "msvc"
-        extension.extra_compile_args = ["/fp:strict"] if is_msvc else ["-O3", "-ffp-contract=off"]
+        flags = ["/std:c11", "/fp:strict"] if is_msvc else ["-O3", "-ffp-contract=off"]
+        extension.extra_compile_args = flags
         extension.libraries = [] if is_msvc else ["m"]
         super().build_extension(extension)
 
@@ -22,9 +24,10 @@ kernels = Extension(
     "ptfile.kernels._native",
     ["src/ptfile/kernels/native.c"],
     depends=glob("src/ptfile/kernels/*.h"),
-    define_macros=[("Py_LIMITED_API", "0x030B0000")] if is_stable_abi else [],
+    # On Windows, Python's headers do not say that it is free-threaded.
+    define_macros=[("Py_LIMITED_API", "0x030B0000") if is_stable_abi else ("Py_GIL_DISABLED", "1")],
     py_limited_api=is_stable_abi,
-    optional=True,
+    optional="CIBUILDWHEEL" not in os.environ,  # a wheel for others must have the module
 )
 setup(
     ext_modules=[kernels],

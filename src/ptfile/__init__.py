@@ -69,7 +69,7 @@ if TYPE_CHECKING:
     from ptfile.trees.names import flatten as flatten
     from ptfile.trees.plain import plain as plain
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Each name is imported at its first use, so that a command pays only for what it needs.
 _MODULES = {

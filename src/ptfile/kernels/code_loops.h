@@ -35,9 +35,9 @@ LOOP(look_up)(const uint8_t *restrict codes, const float *restrict table, int si
 LOOP(widen_codes)(const Codes *codes, Py_ssize_t at, float *restrict out, int count) {
     const char *restrict source = codes->data + at * codes->size;
     if (codes->table_size) NAMED(look_up)((const uint8_t *)source, codes->table, codes->table_size, out, count);
-    else if (codes->format == UINT8)
+    else if (codes->format == UNSIGNED_BYTE)
         for (Py_ssize_t i = 0; i < count; i++) out[i] = (uint8_t)source[i];
-    else if (codes->format == INT8)
+    else if (codes->format == SIGNED_BYTE)
         for (Py_ssize_t i = 0; i < count; i++) out[i] = (int8_t)source[i];
     else NAMED(widen)(source, codes->format, out, count);
 }

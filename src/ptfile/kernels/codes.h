@@ -10,7 +10,8 @@ typedef struct {
     Py_ssize_t inner;
 } Packing;
 
-enum { UINT8 = FORMAT_COUNT, INT8 }; /* the types that codes have beside the floating ones */
+/* The types that codes have beside the floating ones. On Windows, UINT8 and INT8 are taken. */
+enum { UNSIGNED_BYTE = FORMAT_COUNT, SIGNED_BYTE };
 typedef struct { const char *data; int format, size; const float *table; int table_size; } Codes;
 typedef struct { const float *scale, *zero, *bias; const Py_ssize_t *columns; Py_ssize_t width, skip; } Scaling;
 

@@ -365,8 +365,8 @@ static PyObject *unpack(PyObject *module, PyObject *args) {
 
 static int to_code_format(PyObject *name, Codes *codes) {
     codes->size = 1;
-    if (PyUnicode_Check(name) && !PyUnicode_CompareWithASCIIString(name, "uint8")) codes->format = UINT8;
-    else if (PyUnicode_Check(name) && !PyUnicode_CompareWithASCIIString(name, "int8")) codes->format = INT8;
+    if (PyUnicode_Check(name) && !PyUnicode_CompareWithASCIIString(name, "uint8")) codes->format = UNSIGNED_BYTE;
+    else if (PyUnicode_Check(name) && !PyUnicode_CompareWithASCIIString(name, "int8")) codes->format = SIGNED_BYTE;
     else if (to_format(name, &codes->format)) codes->size = FORMATS[codes->format].size;
     else return 0;
     return 1;
@@ -395,7 +395,7 @@ static PyObject *scale(PyObject *module, PyObject *args) {
     Py_ssize_t entries = v[TABLE].len / 4;
     int fits = length > 0 && has_shape(v + OUT, height, length, FORMATS[to].size) &&
                has_shape(v + CODES, height, length, codes.size) && are_indexes(v + ROWS, height, term_rows) &&
-               (!entries || (codes.format == UINT8 && entries <= 256 && !(entries & (entries - 1))));
+               (!entries || (codes.format == UNSIGNED_BYTE && entries <= 256 && !(entries & (entries - 1))));
     for (int i = SCALE; i <= TABLE; i++) fits = fits && (!v[i].len || is_aligned(v + i, 4));
     for (int i = SCALE; i <= BIAS; i++) fits = fits && has_shape(v + i, term_rows, term_columns, 4);
     if (v[COLUMNS].len) fits = fits && are_indexes(v + COLUMNS, length, term_columns);
