@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from ptfile.checkpoint import Checkpoint
 from ptfile.errors import CorruptError
 from ptfile.formats.opener import Opener
-from ptfile.models.config import parsed
-from ptfile.models.consistency import LARGEST_TOKENIZER, VOCABULARY_FILES, read_tokens
+from ptfile.models.config import lift_rope, parsed
 from ptfile.models.folders import ADAPTER_CONFIG, CONFIG, folder_of, has_config
+from ptfile.models.vocabulary import LARGEST_TOKENIZER, VOCABULARY_FILES, read_preferred_vocabulary
 from ptfile.sources.folders import Folder
 from ptfile.sources.reader import Reader
 from ptfile.sources.records import Record
@@ -31,7 +31,6 @@ _IDLE_KEY = re.compile(
     r"|base_model_name_or_path|revision|inference_mode|target_modules|modules_to_save"
     r"|\w*dropout\w*|\w*_pdrop|initializer_range|problem_type|output_\w+|return_dict)(\.|$)"
 )
-_ROPE = re.compile(r"(?<![^.])rope_(parameters|scaling)(\.|$)")
 
 
 class Description(NamedTuple):
@@ -64,12 +63,9 @@ def find_disagreements(source: Description, template: Description) -> Iterator[s
     for key in (key for key in own if key in theirs and own[key] != theirs[key]):
         new, old = (shorten(json.dumps(each[key])) for each in (own, theirs))
         yield f"{quoted(key)} is {new} in the source's config, and {old} in the template's"
-    tokens, old_tokens = read_vocabulary(source), read_vocabulary(template)
-    if tokens and old_tokens and tokens != old_tokens:
-        odd = [text for text, _ in sorted(tokens.items() ^ old_tokens.items(), key=lambda t: t[1])]
-        odd = list(dict.fromkeys(odd))
+    if odd := _list_odd_tokens(source.tokenizer, template.tokenizer):
         yield f"the source's tokenizer and the template's differ in {counted(len(odd), 'token')}: {listing(odd, 3)}"
-    own, theirs = read_settings(source), read_settings(template)
+    own, theirs = read_tokenizer_settings(source), read_tokenizer_settings(template)
     for key in (key for key in own if key in theirs and own[key] != theirs[key]):
         yield f"the source's tokenizer has another {key} than the template's"
 
@@ -77,33 +73,28 @@ def find_disagreements(source: Description, template: Description) -> Iterator[s
 def _flatten_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """Give each setting its dotted key, the same for every release of transformers."""
     flat: dict[str, Any] = {}
-    pending = list(config.items())
-    for key, value in pending:
-        if _ROPE.search(key) and value is None and key.endswith("rope_scaling"):
-            flat.setdefault(_ROPE.sub("rope_type", key), "default")
-        elif isinstance(value, dict) and not key.endswith(("id2label", "label2id")):
-            pending += [(f"{key}.{inner}", each) for inner, each in value.items()]
-        elif not _IDLE_KEY.search(key):
-            is_old_type = _ROPE.search(key) and key.endswith(".type")
-            flat[_ROPE.sub("", key.removesuffix("type") + "rope_type" if is_old_type else key)] = (
-                value
-            )
+    pending = [("", config)]
+    for prefix, section in pending:
+        if section.get("rope_scaling", True) is None:
+            flat[f"{prefix}rope_type"] = "default"
+        for name, value in lift_rope(section).items():
+            if isinstance(value, dict) and name not in ("id2label", "label2id"):
+                pending.append((f"{prefix}{name}.", value))
+            elif not _IDLE_KEY.search(prefix + name):
+                flat[prefix + name] = value
     return flat
 
 
-def read_vocabulary(model: Description) -> dict[str, int]:
-    """Read the id of each token. It is empty if no file lists the whole vocabulary."""
-    files = model.tokenizer
-    if files.keys().isdisjoint(VOCABULARY_FILES[:3]):
-        return {}
-    is_whole = "tokenizer.json" in files
-    names = ("tokenizer.json", "added_tokens.json", SETTINGS) if is_whole else VOCABULARY_FILES
-    return {
-        text: n for name in names if name in files for text, n in read_tokens(name, files[name])
-    }
+def _list_odd_tokens(*tokenizers: Mapping[str, Record]) -> list[str]:
+    """List the tokens that two tokenizers number differently, if both list a whole vocabulary."""
+    if any(files.keys().isdisjoint(VOCABULARY_FILES[:3]) for files in tokenizers):
+        return []
+    one, other = map(read_preferred_vocabulary, tokenizers)
+    odd = sorted(one.items() ^ other.items()) if one and other else []
+    return list(dict.fromkeys(text for _, text in odd))
 
 
-def read_settings(model: Description) -> dict[str, Any]:
+def read_tokenizer_settings(model: Description) -> dict[str, Any]:
     """Read what else decides the tokens of a prompt, and where an answer ends."""
     files = {
         name: Reader().read_all(record)

@@ -218,3 +218,17 @@ def _json(value: object, **options: Any) -> str:
         return json.dumps(value, **options)
     except RecursionError:
         raise UnsupportedError("the config is nested too deeply to be written") from None
+
+
+def lift_rope(section: Mapping[str, Any]) -> dict[str, Any]:
+    """Move the rotary settings to the top of a section, from wherever its release keeps them."""
+    lifted = dict(section)
+    for key in ("rope_parameters", "rope_scaling"):  # transformers lets the older key win
+        if isinstance(rope := lifted.pop(key, None), dict):
+            rope = dict(rope)
+            if isinstance(rope.get("full_attention"), dict):  # what older releases have at the top
+                rope |= rope.pop("full_attention")
+            if older_type := rope.pop("type", None):
+                rope["rope_type"] = rope.get("rope_type") or older_type
+            lifted |= rope
+    return lifted

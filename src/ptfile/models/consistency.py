@@ -5,11 +5,9 @@ A misfit is reported only where it is sure. What the names and keys leave open c
 
 from __future__ import annotations
 
-import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -27,18 +25,14 @@ from ptfile.models.layer_counts import (
     list_sections,
     match_counts,
 )
+from ptfile.models.vocabulary import VOCABULARY_FILES, read_tokens
 from ptfile.sources.folders import Folder
-from ptfile.sources.reader import Reader
 from ptfile.sources.records import Record
 from ptfile.tensors.base import Tensor
 from ptfile.text import counted, listing, quoted, shorten
 from ptfile.wording import option
 
-LARGEST_TOKENIZER = 64 << 20  # bytes of a file that is parsed; it takes ten times that in memory
 TIE = "tie_word_embeddings"
-VOCABULARY_FILES = (
-    "tokenizer.json", "vocab.json", "vocab.txt", "added_tokens.json", "tokenizer_config.json",
-)  # fmt: skip
 _EMBEDDING = re.compile(
     r"(?<![^.])(embed_tokens|wte|word_embeddings?|shared|embed_in|tok_embeddings|token_embedding"
     r"|backbone\.embeddings)\.weight$"
@@ -314,31 +308,3 @@ def _check_tokenizer(
             )
             yield Misfit("mismatch", f"tokenizer for {rows}", problem)
             return
-
-
-def read_tokens(file: str, record: Record) -> list[tuple[str, int]]:
-    """Read the tokens and their ids from one of a tokenizer's files. An unknown layout has none."""
-    data = Reader().read_all(record) if record.nbytes <= LARGEST_TOKENIZER else b"{}"
-    if file == "vocab.txt":
-        lines = data.decode(errors="replace").rstrip("\r\n").split("\n")
-        return [(line, number) for number, line in enumerate(lines)]
-    try:
-        document = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise record.blame(CorruptError(f"it is not valid JSON: {shorten(str(error))}")) from None
-    pairs: list[tuple[object, object]] = []
-    with suppress(AttributeError, KeyError, IndexError, TypeError, ValueError):
-        if file == "tokenizer.json":
-            pairs += [(token["content"], token["id"]) for token in document.get("added_tokens", ())]
-            vocabulary = document["model"]["vocab"]
-            is_list = isinstance(vocabulary, list)  # of a unigram model, with each token's score
-            pairs += (
-                [(each[0], n) for n, each in enumerate(vocabulary)]
-                if is_list
-                else vocabulary.items()
-            )
-        elif file == "tokenizer_config.json":
-            pairs += [(t["content"], int(n)) for n, t in document["added_tokens_decoder"].items()]
-        else:
-            pairs += document.items()
-    return [(str(text), number) for text, number in pairs if type(number) is int]

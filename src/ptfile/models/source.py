@@ -14,7 +14,7 @@ from ptfile.formats.opener import Opener
 from ptfile.models.parts import Parts, parts_of
 from ptfile.models.shards import find_missing_shards, is_named_as_model
 from ptfile.opening.inputs import Input, name_of, opened
-from ptfile.sources.locations import as_list, child, display_name, is_url
+from ptfile.sources.locations import child, display_name, is_url, list_locations
 from ptfile.trees.patterns import parse_pairs
 from ptfile.trees.selection import Key
 from ptfile.wording import either, option
@@ -29,7 +29,7 @@ class ModelSource:
         self._source, self._options, self._held = source, options, held
         self._for_folder, self._concat = for_folder, _parse_concat(source, options)
         self.file, self.is_open = name_of(source), isinstance(source, Checkpoint)
-        self.has_adapters = bool(as_list(options["lora"]))
+        self.has_adapters = bool(list_locations(options["lora"]))
         self.missed_key: UnknownNameError | None = None  # if it is taken whole for want of the key
         limits, storage = options["limits"], options["storage_options"]
         if isinstance(source, Checkpoint):
@@ -93,7 +93,9 @@ class ModelSource:
 
     def is_folded_in(self, name: str) -> bool:
         """Whether a file or subfolder of the source is an adapter that the call folds in."""
-        adapters = {_normalise(display_name(each)) for each in as_list(self._options["lora"])}
+        adapters = {
+            _normalise(display_name(each)) for each in list_locations(self._options["lora"])
+        }
         path = _normalise(child(self.file, name))
         parent, leaf = os.path.split(path)
         return path in adapters or (parent in adapters and leaf.startswith("adapter"))

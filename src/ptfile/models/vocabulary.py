@@ -9,12 +9,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from ptfile.errors import CorruptError
-from ptfile.formats.foreign.onnx.wire import varint
-from ptfile.models.consistency import LARGEST_TOKENIZER, read_tokens
 from ptfile.sources.folders import Folder
 from ptfile.sources.reader import Reader
 from ptfile.sources.records import Record
+from ptfile.text import shorten
 
+LARGEST_TOKENIZER = 64 << 20  # bytes of a file that is parsed; it takes ten times that in memory
+VOCABULARY_FILES = (
+    "tokenizer.json", "vocab.json", "vocab.txt", "added_tokens.json", "tokenizer_config.json",
+)  # fmt: skip
 # The files that hold a whole vocabulary, in the order in which loaders prefer them.
 LAYOUTS = (
     "tokenizer.json", "vocab.json", "vocab.txt", "tekken.json", "tokenizer.model", "tiktoken.model",
@@ -65,6 +68,41 @@ def read_vocabulary(files: Mapping[str, Record], like: Mapping[int, str]) -> dic
     return tokens | shifted
 
 
+def read_preferred_vocabulary(files: Mapping[str, Record]) -> dict[int, str]:
+    """Read the token of each id from the layout that a loader would take, with the added tokens."""
+    layout = [name for name in LAYOUTS if name in files][:1]
+    chosen = {name: files[name] for name in (*layout, *ADDED_TOKENS) if name in files}
+    return read_vocabulary(chosen, like={})
+
+
+def read_tokens(file: str, record: Record) -> list[tuple[str, int]]:
+    """Read the tokens and their ids from one of a tokenizer's files. An unknown layout has none."""
+    data = Reader().read_all(record) if record.nbytes <= LARGEST_TOKENIZER else b"{}"
+    if file == "vocab.txt":
+        lines = data.decode(errors="replace").rstrip("\r\n").split("\n")
+        return [(line, number) for number, line in enumerate(lines)]
+    try:
+        document = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise record.blame(CorruptError(f"it is not valid JSON: {shorten(str(error))}")) from None
+    pairs: list[tuple[object, object]] = []
+    with suppress(AttributeError, KeyError, IndexError, TypeError, ValueError):
+        if file == "tokenizer.json":
+            pairs += [(token["content"], token["id"]) for token in document.get("added_tokens", ())]
+            vocabulary = document["model"]["vocab"]
+            is_list = isinstance(vocabulary, list)  # of a unigram model, with each token's score
+            pairs += (
+                [(each[0], n) for n, each in enumerate(vocabulary)]
+                if is_list
+                else vocabulary.items()
+            )
+        elif file == "tokenizer_config.json":
+            pairs += [(t["content"], int(n)) for n, t in document["added_tokens_decoder"].items()]
+        else:
+            pairs += document.items()
+    return [(str(text), number) for text, number in pairs if type(number) is int]
+
+
 def _shift(tokens: Mapping[int, str], like: Mapping[int, str]) -> dict[int, str]:
     ordinary = {number: text for number, text in tokens.items() if text not in _SPECIAL}
     first = min(ordinary, default=0)
@@ -111,6 +149,8 @@ def _spell(encoded: str | bytes) -> str:
 
 def _read_first_fields(message: bytes) -> Iterator[bytes]:
     """Yield the values of field 1, with which a SentencePiece model and each of its pieces begin."""
+    from ptfile.formats.foreign.onnx.wire import varint
+
     if message[0] != _SENTENCEPIECE_TAG:
         raise ValueError
     at = 0

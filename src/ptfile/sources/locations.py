@@ -114,7 +114,7 @@ def split_url(url: str) -> tuple[str, str]:
     return (url[: found.end()], url[found.end() :]) if found else (url, "")
 
 
-def as_list(locations: Any) -> list[Any]:
+def list_locations(locations: Any) -> list[Any]:
     """Give an option that takes no location, one or several as a list."""
     if isinstance(locations, list | tuple):
         return list(locations)

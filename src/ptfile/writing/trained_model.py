@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from ptfile.formats.opener import Opener
 from ptfile.models.config import Edited, edited, parsed
-from ptfile.models.consistency import read_tokens
 from ptfile.models.folders import CONFIG
 from ptfile.models.loader_files import find_group
 from ptfile.models.trained_files import GENERATION, GROUPS
+from ptfile.models.vocabulary import read_tokens
 from ptfile.sources.records import Record
 
 _SETTINGS, _SPECIAL_TOKENS = "tokenizer_config.json", "special_tokens_map.json"

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from ptfile import lazy
 from ptfile.errors import UsageError
 from ptfile.reports import Change
-from ptfile.sources.locations import as_list
+from ptfile.sources.locations import list_locations
 from ptfile.tensors.arithmetic import WeightedSum
 from ptfile.tensors.base import Tensor
 from ptfile.tensors.comparing import same_bytes
@@ -40,7 +40,7 @@ class Weighted(NamedTuple):
 
 def parse_adapters(options: Mapping[str, Any]) -> list[tuple[Any, float]]:
     """Pair each adapter's path with its strength."""
-    paths, strength = as_list(options["lora"]), options["strength"]
+    paths, strength = list_locations(options["lora"]), options["strength"]
     if not all(isinstance(path, str | os.PathLike) for path in paths):
         raise UsageError(f"{option('lora')} takes the path or URL of an adapter, or a list of them")
     if strength is None:

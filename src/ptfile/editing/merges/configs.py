@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from math import inf, isclose
 from typing import Any
 
+from ptfile.models.config import lift_rope
 from ptfile.models.consistency import TIE, is_model_config
 
 _DEEPEST = 8
@@ -99,13 +100,7 @@ def _flatten(section: Mapping[str, Any], prefix: str, depth: int) -> Iterator[tu
 
 def _respell(section: Mapping[str, Any]) -> dict[str, Any]:
     """Lift the rotary settings out of the object that holds them, and drop a window that is off."""
-    values = dict(section)
-    for key in ("rope_scaling", "rope_parameters"):
-        if isinstance(rope := values.pop(key, None), dict):
-            rope = dict(rope)
-            if isinstance(rope.get("full_attention"), dict):  # what older releases have at the top
-                rope |= rope.pop("full_attention")
-            values |= {("rope_type" if k == "type" else k): v for k, v in rope.items()}
+    values = lift_rope(section)
     if values.get("use_sliding_window") is False:
         values.pop("sliding_window", None)
         values.pop("max_window_layers", None)

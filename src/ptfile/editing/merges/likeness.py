@@ -15,8 +15,8 @@ from ptfile.errors import CorruptError, Error
 from ptfile.losses import Loss
 from ptfile.models import vocabulary
 from ptfile.models.config import parsed
-from ptfile.models.consistency import LARGEST_TOKENIZER
 from ptfile.models.folders import folder_of
+from ptfile.models.vocabulary import LARGEST_TOKENIZER
 from ptfile.sources.folders import Folder
 from ptfile.sources.reader import Reader
 from ptfile.sources.records import Record

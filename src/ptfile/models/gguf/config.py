@@ -9,6 +9,7 @@ from math import isclose, pi
 from typing import Any, NamedTuple
 
 from ptfile.checkpoint import Checkpoint
+from ptfile.models.config import lift_rope
 from ptfile.text import quoted, shorten
 
 ARCHITECTURE, ROPE_FREQS = "general.architecture", "rope_freqs.weight"
@@ -89,12 +90,10 @@ def find_config_tensors(config: Mapping[str, Any], gguf: Checkpoint) -> set[str]
 
 def _gather_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """Put the text model's settings and its rope's on one level, wherever the config has them."""
-    settings = {**config, **_get_table(config, "text_config")}
-    rope = _get_table(settings, "rope_scaling") or _get_table(settings, "rope_parameters")
-    if local := _get_table(rope, "sliding_attention"):
+    settings = lift_rope({**config, **_get_table(config, "text_config")})
+    if local := _get_table(settings, "sliding_attention"):
         settings["rope_local_base_freq"] = local.get("rope_theta")
-    rope = _get_table(rope, "full_attention") or rope
-    return {**settings, **rope, "rope_type": rope.get("rope_type") or rope.get("type") or "default"}
+    return {**settings, "rope_type": settings.get("rope_type") or "default"}
 
 
 def _compute_tensors(settings: Mapping[str, Any]) -> dict[str, Any]:

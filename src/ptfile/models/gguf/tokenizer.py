@@ -8,9 +8,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from ptfile.models.agreement import SETTINGS, Description, read_settings
-from ptfile.models.consistency import LARGEST_TOKENIZER
-from ptfile.models.vocabulary import ADDED_TOKENS, LAYOUTS, read_vocabulary
+from ptfile.models.agreement import SETTINGS, Description, read_tokenizer_settings
+from ptfile.models.vocabulary import LARGEST_TOKENIZER, LAYOUTS, read_preferred_vocabulary
 from ptfile.sources.reader import Reader
 from ptfile.sources.records import Record
 from ptfile.text import counted, listing, quoted
@@ -62,7 +61,9 @@ def find_new_chat_templates(source: Description, metadata: Mapping[str, Any]) ->
     """Give the keys that a GGUF file's metadata needs, to have the source's chat templates."""
     if f"{PREFIX}tokens" not in metadata:
         return {}
-    stated = source.metadata.get(CHAT_TEMPLATE) or read_settings(source).get("chat_template")
+    stated = source.metadata.get(CHAT_TEMPLATE) or read_tokenizer_settings(source).get(
+        "chat_template"
+    )
     named = {"default": stated}
     if isinstance(stated, list):
         named = {str(t.get("name")): t.get("template") for t in stated if isinstance(t, dict)}
@@ -80,9 +81,7 @@ def _find_odd_tokens(
     source: Description, metadata: Mapping[str, Any], tokens: list[str]
 ) -> Iterator[str]:
     """Find the tokens that only one side has, or that have another id."""
-    layout = [name for name in LAYOUTS if name in source.tokenizer][:1]
-    names = (name for name in (*layout, *ADDED_TOKENS) if name in source.tokenizer)
-    new = read_vocabulary({name: source.tokenizer[name] for name in names})
+    new = read_preferred_vocabulary(source.tokenizer)
     kinds = metadata.get(f"{PREFIX}token_type")
     unused = (
         {n for n, kind in enumerate(kinds) if kind == UNUSED} if isinstance(kinds, list) else ()
@@ -97,7 +96,7 @@ def _find_odd_tokens(
         is_same = 0 <= number < len(tokens) and _is_spelling(tokens[number], text, is_wordpiece)
         if not is_same and (is_real(number) or not _OMITTED.fullmatch(text)):
             yield text
-    if layout and new:
+    if new and not source.tokenizer.keys().isdisjoint(LAYOUTS):
         yield from (text for n, text in enumerate(tokens) if n not in new and is_real(n))
 
 
@@ -111,7 +110,7 @@ def _is_spelling(written: str, text: str, is_wordpiece: bool) -> bool:
 
 
 def _read_json(record: Record | None) -> Any:
-    """Parse a file that `read_vocabulary` has found to be valid."""
+    """Parse a file that `read_preferred_vocabulary` has found to be valid."""
     is_read = record is not None and record.nbytes <= LARGEST_TOKENIZER
     return json.loads(Reader().read_all(record)) if record and is_read else {}
 
@@ -126,7 +125,7 @@ def _spell_merge(merge: str | list[str]) -> str:
 
 def _find_special_id(source: Description, document: Any, kind: str) -> object:
     """Find the id that the converter would write: the tokenizer's, or else the config's."""
-    text = read_settings(source).get(f"{kind}_token")
+    text = read_tokenizer_settings(source).get(f"{kind}_token")
     with suppress(LookupError, TypeError, StopIteration):
         return next(token["id"] for token in document["added_tokens"] if token["content"] == text)
     # Without a name for it, the converter takes one from the tokenizer's other special tokens.
