@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import ptfile
-from ptfile.editing.maps import document, reading
+from ptfile.editing.maps import document, reading, steps
 from ptfile.editing.maps.templates import literal
 from tests.support import ROOT, files_here, run
 from tests.webserver import WebServer
@@ -75,6 +75,43 @@ def test_the_frozen_map_gives_what_it_always_gave():
     assert report.ok
     assert report.excluded == ("optimizer.m",)
     assert {("cast", "corner"), ("value", "epoch")} <= {(c.kind, c.name) for c in report.changes}
+
+
+def test_the_frozen_map_of_version_2_gives_what_it_always_gave():
+    frozen = FROZEN.with_name("version-2.json")
+    model = arrays("h.0.w", "h.1.w", "part.0", "part.1", "embed.weight", "fc.weight", "v", "pooler")
+    model |= arrays("fc.bias", "bn.weight", "bn.bias", "bn.mean", shape=6)
+    model |= arrays("g", shape=(4, 1)) | {"bn.var": np.arange(6, dtype="f4")}
+    model |= {"alpha": np.array(4, "f4"), "lm_head.weight": model["embed.weight"].copy()}
+    factor = model["bn.weight"] / np.sqrt(model["bn.var"] + 0.25)
+    expected = {
+        "moved": model["embed.weight"] / 8 + 1,
+        "raised": np.exp(model["bn.mean"]),
+        "total": model["part.0"] + model["part.1"],
+        "fc.weight": model["fc.weight"] * factor,
+        "fc.bias": (model["fc.bias"] - model["bn.mean"]) * factor + model["bn.bias"],
+        "normed": model["g"] * model["v"] / np.linalg.norm(model["v"], axis=1, keepdims=True),
+    }
+    for n in (0, 1):
+        expected[f"flipped.{n}"] = model[f"h.{n}.w"][:, ::-1]
+        expected[f"reordered.{n}"] = model[f"h.{n}.w"][:, [4, 5, 0, 1, 2, 3]]
+    found, _ = mapped(model, frozen)
+    assert sorted(found) == sorted(expected)
+    for name, array in expected.items():  # test_map_arithmetic.py pins the last bits
+        np.testing.assert_allclose(found[name], array, rtol=1e-5, atol=1e-6, err_msg=name)
+    departures = {
+        "'alpha' is 8": {"alpha": np.array(8, "f4")},
+        "'lm_head.weight' differs": arrays("lm_head.weight"),
+        "'h.0.w' is": arrays("h.0.w", "h.1.w", shape=(4, 12)),
+    }
+    for problem, change in departures.items():
+        with pytest.raises(ptfile.UnsupportedError, match=problem):
+            mapped(model | change, frozen)
+
+
+def test_the_frozen_maps_have_every_step():
+    entries = [e for path in FROZEN.parent.glob("version-*") for e in reading.read(path).entries]
+    assert {verb for each in entries for verb in each.recipe.verbs()} == set(steps.VERBS)
 
 
 def test_a_document_is_written_with_an_entry_a_line_and_reads_back():

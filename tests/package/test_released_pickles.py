@@ -14,7 +14,7 @@ from tests.support import FIXTURES, flipped, put, written
 DENSE = [[0.0, 1.5], [2.0, 0.0]]
 
 
-@pytest.fixture(params=["0.1", "0.2"])
+@pytest.fixture(params=["0.1", "0.2", "0.3"])
 def pickles(request):
     return FIXTURES / f"released-{request.param}" / "pickles"
 
@@ -48,8 +48,9 @@ def test_reports_and_errors_pickle_within_this_release():
     assert (type(error), str(error)) == (ptfile.ChecksumError, str(caught.value))
 
 
-def test_a_training_checkpoint_keeps_its_arrays_and_lazy_tensors():
-    tree = pickle.loads((FIXTURES / "released-0.2" / "pickles" / "tree.pickle").read_bytes())
+@pytest.mark.parametrize("pickles", ["0.2", "0.3"], indirect=True)
+def test_a_training_checkpoint_keeps_its_arrays_and_lazy_tensors(old):
+    tree = old("tree")
     weight = tree["model"]["weight"]
     assert (weight.dtype.name, weight.tolist(), tree["epoch"]) == ("bfloat16", DENSE, 3)
     assert tree["model"]._metadata == {"": {"version": 1}}

@@ -28,10 +28,10 @@ from ptfile.sources.base import Source
 from ptfile.sources.compression import codec_of
 from ptfile.sources.locations import (
     StorageOptions,
-    as_list,
     child,
     display_name,
     is_url,
+    list_locations,
     local_path,
     split_url,
 )
@@ -40,7 +40,8 @@ from ptfile.writing.old_weights import files_in, is_model_file
 
 # Every other option counts, so that a new one cannot be forgotten.
 _WITHOUT_EFFECT = ("dry_run", "force", "limits", "progress", "storage_options", "threads")
-_COUNTED_IF_GIVEN = ("copy", "accept", "strength")  # version 1 of the digest has no place for these
+# Version 1 of the digest has no place for these. A newer option belongs here, or old receipts lapse.
+_COUNTED_IF_GIVEN = ("copy", "accept", "strength", "like", "probe")
 _RECEIPT = r"(.*/|)\.([^/]*)\.ptfile\.json"
 _NAMING_FILES = ("lora", "map")
 _LONGEST_NAME, _LARGEST_RECEIPT = 200, 16 << 20
@@ -65,14 +66,16 @@ def recipe_digest(source: Sequence[str], options: Mapping[str, Any]) -> str:
         return ""
     files = [found for location in source for found in _files_read(location, options)]
     for name in _NAMING_FILES:
-        for named in as_list(options.get(name)):
+        for named in list_locations(options.get(name)):
             if places.is_stream(named):
                 return ""
             files += _files_named(named, options, with_folder=name == "lora")
     if not all(stamp.written for _, stamp in files):
         return ""
     queries = [split_url(location)[1] for location in source if is_url(location)]
-    if len(adapters := as_list(options.get("lora"))) < 2:  # as version 1 of the digest has it
+    if (
+        len(adapters := list_locations(options.get("lora"))) < 2
+    ):  # as version 1 of the digest has it
         options = {**options, "lora": next(iter(adapters), None)}
     chosen = {
         name: value
