@@ -102,6 +102,8 @@ def test_an_adapter_that_a_release_joined_still_folds(kept):
 
 @each_kept("filled/*")
 def test_a_template_that_a_release_filled_opens_and_is_filled_alike(kept):
+    if package := {".gguf": "gguf", ".h5": "h5py"}.get(kept.suffix):
+        pytest.importorskip(package)
     slash, tolerance = "/" * kept.is_dir(), {"fp8": 0.3, "q8_0.gguf": 0.04}.get(kept.name, 0)
     ptfile.convert(kept, "dense.npz", densify=True, include="fc.weight")
     np.testing.assert_allclose(np.load("dense.npz")["fc.weight"], WEIGHT, rtol=0, atol=tolerance)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ptfile.checkpoint import Checkpoint
@@ -89,9 +90,17 @@ def _list_odd_tokens(*tokenizers: Mapping[str, Record]) -> list[str]:
     """List the tokens that two tokenizers number differently, if both list a whole vocabulary."""
     if any(files.keys().isdisjoint(VOCABULARY_FILES[:3]) for files in tokenizers):
         return []
-    one, other = map(read_preferred_vocabulary, tokenizers)
+    one, other = (read_preferred_vocabulary(files, like={}) for files in tokenizers)
     odd = sorted(one.items() ^ other.items()) if one and other else []
     return list(dict.fromkeys(text for _, text in odd))
+
+
+def read_chat_template(folder: Folder) -> object:
+    """Read the chat template of a model's tokenizer, or None if it has none that can be read."""
+    files = {name: record for name in (SETTINGS, CHAT_TEMPLATE) if (record := folder.record(name))}
+    with suppress(CorruptError):
+        return read_tokenizer_settings(Description({}, files)).get("chat_template")
+    return None
 
 
 def read_tokenizer_settings(model: Description) -> dict[str, Any]:

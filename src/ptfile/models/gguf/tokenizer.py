@@ -81,7 +81,7 @@ def _find_odd_tokens(
     source: Description, metadata: Mapping[str, Any], tokens: list[str]
 ) -> Iterator[str]:
     """Find the tokens that only one side has, or that have another id."""
-    new = read_preferred_vocabulary(source.tokenizer)
+    new = read_preferred_vocabulary(source.tokenizer, dict(enumerate(tokens)))
     kinds = metadata.get(f"{PREFIX}token_type")
     unused = (
         {n for n, kind in enumerate(kinds) if kind == UNUSED} if isinstance(kinds, list) else ()
