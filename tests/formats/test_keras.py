@@ -288,10 +288,10 @@ def test_without_h5py_scan_still_reads_the_config_and_says_what_it_left(monkeypa
     source, weights = zipped(files(LAMBDA)), h5()
     monkeypatch.setitem(sys.modules, "h5py", None)
     report = ptfile.scan(source)
-    assert "Lambda" in report.code[0] and "pip install h5py" in report.problems[0].message
+    assert "Lambda" in report.code[0] and "ptfile[hdf5]" in report.problems[0].message
     for read in (ptfile.open, ptfile.verify):
         for each in (source, weights):
-            with pytest.raises(ptfile.UsageError, match="pip install h5py"):
+            with pytest.raises(ptfile.UsageError, match=r"h5py.*ptfile\[hdf5]"):
                 read(each)
 
 

@@ -125,9 +125,8 @@ def check_source_and_target(files: Sequence[str], given: dict[str, Any]) -> None
 
 def _name_target(source: str, suffix: str) -> str:
     """Make up a free name in the current folder: a file's, or without a suffix a folder's."""
-    name = os.path.basename(display_name(source).rstrip("/\\"))
-    stem = name if os.path.isdir(source) else os.path.splitext(name)[0]
-    if not re.fullmatch(r"\w[\w .=+-]*", stem):
+    stem, old_suffix = os.path.splitext(os.path.basename(display_name(source)))
+    if not suffix or suffix == old_suffix or not re.fullmatch(r"\w[\w .=+-]*", stem):
         stem = "converted"
     return next(free_names(stem, suffix)) + ("" if suffix else "/")
 

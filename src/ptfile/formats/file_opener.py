@@ -30,7 +30,7 @@ from ptfile.sources.folders import Archive, Folder
 from ptfile.sources.locations import StorageOptions
 from ptfile.sources.reader import Reader
 from ptfile.sources.records import Record
-from ptfile.text import listing, quoted
+from ptfile.text import listing, natural_order, quoted
 from ptfile.wording import option
 
 PICKLE_COST, FILE_COST = 200, 800
@@ -285,6 +285,13 @@ class FileOpener(ABC):
             raise UsageError(f"no member {quoted(self.member)}; it holds {held}", file=file)
         if not self.is_thorough:
             advice = f"pick one with {option('member', 'NAME')}"
+            folders = sorted({name.rpartition("/")[0] for name in names}, key=natural_order)
+            if all(folders) and 1 < len(folders) < len(names):  # a run, with each step's files
+                raise UsageError(
+                    f"it holds {len(folders):,} checkpoints in folders ({listing(folders, 20)})",
+                    advice=f"give the path of one, or {advice}, such as {quoted(next(iter(names)))}",
+                    file=file,
+                )
             raise UsageError(f"it holds {len(names)} checkpoints ({held}); {advice}", file=file)
         parts = {}
         for name in names:
