@@ -275,12 +275,16 @@ def check_amplification(tensors: Iterable[Tensor], limits: Limits) -> None:
     while pending:
         tensor = pending.pop()
         if tensor.storage is not None:
-            blaming(tensor, tensor._check_size, tensor.size)
             stored[tensor.storage] = tensor.storage.nbytes
+            try:
+                tensor._check_size(prod(tensor.shape))
+            except Error as error:
+                raise tensor._blame(error) from None
         elif tensor not in stored:
-            pending += tensor._parts()
-            is_own = tensor._outgrows_parts or not tensor._parts()
-            stored[tensor] = tensor.nbytes if is_own else 0
+            pending += (parts := tensor._parts())
+            is_own = tensor._outgrows_parts or not parts
+            if is_own or len(parts) > 1:  # going through one part again costs less than a note
+                stored[tensor] = tensor.nbytes if is_own else 0
     total = sum(stored.values())
     # What was decompressed may be streamed once, but only the file's own bytes buy more.
     packed = min(total, limits.file_bytes or total) if isinstance(limits, Budget) else total

@@ -15,7 +15,7 @@ from ptfile.tensors.base import Tensor
 from ptfile.text import shorten
 from ptfile.trees.children import BRANCH, VALUE, Route, is_module, kind_of, label_of
 from ptfile.trees.editing import REMOVED, apply_edits, editable_edges, has_entries
-from ptfile.trees.names import ROOT_NAME
+from ptfile.trees.names import ROOT_NAME, is_state_dict
 from ptfile.trees.patterns import Patterns
 from ptfile.trees.walking import LONGEST_PATH, MOST_PATHS
 
@@ -50,11 +50,24 @@ class Pruner:
         self.paths: list[str] = []
         self.removed: list[tuple[str, object]] = []  # by the filters; the topmost entries only
 
-    def prune(self, tree: object) -> Any:
+    def prune(self, tree: Any) -> Any:
+        if is_state_dict(tree):
+            return self._prune_state_dict(tree)
         root = {ROOT_NAME: tree} if isinstance(tree, Tensor) else tree
         unwind(self._judge(root, "", "", not self._include))
         result = unwind(self._pruned(root))
         return result.get(ROOT_NAME, {}) if isinstance(tree, Tensor) else result
+
+    def _prune_state_dict(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Prune a dict of nothing but tensors, in which each entry has just one path."""
+        self.paths = [shorten(name, LONGEST_PATH) for name in tensors]
+        self._work.spend(budget.NAME * len(tensors) + sum(map(len, self.paths)) // 2)
+        takes_all = not self._include
+        for name, path in zip(list(tensors), self.paths, strict=True):
+            is_wanted = takes_all or self._include.match(path)
+            if self._exclude.match(path) or not is_wanted or self._lost(tensors[name]):
+                del tensors[name]
+        return tensors
 
     @property
     def also_excluded(self) -> list[str]:
@@ -73,8 +86,9 @@ class Pruner:
         keeps_any, (edges, named) = False, editable_edges(node)
         self._work.spend(budget.NAME * len(edges))
         is_config, bookkeeping = configs.has_entries(node), []
+        number, is_parent_module = id(node), is_module(node)
         for index, (key, child) in enumerate(edges):
-            entry = (id(node), index)
+            entry = (number, index)
             path = alias = shorten(prefix + label_of(key), LONGEST_PATH)
             if is_config or stored != prefix:
                 label = _stored_label(key, child) if is_config else label_of(key)
@@ -84,7 +98,7 @@ class Pruner:
             self._path_of.setdefault(entry, path)
             # A module needs its other attributes and all of its layers, whatever is included.
             wanted = _matches(self._include, path, alias) or is_included or index >= named
-            is_needed = index >= named or (is_module(node) and is_module(child))
+            is_needed = index >= named or (is_parent_module and is_module(child))
             excluded = _matches(self._exclude, path, alias)
             if has_entries(child):
                 wanted = (yield self._judge(child, path + ".", alias + ".", wanted)) or wanted

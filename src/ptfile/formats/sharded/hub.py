@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import json
+import io
 import os
 import posixpath
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from json.encoder import encode_basestring_ascii as json_string
 from typing import Any, Literal
 
 from ptfile.budget import Budget
@@ -49,7 +50,7 @@ def claims(folder: Folder, names: list[str], opening: ReaderContext) -> Claims:
             shards: Iterable[str] = ()
             with suppress(CorruptError):  # reading this member will say so
                 shards = weight_map(index, opening).values()
-            yield Claim(name, {parent_of(name) + shard for shard in shards})
+            yield Claim(name, {parent_of(name) + shard for shard in set(shards)})
         elif index and name.endswith(".index.json") and not (parent_of(name) or folder.is_archive):
             yield Claim(name)  # reading it will say what it is instead
 
@@ -57,9 +58,12 @@ def claims(folder: Folder, names: list[str], opening: ReaderContext) -> Claims:
 def weight_map(index: Record, opening: ReaderContext) -> dict[str, str]:
     document = parse_json(index, opening)
     mapped = document.get("weight_map") if isinstance(document, dict) else None
-    if not isinstance(mapped, dict) or not all(isinstance(file, str) for file in mapped.values()):
+    if not isinstance(mapped, dict) or set(map(type, mapped.values())) - {str}:
         raise index.blame(CorruptError('its "weight_map" does not map names to file names'))
-    return {name: shard_name(file, index) for name, file in mapped.items()}
+    shards = {file: shard_name(file, index) for file in dict.fromkeys(mapped.values())}
+    for name, file in mapped.items():
+        mapped[name] = shards[file]
+    return mapped
 
 
 def shard_name(file: str, index: Record) -> str:
@@ -97,7 +101,9 @@ def read(source: Source, opening: ReaderContext) -> Contents:
             opening.damaged(error)
             shards[file] = error
     mapped = _flattened(mapped, shards, Budget.of(opening.limits, opening.work.left))
-    tree = {name: _entry(name, file, shards[file], folder) for name, file in mapped.items()}
+    # The shards' own strings are kept, so that a name is not held twice.
+    held = {name: name for shard in shards.values() if isinstance(shard, dict) for name in shard}
+    tree = {held.get(n, n): _entry(n, file, shards[file], folder) for n, file in mapped.items()}
     tree |= _find_conflicts(shards, folder)
     unlisted = {
         name: value
@@ -176,18 +182,18 @@ def split(tensors: Mapping[str, Tensor], most_bytes: int, file_name: str) -> dic
     """
     from ptfile.trees.quantizers import group_by_layer
 
-    def count_bytes(names: list[str]) -> int:
-        return sum(tensors[name].nbytes for name in names)
-
     groups: list[list[str]] = [[]]
     size = 0
     for layer in group_by_layer(tensors):
-        for names in [layer] if count_bytes(layer) <= most_bytes else [[name] for name in layer]:
-            if groups[-1] and size + count_bytes(names) > most_bytes:
+        pieces = [(layer, sum([tensors[name].nbytes for name in layer]))]
+        if pieces[0][1] > most_bytes:
+            pieces = [([name], tensors[name].nbytes) for name in layer]
+        for names, nbytes in pieces:
+            if groups[-1] and size + nbytes > most_bytes:
                 groups.append([])
                 size = 0
             groups[-1] += names
-            size += count_bytes(names)
+            size += nbytes
     stem, suffix = os.path.splitext(file_name)
     return {
         f"{stem}-{i:05}-of-{len(groups):05}{suffix}": names for i, names in enumerate(groups, 1)
@@ -195,5 +201,12 @@ def split(tensors: Mapping[str, Tensor], most_bytes: int, file_name: str) -> dic
 
 
 def index_text(mapped: Mapping[str, str], total_bytes: int) -> bytes:
-    document = {"metadata": {"total_size": total_bytes}, "weight_map": mapped}
-    return json.dumps(document, indent=2).encode() + b"\n"
+    """Spell an index as `json.dumps` does with `indent=2`, in a fraction of its time and memory."""
+    text = io.BytesIO()
+    text.write(b'{\n  "metadata": {\n    "total_size": %d\n  },\n  "weight_map": {' % total_bytes)
+    separator = ""
+    for name, file in mapped.items():
+        text.write(f"{separator}\n    {json_string(name)}: {json_string(file)}".encode())
+        separator = ","
+    text.write(b"\n  }\n}\n" if mapped else b"}\n}\n")
+    return text.getvalue()

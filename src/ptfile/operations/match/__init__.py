@@ -27,7 +27,7 @@ from ptfile.opening.inputs import Input, both_opened
 from ptfile.operations.match import map_entries
 from ptfile.operations.match.by_names import NameMatcher
 from ptfile.operations.match.by_values import ValueMatcher
-from ptfile.operations.match.derivations import Derivation, Explanation, Tensors
+from ptfile.operations.match.derivations import Derivation, Explanation, Tensors, is_plain
 from ptfile.operations.match.report import By, MatchReport, Origin
 from ptfile.operations.match.rules import Rule, build_rules
 from ptfile.sources.jobs import Progress, thread_count
@@ -134,11 +134,15 @@ def match(
         found = {name: each for name, each in found.items() if name not in constants}
         made = {n: e.derivation for n, e in found.items() if e.derivation and e.is_explained}
         folded = list(map_entries.fold_entries(map_entries.build_entries(made, old, new)))
+        rules = build_rules(folded)
+        entries = () if write is None else tuple(map_entries.choose_entries(folded, first))
+        del folded  # it takes as much memory as all that follows
         used = {source for derivation in made.values() for source in derivation.operands}
+        decoded = {name for name, _ in decodings[0].weights.values()}
         example = record_example(first, used, by_values=by == "values")
         if write is not None:
             document = Document(
-                tuple(map_entries.choose_entries(folded, first)),
+                entries,
                 "drop",
                 missing=tuple(literal(name) for name in found if name not in made),
                 guessed=tuple(literal(name) for name in made if found[name].rivals),
@@ -149,12 +153,17 @@ def match(
         file=first._file,
         other=second._file,
         by=by,
-        rules=build_rules(folded),
+        rules=rules,
         tensors=tuple(_build_origin(name, each, old, new) for name, each in found.items()),
         unexplained=tuple(name for name in found if name not in made),
         unused=tuple(name for name in old if name not in used),
         constants=tuple(sorted(constants, key=natural_order)),
         assumed=tuple(name for name, seen in example.items() if seen.value is not None),
+        needs_densify=any(
+            name in decoded or (each.error and not is_plain(old[name]))
+            for each in made.values()
+            for name in each.operands
+        ),
     )
 
 

@@ -17,7 +17,7 @@ from ptfile.operations.match.candidates import SHORTLIST, CandidateChooser, Cand
 from ptfile.operations.match.close_values import CloseSearch
 from ptfile.operations.match.comparisons import measure_error
 from ptfile.operations.match.derivations import CHANCE, Derivation, Explanation, Tensors, is_plain
-from ptfile.operations.match.doubts import EMBEDDING, DoubtFinder
+from ptfile.operations.match.doubts import DoubtFinder, names_embedding
 from ptfile.operations.match.fingerprints import (
     Fingerprint,
     Fingerprinter,
@@ -25,6 +25,7 @@ from ptfile.operations.match.fingerprints import (
     take_fingerprints,
 )
 from ptfile.operations.match.name_similarity import NameSimilarity
+from ptfile.operations.match.reorderings import find_reordering
 from ptfile.operations.match.verifier import Verifier
 from ptfile.sources.jobs import Progress
 
@@ -51,7 +52,8 @@ class ValueMatcher:
         self._total = sum(t.nbytes for t in (*sources.values(), *[*targets.values()] * 2))
         roundings = list(dict.fromkeys(map(get_rounding, targets.values()))) or [None]
         self._old = {name: Fingerprinter(tensor, roundings) for name, tensor in sources.items()}
-        self._new = {name: Fingerprinter(t, [get_rounding(t)]) for name, t in targets.items()}
+        alone = {rounding: [rounding] for rounding in roundings}
+        self._new = {name: Fingerprinter(t, alone[get_rounding(t)]) for name, t in targets.items()}
         fingerprints = self._old, self._new
         self._doubts = DoubtFinder(sources, targets, fingerprints, self._holders, threads)
 
@@ -60,12 +62,7 @@ class ValueMatcher:
         every = [*self._old.values(), *self._new.values()]
         take_fingerprints(every, self._threads, lambda done, _: self._advance(done - self._done))
         self._holders |= _group_by_fingerprint(self._old.items())
-        wholes = {
-            key: CandidatePool(Derivation((name,)) for name in names)
-            for key, names in self._holders.items()
-        }
-        for name, target in self._new.items():
-            self._pools[name] = wholes.get(target.get_fingerprints()[0]) or CandidatePool()
+        self._propose_wholes()
         self._accept_sole_candidates()
         if self._list_pending():
             self._propose_slices()
@@ -75,6 +72,7 @@ class ValueMatcher:
             self._accept_sole_candidates()
             self._choose_by_names()
             self._try_large_pools()
+            self._try_reorderings()
         for name in self._list_pending():
             self._found[name] = Explanation("unexplained", self._find_nearest(name))
             self._advance(self._targets[name].nbytes)
@@ -103,11 +101,11 @@ class ValueMatcher:
         return [name for name in self._targets if name not in self._found]
 
     def _list_without_candidates(self) -> list[str]:
-        """List the pending targets that have no candidate, less the constant ones."""
+        """List the pending targets that have no candidate, less those whose values do not vary."""
         return [
             name
             for name in self._list_pending()
-            if not (self._pools[name].candidates or self._new[name].is_constant)
+            if not (self._pools[name].candidates or self._new[name].is_unvaried)
         ]
 
     def _accept(self, name: str, derivation: Derivation, rivals: tuple[str, ...] = ()) -> None:
@@ -120,6 +118,20 @@ class ValueMatcher:
         self._similarity.learn(name, derivation)
         self._analogies.learn(name, derivation)
 
+    def _propose_wholes(self) -> None:
+        """Give each target the sources that have its fingerprint."""
+        wholes = {
+            key: CandidatePool(Derivation((name,)) for name in names)
+            for key, names in self._holders.items()
+        }
+        for name, target in self._new.items():
+            pool = wholes.get(target.get_fingerprints()[0]) or CandidatePool()
+            # Among 100,000 tensors, two share one by chance. Settling that by names costs far more.
+            if len(pool.candidates) == 2 and not target.is_constant:
+                fitting = [each for each in pool.candidates if self._confirm(name, each)]
+                pool = CandidatePool(fitting) if len(fitting) == 1 else pool
+            self._pools[name] = pool
+
     def _accept_sole_candidates(self) -> None:
         """Accept each target's only candidate, if the values confirm it beyond doubt."""
         for name in self._list_pending():
@@ -129,6 +141,8 @@ class ValueMatcher:
                 self._verifier.forget(name, candidates[0])
                 if not confirmed.alternatives:
                     self._accept(name, confirmed)
+                    if not confirmed.source_slice:  # else its rivals are looked for at the end
+                        del self._pools[name]
 
     def _is_worth_a_slice_search(self, name: str) -> bool:
         """Whether a target is too large for a chance hit, and is not just a retrained namesake."""
@@ -199,8 +213,9 @@ class ValueMatcher:
         ]
         if names:
             pools = {id(pool): pool.candidates for pool in self._pools.values()}.values()
-            sole = (each[0] for each in pools if len(each) == 1 and not each[0].source_slice)
-            used = {source for candidate in sole for source in candidate.sources}
+            sole = [each[0] for each in pools if len(each) == 1]
+            sole += filter(None, (each.derivation for each in self._found.values()))
+            used = {source for each in sole if not each.source_slice for source in each.sources}
             namesakes = set(filter(self._is_retrained, self._targets))
             found = self._close_search.search(names, used, namesakes)
             self._pools |= {name: CandidatePool(each) for name, each in found.items()}
@@ -229,8 +244,7 @@ class ValueMatcher:
         if any(each.alternatives for each in own):  # a neighbour's join tells which part is which
             own = [each for each in suggested if self._confirm(name, each)] or own
         if len(own) > 1 and self._doubts.are_tied([each.source for each in own]):
-            is_embedding = bool(EMBEDDING.search(name))
-            own = [c for c in own if bool(EMBEDDING.search(c.source)) == is_embedding] or own
+            own = [c for c in own if names_embedding(c.source) == names_embedding(name)] or own
         kind = self._targets[name].dtype.kind
         for candidate in dict.fromkeys([*own, *suggested]):
             # An export adds zeros and ones of its own, which are no second copy of a bias.
@@ -260,6 +274,17 @@ class ValueMatcher:
                 if found := next(filter(None, map(partial(self._confirm, name), free)), None):
                     self._accept(name, found, found.alternatives)
                     self._learn(name, found)
+
+    def _try_reorderings(self) -> None:
+        """Explain the weights that have just one source's elements, in an order not tried so far."""
+        for name in self._list_pending():
+            candidates, target = self._pools[name].candidates, self._targets[name]
+            if len(candidates) != 1 or not candidates[0].is_whole or candidates[0].is_close:
+                continue
+            source = self._sources[candidates[0].source]
+            are_weights = all(is_plain(t) and t.dtype.kind == "f" for t in (source, target))
+            if are_weights and (steps := find_reordering(source, target, self._threads)):
+                self._accept(name, candidates[0]._replace(steps=(steps,)))
 
     def _find_equal_slices(self, name: str) -> Iterator[str]:
         """Yield the source of each other slice that gives a sliced target as well."""
