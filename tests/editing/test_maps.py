@@ -94,6 +94,7 @@ def test_the_frozen_map_of_version_2_gives_what_it_always_gave():
     }
     for n in (0, 1):
         expected[f"flipped.{n}"] = model[f"h.{n}.w"][:, ::-1]
+        expected[f"padded.{n}"] = np.pad(model[f"h.{n}.w"], [(0, 0), (1, 2)])
         expected[f"reordered.{n}"] = model[f"h.{n}.w"][:, [4, 5, 0, 1, 2, 3]]
     found, _ = mapped(model, frozen)
     assert sorted(found) == sorted(expected)
