@@ -26,9 +26,10 @@ def test_all_the_weights_of_minilm_are_found_in_its_onnx_export():
     expected = {t.name: numpy_helper.to_array(t) for t in onnx.load(export).graph.initializer}
     assert len(expected) == 102 and not set(expected) & set(report.unexplained)
     assert len(report.rules) <= 8
-    assert report.ok and len(report.constants) == 146
+    assert report.ok and len(report.constants) == 147
     ptfile.convert(weights, "out.safetensors", map="map.json")
     found = ptfile.load("out.safetensors")
+    del expected["embeddings.position_ids"]  # the graph's own, since newer checkpoints lack it
     assert all(np.array_equal(found[name], value) for name, value in expected.items())
 
 

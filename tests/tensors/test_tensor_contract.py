@@ -227,7 +227,7 @@ def hooks():
 
 def test_the_table_of_hooks_names_every_hook_once():
     page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
-    table = page.partition("| Hook |")[2].partition("\n\n")[0]
+    table = page.partition("| Hook | Answers |")[2].partition("\n\n")[0]
     assert sorted(re.findall(r"^\| `(\w+)\(", table, re.M)) == sorted(hooks())
 
 

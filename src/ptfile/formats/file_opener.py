@@ -279,7 +279,8 @@ class FileOpener(ABC):
         if not self.is_thorough:
             advice = f"pick one with {option('member', 'NAME')}"
             folders = sorted({name.rpartition("/")[0] for name in names}, key=natural_order)
-            if all(folders) and 1 < len(folders) < len(names):  # a run, with each step's files
+            are_numbered = all(any(map(str.isdigit, folder)) for folder in folders)
+            if are_numbered and 1 < len(folders) < len(names):  # a run, with each step's files
                 raise UsageError(
                     f"it holds {len(folders):,} checkpoints in folders ({listing(folders, 20)})",
                     advice=f"give the path of one, or {advice}, such as {quoted(next(iter(names)))}",

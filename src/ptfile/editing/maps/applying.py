@@ -234,10 +234,8 @@ class _Mapper:
         outputs = sorted(self._outputs.items(), key=lambda o: (places[o[1].source], o[1].number))
         draft.remove(draft.entries)
         draft.is_mapped = True
-        for (
-            alias,
-            stored,
-        ) in draft.tie_notes.items():  # a note holds only if its tensor is as it was
+        # A note holds only if its tensor is as it was.
+        for alias, stored in draft.tie_notes.items():
             if stored not in old or stored not in self._outputs:
                 continue
             if self._outputs[stored].values.tensor is not old[stored].tensor:
@@ -255,8 +253,10 @@ class _Mapper:
     def _compare_with_example(self, unread: set[str]) -> None:
         dropped = [name for name in self._draft.entries if name in unread]
         usage = example.Usage(self._read, self._reworked, dropped)
+        drops_scales = any(self._draft.entries[name].role.kind == "quantizer" for name in dropped)
         for loss in example.find_departures(self._document, self._all_names, self._draft, usage):
-            self._doubts.append(loss._replace(problem=f"{self._file}: {loss.problem}"))
+            advice = f"decode it with {option('densify', True)}" if drops_scales else loss.advice
+            self._doubts.append(Loss(loss.kind, f"{self._file}: {loss.problem}", advice))
 
     def check_outputs(self) -> None:
         """Refuse a result that lacks tensors, or that rests on an entry which nobody has checked."""

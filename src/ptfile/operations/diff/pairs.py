@@ -132,10 +132,10 @@ class TensorPair:
 
         if self._by_entries:
             yield Job(sum(part.nbytes for part in self.data), distances_of_entries, self._add)
-            return
-        for sides, add in ((self.data, self._add), (self.integers, self._add_integers)):
-            if sides:
-                yield from reading.map(sides, partial(distances, sides), add, any_order=True)
+        else:
+            for sides, add in ((self.data, self._add), (self.integers, self._add_integers)):
+                if sides:
+                    yield from reading.map(sides, partial(distances, sides), add, any_order=True)
         yield Job(0, None, lambda _: report(self._get_difference()))
 
     def _add_integers(self, found: Distances) -> None:
