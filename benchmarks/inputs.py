@@ -45,7 +45,8 @@ def with_adapter(model, folder):
     base = LlamaForCausalLM.from_pretrained(None, config=config, state_dict=model, dtype="bfloat16")
     base.save_pretrained(folder / "base")
     settings = LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
-    get_peft_model(base, settings).save_pretrained(folder / "adapter")
+    # Left to decide, PEFT would look for the base's config on the hub.
+    get_peft_model(base, settings).save_pretrained(folder / "adapter", save_embedding_layers=False)
 
 
 def torch_files(folder):

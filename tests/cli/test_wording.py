@@ -1,6 +1,7 @@
 import pickle
 import threading
 
+import numpy as np
 import pytest
 
 import ptfile
@@ -48,3 +49,11 @@ def test_a_record_that_is_pickled_by_value_is_checked():
     record.crc = 1
     with pytest.raises(ptfile.ChecksumError, match="salvage=True"):
         pickle.dumps(record)
+
+
+@pytest.mark.parametrize("command", ["info", "stats"])
+def test_a_trainers_optimizer_is_named_as_not_read_and_is_no_warning(command):
+    ptfile.save({"w": np.ones(2)}, "run/")
+    ptfile.save({"exp_avg": np.ones(2)}, "run/optimizer.pt")
+    said = "".join(run(command, "run"))
+    assert "not read" in said and "optimizer.pt" in said and "warning" not in said

@@ -75,7 +75,5 @@ def test_tied_weights_can_be_donated_in_jax():
 )
 def test_a_missing_package_gives_its_install_line(package, source, options, monkeypatch):
     monkeypatch.setitem(sys.modules, "mlx.core" if package == "mlx" else package, None)
-    with pytest.raises(
-        ptfile.UsageError, match=rf"{package}.*pip install '?({package}|ptfile)"
-    ):
+    with pytest.raises(ptfile.UsageError, match=rf"{package}.*pip install '?({package}|ptfile)"):
         ptfile.load(source, **options)

@@ -62,6 +62,7 @@ def _show_report(report: InfoReport) -> None:
         "unused": unused if report.unused_bytes else "",
         "model key": report.model_key,
         "metadata": listing(metadata),
+        "not read": listing(report.passed_over),
     }
     terminal.say(report.file, "bold")
     for name, value in facts.items():

@@ -160,6 +160,8 @@ def _note_skipped(report: StatsReport, prefix: str) -> None:
         terminal.note(
             f"{prefix}not measured, as they have no data (meta) or are packed: {listing(report.skipped)}"
         )
+    if report.passed_over:
+        terminal.note(f"{prefix}not read: {listing(report.passed_over, 3)}; give each by its path")
 
 
 def _show_table(tensors: Sequence[TensorStats], sort: str | None = None, indent: str = "") -> None:

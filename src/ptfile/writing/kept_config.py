@@ -93,7 +93,7 @@ def check_file_fits(
     """Refuse a file of weights that the config, or the other weights, in its folder do not fit."""
     name = os.path.basename(display_name(target))
     folder = os.path.dirname(target) or "."
-    present = old_weights.files_in(folder, options.storage_options)
+    present = old_weights.files_in(folder, options.storage_options) if inputs else []
     read = set(map(os.path.abspath, inputs))
     is_source = any(stem_of(n) and os.path.abspath(child(folder, n)) in read for n in present)
     if not is_source:
@@ -103,7 +103,7 @@ def check_file_fits(
     problem = ""
     if keys := [c.name for c in edited.changes if not c.name.endswith(configs.DTYPE_KEYS)]:
         problem = f"the {CONFIG} beside it would not fit it, in {listing(keys)}"
-    elif rivals and inputs and not is_source and is_model_config(config):
+    elif rivals and not is_source and is_model_config(config):
         problem = (
             f"loaders would also read the other weights beside it ({listing(sorted(rivals), 3)})"
         )
