@@ -187,12 +187,12 @@ def _choose_form(b: str, given: dict[str, Any]) -> tuple[str, list[str]]:
     is_part = given["member"] is not None or given["include"] or given["exclude"]
     kind = None if is_part else find_needed_template(b, given["limits"], given["storage_options"])
     if kind is None:
-        return next(
-            free_names("converted", suffix if suffix in _WRITTEN_AS_IS else ".safetensors")
-        ), []
-    target = next(free_names("converted", suffix if kind == "file" else "")) + "/" * (
-        kind == "folder"
-    )
+        suffix = suffix if suffix in _WRITTEN_AS_IS else ".safetensors"
+        return next(free_names("converted", suffix)), []
+    if b.endswith(".weights.h5"):  # Keras loads weights only under this ending
+        suffix = ".weights.h5"
+    is_folder = kind == "folder"
+    target = next(free_names("converted", "" if is_folder else suffix)) + "/" * is_folder
     prefix = ["--rename", f"^={key}."] if key else []
     return target, [*prefix, "--like", as_argument(b)]
 
