@@ -87,7 +87,8 @@ def test_every_opcode_is_known():
     assert {ord(op.code): op.name for op in pickletools.opcodes} == opcodes.NAMES
     in_the_loop = {opcodes.NAMES[code] for code in opcodes.NAMES.keys() - machine.HANDLERS.keys()}
     puts_and_gets = {"BINPUT", "LONG_BINPUT", "BINGET", "LONG_BINGET"}
-    assert in_the_loop == {"MARK", "STOP", "BININT1", "BINFLOAT"} | puts_and_gets
+    values = {"BININT1", "BININT2", "BINFLOAT", "EMPTY_TUPLE", "TUPLE1", "TUPLE2", "EMPTY_DICT"}
+    assert in_the_loop == {"MARK", "STOP", "REDUCE", "NEWOBJ"} | values | puts_and_gets
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)

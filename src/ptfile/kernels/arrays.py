@@ -35,7 +35,7 @@ def new_array(shape: tuple[int, ...], dtype: DType, *, zeros: bool = False) -> A
         raise UnsupportedError(f"NumPy cannot make an array of this shape: {error}") from None
 
 
-def array_of(data: bytes, dtype: DType) -> Array:
+def array_of(data: bytes | memoryview, dtype: DType) -> Array:
     """View native bytes as a flat array, which cannot be changed."""
     return np.frombuffer(data, _held_as(dtype))
 

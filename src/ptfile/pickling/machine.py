@@ -163,7 +163,11 @@ class Machine:
                     code = data[pos]
                     pos += 1
                     # The commonest opcodes are spelled out here, as numbers, for speed.
-                    if code == 0x72 or code == 0x71:  # LONG_BINPUT, BINPUT
+                    if code == 0x94 and not sparse:  # MEMOIZE
+                        seen.add(code)
+                        extra += prices[code]
+                        memo.append(stack[-1])
+                    elif code == 0x72 or code == 0x71:  # LONG_BINPUT, BINPUT
                         index = u32(data, pos)[0] if code == 0x72 else data[pos]
                         pos += 4 if code == 0x72 else 1
                         if index == len(memo) and not sparse:
@@ -197,10 +201,6 @@ class Machine:
                     elif code == 0x47:  # BINFLOAT
                         stack.append(F64.unpack_from(data, pos)[0])
                         pos += 8
-                    elif code == 0x94 and not sparse:  # MEMOIZE
-                        seen.add(code)
-                        extra += prices[code]
-                        memo.append(stack[-1])
                     elif code == 0x2E:  # STOP
                         stream.pos = pos
                         stream.finish()
@@ -209,10 +209,25 @@ class Machine:
                     else:
                         seen.add(code)
                         extra += prices[code]
-                        stream.pos = pos
-                        handlers[code](self)
-                        stack, data = self.stack, stream.data
-                        pos, refill_at = stream.pos, stream.refill_at
+                        if code == 0x85:  # TUPLE1
+                            stack[-1] = (stack[-1],)
+                        elif code == 0x86:  # TUPLE2
+                            stack[-1] = (stack.pop(-2), stack[-1])
+                        elif code == 0x4D:  # BININT2
+                            stack.append(data[pos] | data[pos + 1] << 8)
+                            pos += 2
+                        elif code == 0x52 or code == 0x81:  # REDUCE, NEWOBJ
+                            origin = origins.CALL if code == 0x52 else origins.NEW
+                            stack[-1] = self.call(stack.pop(-2), stack[-1], origin)
+                        elif code == 0x29:  # EMPTY_TUPLE
+                            stack.append(())
+                        elif code == 0x7D:  # EMPTY_DICT
+                            stack.append({})
+                        else:
+                            stream.pos = pos
+                            handlers[code](self)
+                            stack, data = self.stack, stream.data
+                            pos, refill_at = stream.pos, stream.refill_at
                 self.work.spend(STEP_COST * OPCODES_PER_CHARGE + extra)
         except Error:
             stream.source.require(stream.base + pos if data is stream.data else 0)
@@ -345,9 +360,9 @@ class Machine:
                 return made
         return self.dialect.unknown(self, made_by(maker, origin, args, kwargs))
 
-    def _call(self, origin: int, count: int = 2) -> None:
-        maker, args, *kwargs = self._pop_many(count)
-        self.stack.append(self.call(maker, args, origin, *kwargs))
+    def _new_with_keywords(self) -> None:
+        maker, args, kwargs = self._pop_many(3)
+        self.stack.append(self.call(maker, args, origins.NEW, kwargs))
 
     def _instance(self) -> None:
         maker = self.find(self._text_line(), self._text_line())
@@ -519,7 +534,6 @@ _VALUES: dict[int, Callable[[Machine], object]] = {
     op.INT: lambda m: _int_or_bool(m._text_line()),
     op.LONG: lambda m: _decimal(m._text_line().removesuffix("L")),
     op.BININT: lambda m: m.stream.unpack(I32),
-    op.BININT2: lambda m: m.stream.unpack(U16),
     op.LONG1: lambda m: _integer(m._counted(U8)),
     op.LONG4: lambda m: _integer(m._counted(I32)),
     op.FLOAT: lambda m: float(m._text_line()),
@@ -534,12 +548,8 @@ _VALUES: dict[int, Callable[[Machine], object]] = {
     op.BINBYTES: lambda m: m._counted(U32),
     op.BINBYTES8: lambda m: m._counted(U64),
     op.BYTEARRAY8: lambda m: bytearray(m._counted(U64)),
-    op.EMPTY_TUPLE: lambda m: (),
     op.EMPTY_LIST: lambda m: [],
-    op.EMPTY_DICT: lambda m: {},
     op.EMPTY_SET: lambda m: set(),
-    op.TUPLE1: lambda m: (m.stack.pop(),),
-    op.TUPLE2: lambda m: tuple(m._pop_many(2)),
     op.TUPLE3: lambda m: tuple(m._pop_many(3)),
     op.DUP: lambda m: m.stack[-1],
     op.GET: lambda m: m._get(_decimal(m._text_line())),
@@ -568,9 +578,7 @@ HANDLERS: dict[int, Callable[[Machine], object]] = {
     op.EXT1: lambda m: m._extension(U8),
     op.EXT2: lambda m: m._extension(U16),
     op.EXT4: lambda m: m._extension(I32),
-    op.REDUCE: lambda m: m._call(origins.CALL),
-    op.NEWOBJ: lambda m: m._call(origins.NEW),
-    op.NEWOBJ_EX: lambda m: m._call(origins.NEW, 3),
+    op.NEWOBJ_EX: Machine._new_with_keywords,
     op.INST: Machine._instance,
     op.OBJ: lambda m: m._push_marked(lambda x: m.call(x[0], tuple(x[1:]), origins.INSTANCE)),
     op.BUILD: Machine._build,

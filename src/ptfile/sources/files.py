@@ -9,12 +9,13 @@ from __future__ import annotations
 import io
 import os
 import threading
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from itertools import islice, repeat
+from itertools import repeat
 from typing import TYPE_CHECKING
-from weakref import WeakKeyDictionary
+from weakref import ref
 
 from ptfile.errors import CorruptError, TruncatedError
 from ptfile.sources.base import Buffer, MemorySource, Source
@@ -47,15 +48,17 @@ class DescriptorPool:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self._holders: WeakKeyDictionary[FileSource, None] = WeakKeyDictionary()
+        self._holders: deque[ref[FileSource]] = deque()
 
     def admit(self, source: FileSource) -> None:
         with self.lock:
-            excess = max(len(self._holders) + 1 - MOST_OPEN_FILES, 0)
-            for holder in list(islice((h for h in self._holders if not h._readers), excess)):
-                holder._release()
-                del self._holders[holder]
-            self._holders[source] = None
+            for _ in range(len(self._holders) + 1 - MOST_OPEN_FILES):
+                oldest = self._holders.popleft()
+                if (holder := oldest()) and holder._readers:
+                    self._holders.append(oldest)
+                elif holder:
+                    holder._release()
+            self._holders.append(ref(source))
 
 
 _shared_pool: ContextVar[DescriptorPool | None] = ContextVar("shared_pool", default=None)
@@ -200,6 +203,12 @@ class SpooledSource(FileSource):
         self.name = name or self._folder
         with tempfile.TemporaryFile() as file:
             self._adopt(io.FileIO(os.dup(file.fileno()), "r+"), None)
+
+    def expect(self, size: int) -> None:
+        """Have the file system find room for so many bytes now, which makes writing them faster."""
+        if self._file is not None and hasattr(os, "posix_fallocate"):
+            with suppress(OSError):
+                os.posix_fallocate(self._file.fileno(), 0, size)
 
     def reserve(self, length: int) -> int:
         """Where `length` bytes may be written."""

@@ -18,6 +18,7 @@ from ptfile.tensors.base import (
     Tensor,
     box_shape,
     box_slices,
+    c_order,
     whole,
 )
 from ptfile.tensors.computed import CastTensor, Losses
@@ -87,9 +88,7 @@ class _Calculated(Tensor):
         return self._inputs
 
     def _storage_orders(self) -> list[StorageOrder]:
-        return [
-            StorageOrder(whole(self.shape), tuple(a for a, n in enumerate(self.shape) if n > 1))
-        ]
+        return [c_order(self.shape)]
 
 
 def add_up(

@@ -7,6 +7,7 @@ changed once it is handed out; its `_name` is a label for messages, and never a 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
@@ -326,9 +327,7 @@ class Tensor:
         parts = self._parts()
         if parts and parts[0].shape == self.shape:
             return parts[0]._storage_orders()
-        return [
-            StorageOrder(whole(self.shape), tuple(a for a, n in enumerate(self.shape) if n > 1))
-        ]
+        return [c_order(self.shape)]
 
     def _wants_boxes_in_order(self) -> bool:
         """Whether a pass must read its boxes one after another.
@@ -464,12 +463,17 @@ def whole(shape: Shape) -> Box:
     return tuple(map(range, shape))
 
 
+@lru_cache
+def c_order(shape: Shape) -> StorageOrder:
+    return StorageOrder(whole(shape), tuple(a for a, n in enumerate(shape) if n > 1))
+
+
 def box_shape(box: Box) -> Shape:
     return tuple(map(len, box))
 
 
 def shifted(box: Box, offsets: Shape) -> Box:
-    return tuple(range(a.start + by, a.stop + by) for a, by in zip(box, offsets, strict=True))
+    return tuple([range(a.start + by, a.stop + by) for a, by in zip(box, offsets, strict=True)])
 
 
 def box_slices(box: Box) -> tuple[Any, ...]:
@@ -493,7 +497,10 @@ def checked_index(value: Any, what: str) -> int:
 def checked_indexes(values: Any, what: str) -> Shape:
     if not isinstance(values, tuple | list) or len(values) > MOST_AXES:
         raise CorruptError(f"a tensor's {what} is not a list of at most {MOST_AXES} numbers")
-    return tuple([checked_index(value, what) for value in values])
+    for value in values:
+        if type(value) is not int or not 0 <= value < 1 << 59:
+            return tuple([checked_index(value, what) for value in values])
+    return tuple(values)
 
 
 def checked_shape(values: Any) -> Shape:

@@ -6,10 +6,11 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, product
 from math import prod
-from typing import TYPE_CHECKING
+from operator import add, gt, le
 
 from ptfile.dtypes import DType
 from ptfile.errors import CorruptError, Error, UnsupportedError
+from ptfile.sources.reader import Reader
 from ptfile.sources.records import Record
 from ptfile.tensors.base import (
     Array,
@@ -19,13 +20,9 @@ from ptfile.tensors.base import (
     StorageOrder,
     Tensor,
     box_shape,
-    box_slices,
     shifted,
 )
 from ptfile.wording import either
-
-if TYPE_CHECKING:
-    from ptfile.sources.reader import Reader
 
 MOST_CELLS = 1 << 22
 
@@ -46,15 +43,13 @@ class ChunkedTensor(Tensor):
         placed: dict[tuple[Shape, Shape], Chunk] = {}
         for chunk in chunks:
             offsets, part = chunk
-            if part.dtype is not dtype or not len(offsets) == part.ndim == len(shape):
+            if part.dtype is not dtype or not len(offsets) == len(part.shape) == len(shape):
                 raise CorruptError(f"a shard {part!r} does not belong to {self!r}")
-            if part.size:
-                if any(o + n > m for o, n, m in zip(offsets, part.shape, shape, strict=True)):
+            if 0 not in part.shape:
+                if any(map(gt, map(add, offsets, part.shape), shape)):
                     raise CorruptError(f"a shard {part!r} at {list(offsets)} overhangs {self!r}")
                 placed.setdefault((offsets, part.shape), chunk)
         self.shards = [placed[place] for place in sorted(placed)]
-        if not known_disjoint:
-            _check_disjoint(self.shards)
         self._is_whole = sum(chunk.tensor.size for chunk in self.shards) == self.size
         # The shards are sorted, so they rise along the first axis on which they differ at all.
         corners = [chunk.offsets for chunk in self.shards]
@@ -66,8 +61,11 @@ class ChunkedTensor(Tensor):
             self._starts = [corner[axis] for corner in corners]
             ends = (offsets[axis] + part.shape[axis] for offsets, part in self.shards)
             self._ends = list(accumulate(ends, max))
+        are_in_a_row = axis is not None and all(map(le, self._ends, self._starts[1:]))
+        if not (known_disjoint or are_in_a_row):
+            _check_disjoint(self.shards)
 
-    def _find_touched(self, box: Box) -> Iterator[tuple[Tensor, Box, Box]]:
+    def _find_touched(self, box: Box) -> Iterator[tuple[Tensor, Box, tuple[slice, ...]]]:
         """Find the chunks that hold some of the box, each with that part: in it, and in the result."""
         near = self.shards
         if self._axis is not None:
@@ -86,7 +84,8 @@ class ChunkedTensor(Tensor):
         from ptfile.kernels.arrays import bits_of, new_array
 
         touched = list(self._find_touched(box))
-        if sum(prod(box_shape(inner)) for _, inner, _ in touched) < prod(box_shape(box)):
+        held = (prod(box_shape(inner)) for _, inner, _ in touched)
+        if not self._is_whole and sum(held) < prod(box_shape(box)):
             raise self._incomplete()
         if len(touched) == 1:
             return touched[0][0]._read(touched[0][1], reader)
@@ -96,7 +95,7 @@ class ChunkedTensor(Tensor):
         out = new_array(box_shape(box), self.dtype)
         bits = bits_of(out)
         for part, inner, outer in touched:
-            bits[box_slices(outer)] = bits_of(part._read(inner, reader))
+            bits[outer] = part._borrow(inner, reader).view(bits.dtype)
         return out
 
     def _incomplete(self) -> Error:
@@ -113,9 +112,9 @@ class ChunkedTensor(Tensor):
 
     def _storage_orders(self) -> list[StorageOrder]:
         return [
-            grain._replace(box=shifted(grain.box, offsets))
+            StorageOrder(shifted(box, offsets), axes, itemsize)
             for offsets, part in self.shards
-            for grain in part._storage_orders()
+            for box, axes, itemsize in part._storage_orders()
         ]
 
     def _fault(self) -> Error | None:
@@ -146,6 +145,9 @@ class DeferredTensor(Tensor):
 
     def _read(self, box: Box, reader: Reader) -> Array:
         return self._tensor()._read(box, reader)
+
+    def _borrow(self, box: Box, reader: Reader) -> Array:
+        return self._tensor()._borrow(box, reader)
 
     def _stored_at(self, box: Box) -> tuple[Record, int] | None:
         return self._tensor()._stored_at(box)
@@ -187,16 +189,16 @@ def concatenated(parts: Sequence[Tensor], axis: int) -> ChunkedTensor:
     )
 
 
-def _overlap(box: Box, chunk: Chunk) -> tuple[Box, Box] | None:
-    """The part of `box` that the chunk holds: as a box in the chunk, and in the result."""
+def _overlap(box: Box, chunk: Chunk) -> tuple[Box, tuple[slice, ...]] | None:
+    """The part of `box` that the chunk holds: as a box in the chunk, and as an index of the result."""
     inner, outer = [], []
     for wanted, start, length in zip(box, chunk.offsets, chunk.tensor.shape, strict=True):
-        first = max(-((wanted.start - start) // wanted.step), 0)
-        stop = min(-((wanted.start - start - length) // wanted.step), len(wanted))
-        if first >= stop:
+        origin, step = wanted.start, wanted.step
+        places = slice(len(range(origin, start, step)), len(range(origin, start + length, step)))
+        if not (held := wanted[places]):
             return None
-        inner.append(range(wanted[first] - start, wanted[stop - 1] - start + 1, wanted.step))
-        outer.append(range(first, stop))
+        inner.append(range(held[0] - start, held[-1] - start + 1, step))
+        outer.append(places)
     return tuple(inner), tuple(outer)
 
 

@@ -10,6 +10,7 @@ from ptfile.sources.reader import reads_apart
 from ptfile.tensors.base import Box, Shape, StorageOrder, box_shape, shifted, whole
 
 LONG_STRIP = 8 << 10  # bytes; shorter ones cost more in system calls than a spool does
+LINE = 32  # elements of 2 bytes
 
 
 def _cut(shape: Shape, most_elements: int) -> tuple[int, int]:
@@ -41,12 +42,21 @@ def evened(shape: Shape, most_elements: int) -> int:
     return -(-shape[axis] // count) * prod(shape[axis + 1 :])
 
 
+def _round_to_lines(shape: Shape, most_elements: int) -> int:
+    """Lower a limit so that the rows of a transposed box are whole lines of the processor's cache."""
+    if prod(shape) <= most_elements:
+        return most_elements
+    axis, step = _cut(shape, most_elements)
+    return (step - step % LINE or step) * prod(shape[axis + 1 :])
+
+
 def tiles(grains: Sequence[StorageOrder], most_elements: int) -> Iterator[Box]:
     """Boxes that tile a tensor in the order in which it is stored."""
     for grain in grains:
         shape, corner = box_shape(grain.box), tuple(span.start for span in grain.box)
         order = [*grain.axes, *(axis for axis in range(len(shape)) if axis not in grain.axes)]
-        for box in boxes(tuple(shape[axis] for axis in order), most_elements):
+        stored = tuple(shape[axis] for axis in order)
+        for box in boxes(stored, _round_to_lines(stored, most_elements)):
             yield shifted(tuple(box[order.index(axis)] for axis in range(len(shape))), corner)
 
 

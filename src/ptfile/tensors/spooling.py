@@ -33,6 +33,7 @@ class Spool:
         self._finishing = threading.Lock()
         self._copy: Tensor | None = None
         self._file = SpooledSource()
+        self._file.expect(tensor.nbytes)
 
     def store(self, tile: Box) -> None:
         with self.tiles[tile]:

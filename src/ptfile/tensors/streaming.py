@@ -151,7 +151,8 @@ class Pass:
         return tensor._storage_orders()
 
     def _spool(self, tensor: Tensor, grains: list[StorageOrder]) -> Spool:
-        most = max(BLOCK_ACROSS // 2 // tensor._cost().item_bytes, 1)  # a tile may be held twice
+        copies = 2 if tensor._parts() else 1  # of a tile that are held at once
+        most = max(BLOCK_ACROSS // copies // tensor._cost().item_bytes, 1)
         spool = Spool(tensor, tiles(grains, most), partial(self.bytes, tensor))
         self._spools.add(spool)
         return spool
@@ -237,8 +238,9 @@ def _needs_spool(tensor: Tensor, grains: list[StorageOrder], most_elements: int)
 
 def _is_sequential(tensor: Tensor) -> bool:
     """Whether a read that overtakes another restarts a stream, or evicts what the other needs."""
+    records = tensor._records(opened_only=True)  # `_storage_orders` opens the chunks that matter
     return tensor._wants_boxes_in_order() or any(
-        not record.is_stored or record.source.sequential for record in tensor._records()
+        not record.is_stored or record.source.sequential for record in records
     )
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
+from functools import lru_cache
 from math import prod
 from typing import TYPE_CHECKING, Any
 
@@ -24,11 +26,15 @@ from ptfile.tensors.base import (
     c_strides,
     check_view,
     extent,
+    is_contiguous,
     whole,
 )
 
 if TYPE_CHECKING:
     from ptfile.sources.reader import Reader
+
+# Bytes. A larger box may be read on several threads, and a big-endian host must swap any.
+LARGEST_BORROWED = 2 << 20 if sys.byteorder == "little" else 0
 
 
 class StridedTensor(Tensor):
@@ -84,6 +90,15 @@ class StridedTensor(Tensor):
         view = (box_shape(box), strides, offset)
         return read_view(self.storage, self.dtype, self._pending, *view, reader)
 
+    def _borrow(self, box: Box, reader: Reader) -> Array:
+        from ptfile.kernels.arrays import array_of
+
+        shape = box_shape(box)
+        nbytes = prod(shape) * self.dtype.itemsize
+        if 0 < nbytes <= LARGEST_BORROWED and (place := self._stored_at(box)):
+            return array_of(reader.read(*place, nbytes), self.dtype).reshape(shape)
+        return self._read(box, reader)
+
     def _stored_at(self, box: Box) -> tuple[Record, int] | None:
         if self._pending:
             return None
@@ -111,7 +126,7 @@ class StridedTensor(Tensor):
     def _identity(self) -> object:
         if 0 in self.shape:
             return id(self)
-        return self.storage, self.dtype, self.offset, self.shape, self.strides, self._pending
+        return self.storage, self.dtype.name, self.offset, self.shape, self.strides, self._pending
 
     def _fault(self) -> Error | None:
         return self.storage.error._again() if self.storage.error else None
@@ -220,6 +235,18 @@ def contiguous(
     strides = c_strides(shape[::-1])[::-1] if fortran else c_strides(shape)
     check_view(shape, strides, 0, record.nbytes // dtype.itemsize)
     return StridedTensor(record, dtype, shape, strides, 0, pending)
+
+
+def fills_record(tensor: StridedTensor) -> bool:
+    """Whether the bytes of a view's record are exactly its values, little-endian and in C order."""
+    nbytes = _count_run_bytes(tensor.shape, tensor.strides, tensor.dtype._bits)
+    return 0 < tensor.storage.nbytes == nbytes and not tensor._pending
+
+
+@lru_cache
+def _count_run_bytes(shape: Shape, strides: Shape, bits: int) -> int:
+    """Count the bytes of a view that is one run in C order. Any other view gives 0."""
+    return prod(shape) * bits // 8 if is_contiguous(shape, strides) else 0
 
 
 def views_in(tensor: Tensor) -> Iterator[StridedTensor]:

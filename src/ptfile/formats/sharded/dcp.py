@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections import ChainMap
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -20,11 +21,16 @@ from ptfile.rebuild.distributed import cannot_join, inner_tensors, unwrapped
 from ptfile.rebuild.values import WrapperSubclass
 from ptfile.sources.base import Source, Window
 from ptfile.sources.folders import Folder, inside, whole_file
+from ptfile.sources.reader import SMALL_RECORD, Reader
 from ptfile.tensors.base import (
+    Array,
+    Box,
     Chunk,
     Shape,
+    StorageOrder,
     Tensor,
     Unreadable,
+    c_order,
     checked_index,
     checked_indexes,
     checked_shape,
@@ -35,6 +41,7 @@ from ptfile.text import natural_order, quoted
 
 LONGEST_LIST = 1 << 20
 CHUNK_COST = 2000
+SMALL_ROWS = 1 << 20  # bytes; so many of whole rows lie in a few boxes of any pass
 
 
 def claims(folder: Folder, names: list[str], opening: ReaderContext) -> Claims:
@@ -61,10 +68,11 @@ def read(folder: Folder, opening: ReaderContext) -> Contents:
             for name, entry in described.state_dict_metadata.items():
                 entries.setdefault(name, []).append(entry)
             for key, place in described.storage_data.items():
-                offset = getattr(key, "offset", None)
+                fields = _get_fields(key)
+                offset = fields.get("offset")
                 at = None if offset is None else checked_indexes(offset, "chunk offset")
-                if isinstance(key.fqn, str):
-                    places.setdefault((key.fqn, at), place)
+                if isinstance(fields["fqn"], str):
+                    places.setdefault((fields["fqn"], at), place)
             paths |= getattr(described, "planner_data", None) or {}
     reader, tree = _ChunkFiles(folder, opening, places), dict[Any, Any]()
     with malformed("it is not the index of a distributed checkpoint", indexes[0]):
@@ -73,6 +81,12 @@ def read(folder: Folder, opening: ReaderContext) -> Contents:
             value = reader.tensor(name, versions) if is_tensor else reader.value(name)
             _place(tree, paths.get(name) or (name,), value, opening)
     return Contents("dcp", tree, has_faults=bool(reader.damage)).including(*reader.values)
+
+
+def _get_fields(instance: Any) -> Mapping[str, Any]:
+    """Return a pickled object's attributes, which is far quicker than asking it for each."""
+    state = instance.state_
+    return state if type(state) is dict else ChainMap(*attribute_dicts(state))
 
 
 class _ChunkFiles:
@@ -84,19 +98,17 @@ class _ChunkFiles:
         self.damage: set[str] = set()
 
     def _range(self, name: str, offsets: Shape | None) -> _Range:
-        place = self._places[name, offsets]
-        if (path := place.relative_path) not in self._files:
+        place = _get_fields(self._places[name, offsets])
+        if (path := place["relative_path"]) not in self._files:
             record = self._folder.record(inside(path, self._folder.name))
             self._files[path] = record.as_source() if record else missing_shard(self._folder, path)
         if isinstance(source := self._files[path], Error):
             raise source
-        for fields in attribute_dicts(place.state_):  # a `getattr` that misses is slow
-            for transform in fields.get("transform_descriptors") or ():
-                if not transform.startswith("stream.zstd/"):
-                    problem = f"its chunks went through the extension {quoted(transform)}"
-                    raise UnsupportedError(problem)
-        offset = checked_index(place.offset, "position")
-        return _Range(source, offset, checked_index(place.length, "length"))
+        for transform in place.get("transform_descriptors") or ():
+            if not transform.startswith("stream.zstd/"):
+                raise UnsupportedError(f"its chunks went through the extension {quoted(transform)}")
+        offset = checked_index(place["offset"], "position")
+        return _Range(source, offset, checked_index(place["length"], "length"))
 
     def _note(self, error: CorruptError) -> None:
         if str(error) not in self.damage:
@@ -118,23 +130,23 @@ class _ChunkFiles:
             return UnknownDTypeTensor(name_of(dtype).removeprefix("torch."), shape)
         chunks = []
         try:
-            for chunk in (chunk for version in versions for chunk in version.chunks):
+            for chunk in (_get_fields(each) for version in versions for each in version.chunks):
                 self._opening.work.spend(CHUNK_COST)
-                offsets, sizes = (
-                    checked_indexes(chunk.offsets, "offset"),
-                    checked_shape(chunk.sizes),
-                )
+                offsets = checked_indexes(chunk["offsets"], "offset")
+                sizes = checked_shape(chunk["sizes"])
                 if 0 not in sizes and (len(versions) == 1 or (name, offsets) in self._places):
-                    chunks.append(Chunk(offsets, self._deferred(name, offsets, dtype, sizes)))
+                    own, is_rows = self._range(name, offsets), sizes[1:] == shape[1:]
+                    chunks.append(Chunk(offsets, self._defer(own, name, dtype, sizes, is_rows)))
         except CorruptError as error:
             self._note(error)
             return Unreadable(dtype, shape, error)
         return ChunkedTensor(dtype, shape, chunks)
 
-    def _deferred(self, name: str, offsets: Shape, dtype: DType, shape: Shape) -> Tensor:
-        own = self._range(name, offsets)
-        open_chunk = partial(self._opener.open, own, name, dtype, shape)
-        return DeferredTensor(dtype, shape, open_chunk, own.remote)
+    def _defer(self, own: _Range, name: str, dtype: DType, shape: Shape, is_rows: bool) -> Tensor:
+        if own.remote or own.sequential or own.size > (SMALL_ROWS if is_rows else SMALL_RECORD):
+            open_chunk = partial(self._opener.open, own, name, dtype, shape)
+            return DeferredTensor(dtype, shape, open_chunk, own.remote)
+        return _SmallChunk(self._opener, own, name, dtype, shape)
 
 
 class _Range(Window):
@@ -165,8 +177,39 @@ class _ChunkOpener:
             return EncodedChunk(dtype, shape, inner_tensors(found), cannot_join(found))
         return found
 
+    def read_values(self, own: _Range, dtype: DType, shape: Shape) -> memoryview | None:
+        """Read a chunk's values in one call, if it is sound and just like one that was opened."""
+        frame = self._frames.get((dtype, shape, own.size))
+        if frame and frame.is_filled and frame.view[:2] == (dtype, shape):
+            return frame.take_storage(own.read(0, own.size))
+        return None
+
     def __reduce__(self) -> tuple[object, ...]:
         return _ChunkOpener, (self._read,)  # a chunk that is sent to a worker needs no frames
+
+
+class _SmallChunk(DeferredTensor):
+    """A local chunk that is read in one call, since each visit to its file may have to reopen that."""
+
+    __slots__ = ("_opener", "_range")
+
+    def __init__(
+        self, opener: _ChunkOpener, own: _Range, name: str, dtype: DType, shape: Shape
+    ) -> None:
+        super().__init__(dtype, shape, partial(opener.open, own, name, dtype, shape), remote=False)
+        self._opener, self._range = opener, own
+
+    def _borrow(self, box: Box, reader: Reader) -> Array:
+        from ptfile.kernels.arrays import array_of
+
+        is_whole = box == c_order(self.shape).box
+        if is_whole and (data := self._opener.read_values(self._range, self.dtype, self.shape)):
+            return array_of(data, self.dtype).reshape(self.shape)
+        return super()._borrow(box, reader)
+
+    def _storage_orders(self) -> list[StorageOrder]:
+        """It is cheap in any order, so it is not opened just to ask."""
+        return [c_order(self.shape)]
 
 
 def _place(tree: dict[Any, Any], path: Any, value: Any, opening: ReaderContext) -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import re
 import struct
+import sys
 from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32
@@ -19,7 +20,7 @@ from ptfile.formats.contract import Contents
 from ptfile.limits import Limits
 from ptfile.sources.base import Source
 from ptfile.tensors.base import Shape
-from ptfile.tensors.strided import StridedTensor
+from ptfile.tensors.strided import StridedTensor, fills_record
 
 LARGEST_FRAME = 4 << 10  # torch's take 1.6 kB
 _ID_AND_ITS_CRC = re.compile(rb"(\d{40})%b(....)" % DESCRIPTOR_SIGNATURE, re.DOTALL)
@@ -36,19 +37,30 @@ class Frame(NamedTuple):
     checks_crc: bool
     view: tuple[DType, Shape, Shape, int, int]  # dtype, shape, strides, offset, pending
     limits: Limits
+    is_filled: bool  # whether the storage's bytes are exactly the values, in this host's order
 
     def open(self, chunk: Source) -> StridedTensor | None:
         """Return the tensor of a chunk of the same size, or None if its frame is another."""
         start = len(self.head)
-        if chunk.read(0, start) != self.head:
-            return None
         stop = start + self.record[1]
-        fields = struct.unpack(self.tail_format, chunk.read(stop, chunk.size - stop))
-        if fields[::2] != self.fixed_fields or not (crc := _read_crc(fields[1::2])):
+        if not (crc := self._match(chunk.read(0, start), chunk.read(stop, chunk.size - stop))):
             return None
         record = ZipRecord(chunk, *self.record, crc if self.checks_crc else 0)
         record.key, record._located = self.key, (chunk, start)
         return StridedTensor(record, *self.view, limits=self.limits)
+
+    def take_storage(self, chunk: bytes) -> memoryview | None:
+        """Return the storage in a chunk's bytes, or None if its frame is another or its CRC is wrong."""
+        start = len(self.head)
+        stop = start + self.record[1]
+        crc, storage = self._match(chunk[:start], chunk[stop:]), memoryview(chunk)[start:stop]
+        return storage if crc and (not self.checks_crc or crc32(storage) == crc) else None
+
+    def _match(self, head: bytes, tail: bytes) -> int:
+        """Return the CRC that a frame like this one states for its storage, and 0 for any other."""
+        fields = struct.unpack(self.tail_format, tail)
+        is_alike = head == self.head and fields[::2] == self.fixed_fields
+        return _read_crc(fields[1::2]) if is_alike else 0
 
 
 def find_frame(chunk: Source, contents: Contents) -> Frame | None:
@@ -76,6 +88,7 @@ def find_frame(chunk: Source, contents: Contents) -> Frame | None:
         bool(record.crc),
         (tensor.dtype, tensor.shape, tensor.strides, tensor.offset, tensor._pending),
         tensor._limits,
+        sys.byteorder == "little" and fills_record(tensor),
     )
 
 
