@@ -3,7 +3,6 @@
 import shutil
 from functools import partial
 
-import distributed_checkpoints
 import expert_models
 import exports
 import porting
@@ -11,6 +10,8 @@ import quantized_models
 import torch
 import torch.distributed.checkpoint as dcp
 import tuned_models
+
+from tests.ranks import save_as_ranks
 
 
 def small_llama(layers=19, dtype=torch.bfloat16):
@@ -79,6 +80,10 @@ def port(path):
     torch.save(ported, path)
 
 
+def write_ranks(folder):
+    save_as_ranks({f"layers.{i}.weight": torch.randn(1024, 1024) for i in range(60)}, folder, 256)
+
+
 def write_odd_transposed(path):
     """1 GB in bfloat16, with lengths that no vector divides."""
     torch.save({"weight": torch.randn(23001, 22799, dtype=torch.bfloat16).t()}, path)
@@ -90,7 +95,7 @@ EXPORTS = {
     "experts50000.pt": lambda path: torch.save(experts(50_000), path),
     "experts500000.pt": lambda path: torch.save(experts(500_000), path),
     "shards160": expert_models.write_models,
-    "dcp-256-ranks": distributed_checkpoints.write_ranks,
+    "dcp-256-ranks": write_ranks,
     "transposed-bfloat16.pt": write_odd_transposed,
     "tokens.gguf": exports.gguf_with_vocabulary,
     "float32.gguf": lambda path: exports.write_gguf(path, float32_arrays()),

@@ -18,12 +18,12 @@ import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
-import inputs
-
 import ptfile
 
 HERE = Path(__file__).parent
 sys.path.append(str(HERE.parent))
+import inputs  # noqa: E402
+
 from tests.webserver import WebServer  # noqa: E402
 
 WEB_DELAY = 0.05

@@ -5,9 +5,11 @@ from __future__ import annotations
 import gc
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-MANY_OBJECTS = 20_000
+MANY_OBJECTS, MANY_TENSORS = 20_000, 5000
 _lock = threading.Lock()
 _builders: set[int] = set()  # the threads that are building a tree
 _was_enabled = False
@@ -55,6 +57,19 @@ def _age_new_objects() -> None:
     if gc.get_count()[0] > MANY_OBJECTS and not gc.get_freeze_count():
         gc.freeze()
         gc.unfreeze()
+
+
+@contextmanager
+def frozen(tensor_count: int) -> Iterator[None]:
+    """Around a read of very many tensors, let the collector look only at objects that are newer."""
+    is_worthwhile = tensor_count > MANY_TENSORS and not gc.get_freeze_count()
+    try:
+        if is_worthwhile:
+            gc.freeze()
+        yield
+    finally:
+        if is_worthwhile:
+            gc.unfreeze()
 
 
 def keep_hashes(empty: dict[Any, Any]) -> None:

@@ -12,11 +12,11 @@ from itertools import accumulate, pairwise
 from math import isfinite, prod
 from typing import Any
 
-from ptfile.dtypes import FLOAT32, FLOAT64, TORCH_DTYPES, DType, plain_dtype
+from ptfile.dtypes import plain_dtype
 from ptfile.errors import UnsupportedError, UsageError
 from ptfile.losses import Accepted
 from ptfile.tensors.adapters import as_tensor
-from ptfile.tensors.arithmetic import Called, Product, WeightedSum, cast_strictly
+from ptfile.tensors.arithmetic import Called, Product, WeightedSum, cast_strictly, choose_precision
 from ptfile.tensors.base import MOST_AXES, Shape, Tensor
 from ptfile.tensors.chunked import concatenated
 from ptfile.tensors.computed import PermutedTensor
@@ -176,7 +176,7 @@ def weighted_sum(tensors: Iterable[object], weights: Iterable[float]) -> Tensor:
         raise UsageError("the weights must be a list of numbers") from None
     if len(factors) != len(parts) or not all(map(isfinite, factors)):
         raise UsageError(f"{len(parts)} tensors need as many finite weights, not {list(factors)}")
-    return WeightedSum(parts, factors, _precision(parts))
+    return WeightedSum(parts, factors, choose_precision(parts))
 
 
 def matmul(a: object, b: object) -> Tensor:
@@ -190,9 +190,9 @@ def matmul(a: object, b: object) -> Tensor:
     left, right = parts = _operands([a, b])
     if left.ndim != 2 or right.ndim != 2 or left.shape[1] != right.shape[0]:
         raise UsageError(f"{left!r} and {right!r} are not matrices that can be multiplied")
-    if _precision(parts).kind == "c":
+    if choose_precision(parts).kind == "c":
         raise UsageError(f"{left!r} times {right!r} is not real; use lazy.call for complex numbers")
-    return Product(left, right, _precision(parts))
+    return Product(left, right, choose_precision(parts))
 
 
 def call(
@@ -236,13 +236,6 @@ def _require_alike(parts: list[Tensor], what: str, key: Callable[[Tensor], objec
                 f"the tensors must have one {what}: the first is {parts[0]!r}, "
                 f"and the one at {index} is {part!r}"
             )
-
-
-def _precision(parts: list[Tensor]) -> DType:
-    is_double = any(part.dtype.name in ("float64", "complex128") for part in parts)
-    if any(part.dtype.kind == "c" for part in parts):
-        return TORCH_DTYPES["complex128" if is_double else "complex64"]
-    return FLOAT64 if is_double else FLOAT32
 
 
 def _integers(values: Any, what: str) -> tuple[int, ...]:

@@ -13,6 +13,8 @@ from ptfile.editing.options import Options
 from ptfile.kernels import backend
 from ptfile.tensors import merged, streaming
 from ptfile.tensors.adapters import as_tensor
+from tests.oracle import saved
+from tests.support import CountingFile
 
 WEIGHTS = [0.5, -0.3, 0.7]
 SETTINGS = {
@@ -23,6 +25,7 @@ SETTINGS = {
 @pytest.fixture(autouse=True)
 def small_boxes(monkeypatch):
     monkeypatch.setattr(merged, "MEASURED_BOX", 3000)
+    monkeypatch.setattr(merged, "FEW_ELEMENTS", 100)
 
 
 def tuned(count, dtype=torch.float32, shape=(90, 101)):
@@ -154,7 +157,7 @@ def test_no_result_depends_on_threads_blocks_storage_or_the_back_end(method, mon
 def test_any_part_of_a_merged_tensor_is_that_part_of_the_whole(method):
     base, *models = map(as_tensor, tuned(2, torch.bfloat16, (5, 6, 7)))
     how = parse_method(Options({"method": method, "base": "base", **SETTINGS[method]}), 2)
-    tensor = how.combine("w", models, [0.5, 0.5], base)
+    tensor = merged.Merged("w", [*models, base], how.make_rule([0.5, 0.5], has_base=True))
     for index in (np.s_[1:3], np.s_[:, 2:4], np.s_[::2, :, 1::3], np.s_[..., 6], np.s_[4, 5, 6]):
         assert np.array_equal(tensor[index], tensor.numpy()[index])
 
@@ -214,6 +217,13 @@ def test_the_first_pass_runs_once_and_not_in_a_dry_run(monkeypatch):
     assert not passes
     ptfile.merge(states, "out.pt", method="slerp", threads=3)
     assert len(passes) == 1
+
+
+def test_a_mean_reads_each_source_once_though_it_looks_at_their_start_first(monkeypatch):
+    monkeypatch.setattr(streaming, "BLOCK", 5000)
+    files = [CountingFile(saved({"w": tensor})) for tensor in tuned(1, shape=(300, 301))]
+    ptfile.merge(files, "out.safetensors")
+    assert all(file.count < 1.1 * len(file.getvalue()) for file in files)
 
 
 @pytest.mark.parametrize("method", ["slerp", "ties", "dare"])

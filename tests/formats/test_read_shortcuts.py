@@ -1,6 +1,7 @@
 """Each fast path against the general one."""
 
 import collections
+import io
 import json
 import pickletools
 import random
@@ -11,13 +12,14 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import ptfile
-from ptfile.formats.sharded import frames
+from ptfile.formats.sharded import frames, hub
 from ptfile.formats.torch.archive import TorchArchive
 from ptfile.rebuild import dialect, shortcut
 from ptfile.sources import reader
 from ptfile.tensors import memory
 from ptfile.trees import names
 from tests.oracle import saved
+from tests.ranks import save_as_ranks
 from tests.support import flipped, members, signature, zipped
 
 
@@ -166,6 +168,61 @@ def test_a_frame_hides_no_damage_in_its_own_chunk_or_a_later_one(tmp_path, monke
             assert quick == read_chunks(tmp_path), at
         errors += any(type(each) is tuple for each in quick)
     assert errors > 25
+
+
+def consolidate(folder):
+    """The bytes of a conversion, or its error."""
+    try:
+        ptfile.convert(folder, output := io.BytesIO(), format="safetensors")
+    except ptfile.Error as error:
+        return type(error), str(error)
+    return output.getvalue()
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_small_chunks_of_many_ranks_are_read_in_one_call_each(
+    axis, is_transposed, tmp_path, monkeypatch
+):
+    tree = {
+        name: torch.randn(12, 12, generator=torch.manual_seed(0)) + n for n, name in enumerate("ab")
+    }
+    save_as_ranks({n: t.t() if is_transposed else t for n, t in tree.items()}, tmp_path, 6, axis)
+    taken, take = [], frames.Frame.take_storage
+    monkeypatch.setattr(
+        frames.Frame, "take_storage", lambda *given: taken.append(1) or take(*given)
+    )
+    found = ptfile.load(consolidate(tmp_path))
+    assert all(np.array_equal(found[n], t.t() if is_transposed else t) for n, t in tree.items())
+    assert len(taken) == (0 if is_transposed else 11)
+
+
+def test_reading_a_small_chunk_in_one_call_hides_no_damage(tmp_path, monkeypatch):
+    save_as_ranks({"a": torch.arange(48.0).reshape(6, 8)}, tmp_path, 3, 0)
+    path = tmp_path / "__1_0.distcp"
+    data, errors = path.read_bytes(), 0
+    for at in range(0, len(data), 23):
+        path.write_bytes(flipped(data, at, at % 8))
+        quick = consolidate(tmp_path)
+        with monkeypatch.context() as patch:
+            patch.setattr(frames, "LARGEST_FRAME", 0)
+            assert quick == consolidate(tmp_path), at
+        errors += type(quick) is tuple
+    assert errors > 12
+
+
+@pytest.mark.parametrize("format", ["safetensors", "zip"])
+def test_a_folders_index_is_parsed_once_and_gives_the_order(format, tmp_path, monkeypatch):
+    tree = {f"w{i}": np.full(4, i, "f4") for i in range(12)}
+    ptfile.save(tree, f"{tmp_path}/model/", format=format, max_shard_size=48)
+    (index,) = (tmp_path / "model").glob("*.index.json")
+    index.write_text(json.dumps(json.loads(index.read_text()), sort_keys=True))
+    parsed, parse = [], hub.weight_map
+    monkeypatch.setattr(hub, "weight_map", lambda *given: parsed.append(1) or parse(*given))
+    quick = ptfile.load(tmp_path / "model")
+    assert len(parsed) == 1 and list(quick) == sorted(tree)
+    monkeypatch.setattr(hub, "_join_as_listed", lambda mapped, shards: None)
+    assert signature(quick) == signature(ptfile.load(tmp_path / "model"))
 
 
 def test_naming_a_state_dict_at_once_gives_the_same_names(monkeypatch):

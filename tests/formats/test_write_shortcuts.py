@@ -7,17 +7,19 @@ import json
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load as load_safetensors
 
 import ptfile
 from ptfile.editing import objects
-from ptfile.formats import segments
+from ptfile.formats import safetensors, segments
 from ptfile.formats.containers import zip_writer
 from ptfile.formats.sharded import hub
 from ptfile.formats.torch import pickler
 from ptfile.pickling.writer import Stencil
+from ptfile.sources.output import StreamOutput
 from ptfile.tensors import sharing
 from ptfile.trees import pruning
-from tests.oracle import saved
+from tests.oracle import bits, saved
 from tests.support import flipped, quiet
 
 
@@ -131,7 +133,7 @@ def test_runs_give_the_bytes_and_the_report_of_single_tensors(origin, target, dt
     monkeypatch.setattr(segments, "read_run", counted)
     fast = convert()
     assert sum(counts) > 50
-    monkeypatch.setattr(segments, "find_run_record", lambda tensor: None)
+    monkeypatch.setattr(segments, "find_formula", lambda tensor: None)
     monkeypatch.setattr(objects, "_is_settled", lambda tree: False)
     assert fast == convert()
 
@@ -160,10 +162,72 @@ def test_a_damaged_record_in_a_run_is_named(dtype, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("mapped", [{}, {"a": "1"}, {'é"\n': "1", "b, c": "2: {}"}])
-def test_an_index_is_spelt_as_json_indents_it(mapped):
+def small_tunings(dtypes):
+    """Models in which some tensors are frozen, in all or only in the first two, and one is a mask."""
+    random = torch.Generator().manual_seed(0)
+    models = [
+        {f"w{i}": torch.randn(3, 2 + i % 2, generator=random).to(dtype) for i in range(40)}
+        for dtype in dtypes
+    ]
+    for model in models:
+        model["w5"] = torch.full((3, 3), 0.3).bfloat16().to(model["w5"].dtype)
+        model["w8"][1, 1] = -torch.inf
+    models[1]["w9"] = models[0]["w9"].to(dtypes[1], copy=True)
+    return [written(model, format="safetensors") for model in models]
+
+
+@pytest.mark.parametrize("weights", [[0.3, 0.7], [1.1, -0.4]])
+@pytest.mark.parametrize("has_base", [False, True])
+@pytest.mark.parametrize(
+    ("dtypes", "in_runs"),
+    [([dtype] * 3, 39) for dtype in (torch.bfloat16, torch.float32, torch.float64)]
+    + [([torch.bfloat16, torch.float32, torch.float16], 0)],
+)
+def test_a_merge_in_runs_gives_the_bytes_of_single_tensors(
+    dtypes, in_runs, has_base, weights, monkeypatch
+):
+    (*sources, base), read_run, counts = small_tunings(dtypes), segments.read_run, []
+
+    def merge():
+        options = {"base": base if has_base else None, "format": "safetensors"}
+        ptfile.merge(sources, output := io.BytesIO(), weights, **options)
+        return output.getvalue()
+
+    def counted(*args):
+        counts.append(len(found := read_run(*args)))
+        return found
+
+    monkeypatch.setattr(segments, "read_run", counted)
+    fast = merge()
+    assert sum(counts) == in_runs
+    monkeypatch.setattr(segments, "find_formula", lambda tensor: None)
+    assert fast == merge()
+
+
+def test_a_nan_in_a_run_of_a_merge_is_refused_by_name(tmp_path):
+    models = [{f"w{i}": torch.full((4,), value) for i in range(40)} for value in (1.0, 2.0)]
+    models[1]["w20"][2] = torch.nan
+    with pytest.raises(ptfile.UnsupportedError, match=r"w20.*source 2 has NaN"):
+        ptfile.merge(list(map(saved, models)), tmp_path / "out.safetensors")
+
+
+def test_a_header_that_is_spelt_in_parts_is_one_that_safetensors_reads(monkeypatch):
+    tree = {name: tensor.contiguous() for name, tensor in small_weights().items()}
+    whole = written(tree, format="safetensors")
+    monkeypatch.setattr(safetensors, "ENTRIES_AT_ONCE", 7)
+    assert written(tree, format="safetensors") == whole
+    found = load_safetensors(whole)
+    assert {name: bits(found[name]) for name in found} == {n: bits(t) for n, t in tree.items()}
+
+
+@pytest.mark.parametrize(
+    "shards", [{"1": []}, {"1": ["a"]}, {"1": ['é"\n', "b"], "2: {}": ["b, c"]}]
+)
+def test_an_index_is_spelt_as_json_indents_it(shards):
+    mapped = {name: file for file, names in shards.items() for name in names}
     document = {"metadata": {"total_size": 7}, "weight_map": mapped}
-    assert hub.index_text(mapped, 7).decode() == json.dumps(document, indent=2) + "\n"
+    segments.write(hub.list_index(shards, 7), StreamOutput(text := io.BytesIO()), None, None)
+    assert text.getvalue().decode() == json.dumps(document, indent=2) + "\n"
 
 
 @pytest.mark.parametrize("objects", ["plain", "keep"])

@@ -8,13 +8,13 @@ from ptfile.kernels import backend
 from ptfile.kernels.casts import cast
 from ptfile.kernels.changes import (
     Term,
-    Values,
     count_digits,
     find_magnitude,
     mix,
     sum_magnitudes,
     sum_products,
 )
+from ptfile.kernels.sums import Values
 
 LENGTH, START = 3 * 13_001, (1 << 32) - 700  # the positions pass 32 bits within a run
 EIGHTH = 0x3E000000  # the bits of 0.125
@@ -46,7 +46,9 @@ def run_all(name):
         sum_products(tuned[0], tuned[1], None, FLOAT32),
     ]
     for votes, normalizes in ((False, False), (True, False), (True, True)):
-        mixed = mix(sources, base, FLOAT32, starts, votes=votes, normalizes=normalizes)
+        mixed = mix(
+            sources, base, FLOAT32, starts, FLOAT32, votes=votes, normalizes=normalizes
+        ).values
         results.append(np.where(np.isnan(mixed), np.nan, mixed))  # no NaN's bits are kept
     return [result.tobytes() for result in results]
 
@@ -62,7 +64,9 @@ def test_each_back_end_gives_the_bytes_of_numpy(name, monkeypatch):
 def test_the_draws_never_change_and_do_not_repeat_after_32_bits():
     ones, zeros = (Values(np.full(64, value, "f4"), FLOAT32) for value in (1, 0))
     term, starts = Term(1, key=7, limit=1 << 31), np.array([0, 1 << 32])
-    kept = mix([(ones, term)], zeros, FLOAT32, starts, votes=False, normalizes=False)
+    kept = mix(
+        [(ones, term)], zeros, FLOAT32, starts, FLOAT32, votes=False, normalizes=False
+    ).values
     assert np.packbits(kept != 0).tobytes().hex(" ", 4) == "dbaf4558 937846bb"
 
 
@@ -76,10 +80,10 @@ def test_the_compiled_kernels_refuse_buffers_that_do_not_match():
         (native.find_magnitude, four, four, 0, np.zeros(3, bool)),
         (native.sum_magnitudes, four, four, term, 0, np.zeros(9)),
         (native.sum_products, four, three, four, np.zeros((3, 512))),
-        (native.mix, [(three, term)], four, starts, 4, False, False, out),
-        (native.mix, [(four, term)], four, starts, 5, False, False, out),
-        (native.mix, [(four, term)], four, starts, 3, False, False, out[:3]),
-        (native.mix, [((bytes(16), "int32"), term)], four, starts, 4, False, False, out),
+        (native.mix, [(three, term)], four, starts, 4, False, False, out, "float32"),
+        (native.mix, [(four, term)], four, starts, 5, False, False, out, "float32"),
+        (native.mix, [(four, term)], four, starts, 3, False, False, out[:3], "float32"),
+        (native.mix, [((bytes(16), "int32"), term)], four, starts, 4, False, False, out, "float32"),
     ]:
         with pytest.raises(ValueError):
             call(*arguments)

@@ -11,10 +11,11 @@ import torch
 from ptfile.dtypes import DTYPES, FLOAT32
 from ptfile.kernels import backend
 from ptfile.kernels.arrays import bits_of, copy_across
-from ptfile.kernels.casts import accumulate, cast, multiply
+from ptfile.kernels.casts import cast, multiply
 from ptfile.kernels.distances import compare
 from ptfile.kernels.hashes import hash_sum, hashes
 from ptfile.kernels.moments import measure
+from ptfile.kernels.sums import Values, add_up
 from tests.oracle import saved
 from tests.support import put
 
@@ -99,9 +100,12 @@ def test_casts_and_sums_take_any_length_and_alignment(name):
         assert cast(values, dtype, FLOAT32)[0].tobytes() == held(source.float()).tobytes()
         narrowed = cast(held(single, misalignment), FLOAT32, dtype)[0]
         assert narrowed.tobytes() == held(single.to(source.dtype)).tobytes()
-        total = held(single, misalignment)
-        accumulate(total, values, dtype, 0.3)
-        assert total.tobytes() == held(single + source.float() * 0.3).tobytes()
+        terms = [(Values(held(single, misalignment), FLOAT32), 1), (Values(values, dtype), 0.3)]
+        total = single + source.float() * 0.3
+        assert add_up(terms, FLOAT32, FLOAT32).values.tobytes() == held(total).tobytes()
+        assert (
+            add_up(terms, FLOAT32, dtype).values.tobytes() == held(total.to(source.dtype)).tobytes()
+        )
 
 
 @pytest.mark.parametrize("name", FLOATS)
@@ -134,10 +138,28 @@ def test_a_device_tensor_can_be_cast_to_a_type_that_is_not_floating(old, new):
     assert (result.dtype, result.tolist()) == (new, source.to(getattr(torch, new)).tolist())
 
 
-def test_a_sum_reaches_a_total_that_is_not_contiguous():
-    total, values = np.ones((3, 4), "f4").T, np.arange(12, dtype="f4").reshape(4, 3)
-    accumulate(total, values, FLOAT32, 2.0)
-    assert np.array_equal(total, 1 + 2 * values)
+@pytest.mark.parametrize("count", [1, 4, 5, 7, 8, 11])
+def test_a_sum_of_many_terms_is_added_in_order_and_rounded_once(count):
+    sources = torch.randn(count, 3000, generator=torch.Generator().manual_seed(0)).bfloat16()
+    terms = [
+        (Values(held(source), DTYPES["bfloat16"]), 0.1 * n) for n, source in enumerate(sources, 1)
+    ]
+    expected = sum(
+        source.float() * weight for source, (_, weight) in zip(sources, terms, strict=True)
+    )
+    found = add_up(iter(terms), FLOAT32, DTYPES["float16"])
+    assert found.values.tobytes() == held(expected.half()).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("value", "counts"),
+    [(1, (0, 0, True)), (1e5, (1, 0, True)), (1e-9, (0, 1, True))]
+    + [(odd, (0, 0, False)) for odd in (np.nan, -np.nan, np.inf, -np.inf, 3e38)],
+)
+def test_a_sum_tells_what_its_cast_lost_and_whether_it_was_finite(value, counts):
+    values = np.ones(5000, "f4")
+    values[2500] = value
+    assert add_up([(Values(values, FLOAT32), 2)], FLOAT32, DTYPES["float16"])[1:] == counts
 
 
 def test_a_range_that_ends_at_zero_has_no_sign():
@@ -232,7 +254,7 @@ def test_the_module_refuses_buffers_that_do_not_match(kernels):
         lambda: native.moments(five.view("u1")[:-1], "float32"),
         lambda: native.moments(five[::2], "float32"),
         lambda: native.distances(four, "float32", five, "float32", 0, 0),
-        lambda: native.accumulate(four, five, "float32", 1),
+        lambda: native.add_up([((four, "float32"), 1)], five, "float32"),
         lambda: native.copy_across(np.zeros((2, 3)), np.zeros((3, 2))),
         lambda: native.copy_across(np.zeros((2, 3)), np.zeros((2, 3), "f4")),
     ):

@@ -7,7 +7,7 @@ import os
 import platform
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import pytest
@@ -89,3 +89,23 @@ def test_a_fork_beside_an_opening_thread_collects_as_its_parent_does(is_enabled)
     thread.join()
     gc.enable()
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2 * is_enabled
+
+
+@pytest.mark.parametrize("operation", ["convert", "diff", "match"])
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_collector_runs_while_many_tensors_are_read_and_is_left_as_it_was(
+    operation, fails, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(collector, "MANY_TENSORS", 3)
+    source, states = written({f"w{i}": torch.arange(9.0) + 9 * i for i in range(9)}), set()
+
+    def note(*_):
+        states.add((gc.isenabled(), gc.get_freeze_count() > 0))
+        if fails:
+            raise ZeroDivisionError
+
+    other = tmp_path / "out.safetensors" if operation == "convert" else source
+    with suppress(ZeroDivisionError):
+        getattr(ptfile, operation)(source, other, progress=note)
+    assert states == {(True, True)}
+    assert gc.isenabled() and not gc.get_freeze_count()

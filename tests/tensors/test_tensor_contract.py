@@ -41,13 +41,13 @@ from ptfile.tensors.computed import (
 from ptfile.tensors.dequantized import dequantize, with_encoding
 from ptfile.tensors.elementwise import Elementwise, Norms
 from ptfile.tensors.foreign import ForeignTensor
+from ptfile.tensors.merged import Merged
 from ptfile.tensors.probe import Probe
 from ptfile.tensors.quantizing import BlockScales, RoundedCodes
 from ptfile.tensors.rounded import RoundedWeight
 from ptfile.tensors.scattered import Scattered
 from ptfile.tensors.structural import Flattened, RowCached, SlicedTensor
 from ptfile.tensors.tiled import Tiled
-from ptfile.tensors.unchanged import UnchangedIfEqual
 from ptfile.tensors.undoing import undo
 from tests.oracle import saved
 from tests.support import ROOT, members, quiet, written, zipped
@@ -121,8 +121,14 @@ def kinds():
         "on a device": (DeviceTensor(CUBE.mT, plain.dtype), cube.transpose(0, 2, 1)),
         "cast to integers": (lazy.cast(plain, "int8"), cube.astype("i1")),
         "summed": (lazy.weighted_sum([plain, plain], [2, 0.5]), cube * 2.5),
-        "unchanged": (UnchangedIfEqual(lazy.weighted_sum([plain], [2]), [plain] * 2), cube),
-        "merged": (linear.combine("w", [plain, plain], [3.0, -1.0]), cube * 2),
+        "unchanged": (
+            Merged("w", [plain, plain], linear.make_rule([0.3, 0.7], has_base=False)),
+            cube,
+        ),
+        "merged": (
+            Merged("w", [plain, plain], linear.make_rule([3.0, -1.0], has_base=False)),
+            cube * 2,
+        ),
         "elementwise": (Elementwise(np.add, [plain, stored(CUBE[:1])]), cube + cube[:1]),
         "norms": (Norms(plain, (1, 4, 1)), np.sqrt((cube**2).sum((0, 2), keepdims=True))),
         "probe": (Probe(plain, 7), Probe(plain, 7).numpy()),

@@ -57,7 +57,8 @@ def _cast(dtype: DType, globs: list[str], draft: Draft) -> None:
     context, draft.cast_dtype = draft.context, dtype
     kept = Patterns("keep_dtype", map(context.localize, globs), subtrees=True)
     # By leaf, since one object has one dtype under all of its names.
-    asked = {id(entry.leaf) for name, entry in draft.entries.items() if kept and kept.match(name)}
+    named = filter(kept.match, draft.entries) if kept else ()
+    asked = {id(draft.entries[name].leaf) for name in named}
     context.note_matches(globs, kept, draft.entries)
     arrays = _find_kept_arrays(draft, dtype)
     float32 = _find_float32_tensors(draft, dtype)
@@ -72,7 +73,7 @@ def _cast(dtype: DType, globs: list[str], draft: Draft) -> None:
             # It is not going to be written back as the call that it was read from.
             entry.leaf._form = entry.leaf._form._replace(original=None)
         if name:
-            draft.report("cast", name, describe(entry.dtype), "dtype")
+            draft.report("cast", name, describe(entry.dtype.name), "dtype")
         entry.dtype = dtype
 
 

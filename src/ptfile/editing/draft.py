@@ -29,7 +29,7 @@ from ptfile.tensors.base import Tensor
 from ptfile.tensors.source_info import SourceInfo
 from ptfile.text import listing, quoted
 from ptfile.trees.graph import Graph
-from ptfile.trees.names import Names, is_bare_state_dict
+from ptfile.trees.names import Names
 from ptfile.trees.patterns import Filters, Patterns, matches_nothing
 from ptfile.trees.surprises import placeholders
 from ptfile.wording import option
@@ -160,6 +160,11 @@ class Draft:
             self._names = Names(self._tree, self.context.limits)
         return self._names
 
+    def copy_state_dict(self) -> None:
+        """Replace a tree that is one dict of tensors with a copy, which has the same names."""
+        self._names = self.names.copy_with_root()
+        self._tree = self._names.root
+
     @cached_property
     def entries(self) -> dict[str, Entry]:
         """The named tensors, in the order of the tree."""
@@ -178,7 +183,7 @@ class Draft:
     @cached_property
     def unnamed(self) -> list[Entry]:
         """The tree's other tensors, such as a kept module's attributes, or a nested tensor whole."""
-        if is_bare_state_dict(self._tree):
+        if self.names.is_bare:
             return []
         named = {id(entry.leaf) for entry in self.entries.values()}
         graph = Graph(self._tree, self.context.limits)
@@ -217,6 +222,7 @@ class Draft:
     def flatten(self, cause: str = "") -> None:
         """Make the tree one dict of tensors. `cause` is the edit that needs that, if one does."""
         context, names = self.context, self.names
+        is_flat = type(self._tree) is dict and id(self._tree) in names.survey.state_dicts
         lost = fit.list_lost_values(names, tell_empty=not context.is_callers_tree)
         if cause and context.objects == "keep":
             problem = f"gives one flat dict, and cannot go with {option('objects', 'keep')}"
@@ -228,7 +234,8 @@ class Draft:
         ):
             raise UsageError(f"{cause} needs one flat dict", advice=f"take it with {option('key')}")
         self.changes += lost
-        self.tree = dict(self.names.tensors)
+        if not (is_flat and context.objects == "plain"):  # then the dict is the draft's own already
+            self.tree = dict(names.tensors)
 
     def restructure(
         self, edit: Callable[[Any], Any], new_name: Callable[[str], str | None] = lambda name: name

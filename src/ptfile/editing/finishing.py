@@ -50,15 +50,19 @@ def describe_weights(draft: Draft, finished: Finished, plan: Plan) -> WrittenWei
     from ptfile.writing.folder_config import WrittenWeights
 
     source = draft.context.source
-    written = {name: entry for name, entry in draft.entries.items() if name not in plan.dropped}
+    entries, dropped = draft.entries.items(), plan.dropped
     ties = {
         alias: finished.metadata[alias] for alias in draft.tie_notes if alias in finished.metadata
     }
     before = {} if source is None else source._tensors
+    if draft.unneeded:
+        before = {name: tensor for name, tensor in before.items() if name not in draft.unneeded}
     return WrittenWeights(
-        before={name: tensor for name, tensor in before.items() if name not in draft.unneeded},
-        after={name: entry.tensor for name, entry in written.items()},
-        source_names={name: entry.source_name for name, entry in written.items()},
+        before=before,
+        after={name: entry.tensor for name, entry in entries if name not in dropped},
+        source_names={
+            n: e.source_name for n, e in entries if n != e.source_name and n not in dropped
+        },
         ties={**ties, **plan.dropped},
         excluded=draft.excluded,
         damaged=draft.lost,
@@ -95,7 +99,7 @@ def _build_tree(draft: Draft) -> Any:
         return draft.tree
     _settle_nested_tensors(draft)
     final: dict[Tensor, Tensor] = {}  # by leaf
-    taken = {entry.leaf for entry in draft.entries.values()}
+    taken: set[Tensor] = set()  # those that stand in some place already
     advice = f"use {option('dtype', '{}')}"
     or_spare = f"{advice}, or spare the tensor with {option('keep_dtype')}"
     narrowed = {change.name for change in draft.changes if change.reason == "dtype"}
@@ -103,7 +107,9 @@ def _build_tree(draft: Draft) -> Any:
         if (tensor := entry.tensor).dtype is not entry.dtype:
             way_on = or_spare if name in narrowed else advice
             tensor = draft.rounding.round(name or tensor._name, tensor, entry.dtype, way_on)
-        if tensor is not entry.leaf:
+            take_role(tensor, entry.leaf)
+        elif tensor is not entry.leaf:
+            taken = taken or {entry.leaf for entry in draft.entries.values()}
             tensor = take_role(tensor._copy() if tensor in taken else tensor, entry.leaf)
             taken.add(tensor)
         entry.tensor = final.setdefault(entry.leaf, tensor)
@@ -117,7 +123,8 @@ def _build_tree(draft: Draft) -> Any:
     if target and target.capabilities.ties:
         draft.changes += _list_lost_sharing(draft.entries)
     if target and not target.capabilities.nesting:
-        return draft.tensors()
+        draft.tree = draft.tensors()  # which frees the old one
+        return draft.tree
     return copied(draft.tree, lambda leaf: final.get(leaf, leaf))
 
 

@@ -35,7 +35,7 @@ def _settle_objects(draft: Draft, *, has_filters: bool) -> None:
     context, source, target = draft.context, draft.context.source, draft.context.target
     if source is not None and not context.is_callers_tree and _is_settled(draft.tree):
         if context.objects == "plain":
-            draft.tree = dict(draft.tree)
+            draft.copy_state_dict()
     elif context.objects == "load":
         draft.tree = _unshare(draft, plain_too=has_filters)
     elif context.objects == "plain":

@@ -12,7 +12,7 @@ from ptfile.rebuild.values import WrapperSubclass
 from ptfile.tensors.base import Tensor
 from ptfile.trees.children import is_module
 from ptfile.trees.graph import Graph
-from ptfile.trees.names import Names, is_bare_state_dict
+from ptfile.trees.names import Names
 from ptfile.trees.quantizers import quantizer_tensors
 from ptfile.trees.roles import find_training_state
 
@@ -51,7 +51,8 @@ def find_source_roles(
         if source._contents.tree is not source.tree:
             with suppress(LimitError):  # a key is also the way around a part that is too large
                 roles = find_roles(Names(source._contents.tree, source._limits), quantizer)
-    roles |= find_roles(names, quantizer)
+    if not (roles := roles | find_roles(names, quantizer)):
+        return {}
     return {name: roles[id(leaf)] for name, leaf in names.tensors.items() if id(leaf) in roles}
 
 
@@ -61,13 +62,13 @@ def find_roles(names: Names, quantizer: str | None) -> dict[int, Role]:
     kinds = find_training_state(names)
     kinds |= {name: "optimizer" for name in tensors if name.endswith(_MOMENTS)}
     # A pickled optimizer also holds the model's own tensors.
-    weights = {id(tensor) for name, tensor in tensors.items() if name not in kinds}
+    weights = {id(tensor) for name, tensor in tensors.items() if name not in kinds} if kinds else ()
     for name, kind in kinds.items():
         if id(tensors[name]) not in weights:
             roles[id(tensors[name])] = Role("optimizer" if kind == "optimizer" else "bookkeeping")
-    for name, tensor in tensors.items():
+    for name in tensors:
         if ("step" in name or "param_groups" in name) and _is_counter(name, tensors):
-            roles[id(tensor)] = Role("counter")
+            roles[id(tensors[name])] = Role("counter")
     roles.update(_find_wrapped_tensors(names))
     for name, scheme in quantizer_tensors(tensors, quantizer).items():
         roles[id(tensors[name])] = Role("quantizer", scheme)
@@ -76,7 +77,7 @@ def find_roles(names: Names, quantizer: str | None) -> dict[int, Role]:
 
 def _find_wrapped_tensors(names: Names) -> Iterator[tuple[int, Role]]:
     """Find the tensors inside torchao's tensor subclasses and bitsandbytes' parameters."""
-    if is_bare_state_dict(names.root):
+    if names.is_bare:
         return
     limits = names.survey._limits
     graph = Graph(names.root, limits)

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Container
-from dataclasses import dataclass
-from typing import TypeAlias
+from functools import partial
 
 from ptfile.dtypes import DType
 from ptfile.losses import Accepted
 from ptfile.reports import Change
 from ptfile.tensors.arithmetic import CheckedCast, describe_overflow
 from ptfile.tensors.base import Box, Tensor
-from ptfile.tensors.computed import Losses
+from ptfile.tensors.computed import Losses, Tally
 
-Counts: TypeAlias = dict[object, dict[Box, Losses]]  # by box, so that a second read counts once
 _LOSSES = (
     ("overflow", "{count:,} finite {values_are} too large for {dtype}"),
     ("underflow", "{count:,} {values_are} too small for {dtype}, and became zero"),
@@ -26,53 +24,53 @@ def _describe_loss(template: str, count: int, dtype: DType) -> str:
     return template.format(count=count, values_are=values_are, dtype=dtype)
 
 
-@dataclass(slots=True)
-class _Cast:
-    """One tensor's cast. It is called with the losses of each box that has any."""
-
-    accepted: Accepted
-    counts: Counts
-    name: str
-    tensor: Tensor
-    dtype: DType
-    advice: str
-
-    @property
-    def key(self) -> object:
-        """Tied tensors share their counts, since only one of them may be read."""
-        return self.tensor._identity(), self.dtype
-
-    def __call__(self, box: Box, losses: Losses) -> None:
-        if overflow := describe_overflow(losses, self.dtype, self.advice):
-            self.accepted.require(overflow, tensor=self.name)
-        self.counts.setdefault(self.key, {})[box] = losses
-
-
 class Rounding:
     """The casts of one draft."""
 
     def __init__(self, accepted: Accepted) -> None:
         self._accepted = accepted
-        self._counts: Counts = {}
-        self._casts: list[_Cast] = []
+        # By a cast's identity, since only one of tied tensors may be read.
+        self._counts: dict[
+            object, dict[Box, Losses]
+        ] = {}  # and by box, so a second read counts once
+        self._names: list[str] = []
+        self._casts: list[Tensor] = []
+        self._tallies: dict[str, Tally] = {}  # by their advice
 
     def round(self, name: str, tensor: Tensor, dtype: DType, advice: str) -> Tensor:
         """Cast a tensor. `advice` is for an overflow, with `{}` for a type that is wide enough."""
+        if advice not in self._tallies:
+            self._tallies[advice] = partial(self._count, advice)
+
+        def cast(values: Tensor) -> Tensor:
+            self._names.append(name)
+            self._casts.append(made := CheckedCast(values, dtype, self._tallies[advice]))
+            return made
+
+        return tensor._with_values(cast)
+
+    def _count(self, advice: str, cast: Tensor, box: Box, losses: Losses) -> None:
+        key, name = cast._identity(), ""
         if "overflow" in self._accepted:  # then the report lists one loss, whatever the values
             advice = ""
-        self._casts.append(
-            tally := _Cast(self._accepted, self._counts, name, tensor, dtype, advice)
-        )
-        return tensor._with_values(lambda values: CheckedCast(values, dtype, tally))
+        elif losses.too_large or losses.infinite:
+            casts = zip(self._names, self._casts, strict=True)
+            name = next(name for name, each in casts if each._identity() == key)
+        if overflow := describe_overflow(losses, cast.dtype, advice):
+            self._accepted.require(overflow, tensor=name)
+        self._counts.setdefault(key, {})[box] = losses
 
     def list_losses(self, unwritten: Container[str] = ()) -> list[Change]:
         """List what has not fitted in the values that were read so far."""
-        if not self._counts:
-            return []
-        lossy = [c for c in self._casts if c.key in self._counts and c.name not in unwritten]
+        casts = zip(self._names, self._casts, strict=True) if self._counts else ()
+        lossy = [
+            (name, cast.dtype, self._counts[key].values())
+            for name, cast in casts
+            if (key := cast._identity()) in self._counts and name not in unwritten
+        ]
         return [
-            Change(kind, cast.name, _describe_loss(detail, count, cast.dtype))
+            Change(kind, name, _describe_loss(detail, count, dtype))
             for index, (kind, detail) in enumerate(_LOSSES)
-            for cast in lossy
-            if (count := sum(int(losses[index]) for losses in self._counts[cast.key].values()))
+            for name, dtype, boxes in lossy
+            if (count := sum(int(losses[index]) for losses in boxes))
         ]

@@ -118,6 +118,7 @@ class Contents(NamedTuple):
     files: Mapping[
         str, Source
     ] = {}  # a GGUF or ONNX model's, by what it calls them; the first is ""
+    shards: Sequence[str] = ()  # the files that it names, if it is an index
     passed_over: Sequence[str] = ()  # weights in the same folder or archive that were not read
     doubtful: Sequence[Record] = ()  # files beside it with a foreign suffix, but not the content
     is_foreign: bool = False  # some of it is another framework's, and so is the metadata

@@ -35,7 +35,9 @@ def parse_json(record: Record, opening: ReaderContext) -> Any:
         return result
 
     try:
-        return json.loads(data, object_pairs_hook=unique)
+        text = data.decode(json.detect_encoding(data), "surrogatepass")
+        del data  # an index may take tens of megabytes
+        return json.loads(text, object_pairs_hook=unique)
     except (ValueError, RecursionError) as error:
         raise record.blame(CorruptError(f"it is not valid JSON: {shorten(str(error))}")) from None
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from itertools import islice
 from typing import NamedTuple
@@ -67,6 +67,10 @@ def default_member(folder: Folder, opening: ReaderContext) -> Member | None:
     for format in table.FORMATS:
         names = [choose_weights(folder)] if format.name == "huggingface" else format.defaults
         for name in filter(folder.has, filter(None, names)):
+            if name.endswith(
+                table.INDEX
+            ):  # which may be long, and names its shards once it is read
+                return Member(name)
             for claim in table.module_of(format).claims(folder, [name], opening):
                 return _member(claim, format)
     return None
@@ -84,12 +88,18 @@ def zero_step(folder: Folder, opening: ReaderContext) -> Member | None:
     return Member(steps.pop(), format) if len(steps) == 1 else None
 
 
-def sort_out(folder: Folder, opening: ReaderContext) -> tuple[list[Member], list[str]]:
-    """The checkpoints that are made of many files, and the files that are part of none."""
-    members: list[Member] = []
-    claimed: set[str] = set()
+def sort_out(
+    folder: Folder, opening: ReaderContext, known: Sequence[Member] = ()
+) -> tuple[list[Member], list[str]]:
+    """The checkpoints that are made of many files, and the files that are part of none.
+
+    The `known` ones are indexes with their shards, and are not read again.
+    """
+    members = list(known)
+    claimed = {name for member in known for name in (member.path, *member.fellows)}
     owned: dict[str, Member] = {}
-    for claim, format in sorted(_claims(folder, opening), key=lambda found: _depth(found[0])):
+    claims = _claims(folder, [name for name in folder.files() if name not in claimed], opening)
+    for claim, format in sorted(claims, key=lambda found: _depth(found[0])):
         if claim.path not in claimed and not is_owned(claim.path, owned):
             members.append(member := _member(claim, format))
             claimed.update((claim.path, *claim.fellows))
@@ -112,11 +122,13 @@ def parents_of(name: str) -> list[str]:
     return ["", *(name[: slash.end()] for slash in islice(re.finditer("/", name), DEEPEST))]
 
 
-def _claims(folder: Folder, opening: ReaderContext) -> Iterator[tuple[Claim, Format]]:
+def _claims(
+    folder: Folder, files: list[str], opening: ReaderContext
+) -> Iterator[tuple[Claim, Format]]:
     # Storages, which are nearly all of the names, end in a digit, which hardly a marker does.
     candidates = [
         name
-        for name in folder.files()
+        for name in files
         if name[-1:] in _LAST_LETTERS
         and name.lower().endswith(_MARKER_ENDINGS)
         and not is_litter(name)

@@ -154,6 +154,8 @@ class Opener(FileOpener):
         contents = self._read_member(folder, model)
         if is_hollow(contents.tree) and (step := members.zero_step(folder, self)):
             model, contents = step, self._read_member(folder, step)
+        if contents.shards:
+            model = model._replace(fellows=[parent_of(model.path) + n for n in contents.shards])
         return _passing_over(contents, self._weights_beside(folder, model))
 
     def _weights_beside(self, folder: Folder, model: Member) -> list[str]:
@@ -162,7 +164,9 @@ class Opener(FileOpener):
         try:
             with suppress(Error, OSError):
                 if isinstance(folder, Directory) and len(folder.files()) <= MOST_LOOKS:
-                    return FolderSurvey(scout.open_files.view_of(folder), scout).passed_over(model)
+                    is_index = model.fellows and model.path.endswith(table.INDEX)
+                    view, known = scout.open_files.view_of(folder), [model] if is_index else []
+                    return FolderSurvey(view, scout, known).passed_over(model)
         finally:
             scout.open_files.close()
         for names in (folder.files, folder.top_files):

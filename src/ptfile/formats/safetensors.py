@@ -9,7 +9,7 @@ from functools import lru_cache
 from json.encoder import encode_basestring_ascii as json_string
 from math import prod
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ptfile.dtypes import BY_SAFETENSORS, DTYPES, UINT8, DType
 from ptfile.errors import CorruptError, Error, UnsupportedError
@@ -20,7 +20,7 @@ from ptfile.formats.sharded import offsets
 from ptfile.pickling.machine import MALFORMED
 from ptfile.sources.base import Source
 from ptfile.sources.records import Record
-from ptfile.tensors.base import Shape, Tensor, Unreadable, checked_index, checked_shape
+from ptfile.tensors.base import Shape, Tensor, Unreadable, checked_indexes, checked_shape
 from ptfile.tensors.strided import PackedTensor, StridedTensor, contiguous
 from ptfile.tensors.undecoded import UnknownDTypeTensor
 from ptfile.wording import option
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from ptfile.formats.segments import Segment
 
 METADATA = "__metadata__"
+ENTRIES_AT_ONCE = 1000
 FLOAT4_PAIRS = DTYPES["float4_e2m1fn_x2"]
 
 
@@ -91,7 +92,9 @@ def _entry_error(cause: BaseException, described: Record) -> Error:
 
 
 def _record(source: Source, start: int, name: str, entry: Any) -> Record:
-    begin, end = [checked_index(n, "offset") for n in entry["data_offsets"]]
+    begin, end = entry["data_offsets"]
+    if not (type(begin) is type(end) is int and 0 <= begin <= end <= source.size):
+        begin, end = checked_indexes((begin, end), "offset")
     return Record(source, start + begin, end - begin, name)
 
 
@@ -139,11 +142,12 @@ def _lose_misplaced(records: list[Record], start: int, source: Source) -> None:
 
 
 @lru_cache
-def _describe(dtype: DType, shape: Shape) -> str:
-    """Spell the members of a header's entry that like tensors share."""
+def _describe(dtype: DType, shape: Shape) -> tuple[str, int]:
+    """Spell the members of a header's entry that like tensors share, and count their bytes."""
+    nbytes = Tensor(dtype, shape).nbytes
     if dtype is FLOAT4_PAIRS:
         shape = (*shape[:-1], 2 * shape[-1])
-    return _compact({"dtype": dtype._safetensors, "shape": shape})[1:-1]
+    return _compact({"dtype": dtype._safetensors, "shape": shape})[1:-1], nbytes
 
 
 def _compact(value: object) -> str:
@@ -151,26 +155,54 @@ def _compact(value: object) -> str:
 
 
 def segments(tensors: Mapping[str, Tensor], choices: Choices) -> list[Segment]:
-    from ptfile.formats.segments import cannot_hold
+    from ptfile.formats.segments import Postponed, cannot_hold
 
+    by_width: dict[int, list[Tensor]] = {}
     for name, tensor in tensors.items():
         if not tensor.dtype._safetensors or (tensor.dtype is FLOAT4_PAIRS and not tensor.shape):
             raise cannot_hold("safetensors", name, f"the dtype {tensor.dtype}")
         if name == METADATA or (not name.isascii() and re.search("[\ud800-\udfff]", name)):
             raise cannot_hold("safetensors", name, "this name", "rename it")
+        by_width.setdefault(tensor.dtype.itemsize, []).append(tensor)
     # Widest first, so that every tensor is aligned. The header keeps the tree's order.
-    order, offset = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize), 0
+    data: list[Tensor] = []
+    offsets: dict[int, int] = {}
+    for width in sorted(by_width, reverse=True):
+        offsets[width] = sum([tensor.nbytes for tensor in data])
+        data += by_width[width]
     metadata = dict(sorted({"format": "pt", **choices.metadata}.items()))
-    entries = {METADATA: _compact(metadata)} | dict.fromkeys(tensors, "")
-    for name in order:
-        tensor, start = tensors[name], offset
-        offset += tensor.nbytes
-        kind = _describe(tensor.dtype, tensor.shape)
-        entries[name] = f'{{{kind},"data_offsets":[{start},{offset}]}}'
-    members = [f"{json_string(name)}:{entry}" for name, entry in entries.items()]
-    text = f"{{{','.join(members)}}}".encode()
-    text += b" " * (-len(text) % 8)
-    if len(text) > LARGEST_SAFETENSORS_HEADER:
+    opening = _compact({METADATA: metadata})[:-1].encode()
+    # The entries are spelled again when they are written, since all of them take much memory.
+    entries, names, values = [], list(tensors), list(tensors.values())
+    for start in range(0, len(names), ENTRIES_AT_ONCE):
+        some = slice(start, start + ENTRIES_AT_ONCE)
+        piece = _Entries(names[some], values[some], offsets)
+        text, offsets = piece.spell()
+        entries.append(Postponed(len(text), piece.encode))
+    size = len(opening) + sum(piece.size for piece in entries)
+    closing = b"}" + b" " * (-(size + 1) % 8)
+    if (size := size + len(closing)) > LARGEST_SAFETENSORS_HEADER:
         problem = "too many tensors for one safetensors header"
         raise UnsupportedError(f"{problem}; use {option('max_shard_size')}")
-    return [len(text).to_bytes(8, "little") + text, *(tensors[name] for name in order)]
+    return [size.to_bytes(8, "little") + opening, *entries, closing, *data]
+
+
+class _Entries(NamedTuple):
+    """A part of a header."""
+
+    names: list[str]
+    tensors: list[Tensor]
+    offsets: Mapping[int, int]  # at which the next tensor of each width lies
+
+    def spell(self) -> tuple[str, dict[int, int]]:
+        """Return the text, which is ASCII, and the offsets for the next part."""
+        entries, offsets = [], dict(self.offsets)
+        for name, tensor in zip(map(json_string, self.names), self.tensors, strict=True):
+            kind, nbytes = _describe(tensor.dtype, tensor.shape)
+            start = offsets[tensor.dtype.itemsize]
+            offsets[tensor.dtype.itemsize] = stop = start + nbytes
+            entries.append(f',{name}:{{{kind},"data_offsets":[{start},{stop}]}}')
+        return "".join(entries), offsets
+
+    def encode(self) -> bytes:
+        return self.spell()[0].encode()

@@ -15,9 +15,8 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 from ptfile.errors import UnsupportedError
 from ptfile.sources.jobs import BATCH_BYTES, Job, Progress
 from ptfile.sources.output import Output
-from ptfile.sources.records import Record
 from ptfile.tensors.base import Array, Tensor, whole
-from ptfile.tensors.runs import find_run_record, read_run
+from ptfile.tensors.runs import Formula, find_formula, read_run
 from ptfile.tensors.streaming import Pass
 from ptfile.tensors.strided import ArrayTensor
 from ptfile.text import quoted
@@ -98,10 +97,10 @@ Segment: TypeAlias = Part | Summed | Compressed | Framed | Spliced | Postponed |
 
 
 class _Run(NamedTuple):
-    """Small tensors with nothing between them, and the record that each is made from."""
+    """Small tensors with nothing between them, and how each is made."""
 
     size: int
-    records: dict[Tensor, Record]
+    formulas: dict[Tensor, Formula]
 
 
 def cannot_hold(
@@ -165,16 +164,16 @@ def write(
         data = tensor._raw()
         return reading.bytes(data, whole(data.shape))
 
-    def read_small(tensors: Iterable[Tensor], records: dict[Tensor, Record]) -> list[Bytes]:
-        found = read_run(records, reading.reader)
+    def read_small(tensors: Iterable[Tensor], formulas: dict[Tensor, Formula]) -> list[Bytes]:
+        found = read_run(formulas, reading.reader)
         return [found.get(tensor) or whole_bytes(tensor) for tensor in tensors]
 
     def joined(run: _Run) -> bytes:
-        return b"".join(read_small(run.records, run.records))
+        return b"".join(read_small(run.formulas, run.formulas))
 
     def framed(segment: Framed) -> bytes:
-        records = {t: r for t in segment.tensors if (r := find_run_record(t))} if stored else {}
-        return segment.frame(read_small(segment.tensors, records))
+        formulas = {t: f for t in segment.tensors if (f := find_formula(t))} if stored else {}
+        return segment.frame(read_small(segment.tensors, formulas))
 
     def write_framed(segment: Framed, _: None) -> None:
         output.write(framed(segment))
@@ -259,20 +258,20 @@ class _Squeezer:
 
 def _gather_runs(segments: Iterable[Segment]) -> Iterator[Segment | _Run]:
     """Replace the small tensors that follow one another with runs of them."""
-    records: dict[Tensor, Record] = {}
+    formulas: dict[Tensor, Formula] = {}
     size = 0
     for segment in segments:
-        record = find_run_record(segment) if isinstance(segment, Tensor) else None
-        if records and (record is None or size >= BATCH_BYTES or segment in records):
-            yield _Run(size, records)
-            records, size = {}, 0
-        if record and isinstance(segment, Tensor):
-            records[segment] = record
+        formula = find_formula(segment) if isinstance(segment, Tensor) else None
+        if formulas and (formula is None or size >= BATCH_BYTES or segment in formulas):
+            yield _Run(size, formulas)
+            formulas, size = {}, 0
+        if formula and isinstance(segment, Tensor):
+            formulas[segment] = formula
             size += segment.nbytes
         else:
             yield segment
-    if records:
-        yield _Run(size, records)
+    if formulas:
+        yield _Run(size, formulas)
 
 
 def _little_endian_arrays(tensors: Sequence[Tensor]) -> dict[Tensor, Array]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 from ptfile.errors import CorruptError, Error
 from ptfile.formats import members, sniffing, table
@@ -21,9 +21,11 @@ _MODEL_STEMS = ("shard-*-model", *(name.partition(".")[0] for name in table.MODE
 class FolderSurvey:
     """What a folder or an archive holds."""
 
-    def __init__(self, folder: Folder, opening: ReaderContext) -> None:
+    def __init__(
+        self, folder: Folder, opening: ReaderContext, known: Sequence[Member] = ()
+    ) -> None:
         self._folder, self._opening = folder, opening
-        self.claimed, self.names = members.sort_out(folder, opening)
+        self.claimed, self.names = members.sort_out(folder, opening, known)
         self._roots = {m.path: m.format for m in self.claimed if m.format and not m.is_foreign}
         self._foreign_roots = {m.path: m for m in self.claimed if m.format and m.is_foreign}
         self.others: list[Record] = []  # the files that `choices` found to be no checkpoints

@@ -1,4 +1,4 @@
-"""Casts, weighted sums and products, that round and overflow exactly as torch's do."""
+"""Casts and products, that round and overflow exactly as torch's do."""
 
 from __future__ import annotations
 
@@ -70,15 +70,6 @@ def numbers(array: Array, dtype: DType) -> Array:
     if backend.compiles(dtype):
         return cast(array, dtype, FLOAT32)[0]
     return reference.numbers(array, dtype)
-
-
-def accumulate(total: Array, array: Array, dtype: DType, weight: float) -> None:
-    """Adds `weight * array` to a total that is at least float32, rounding the product and the sum."""
-    if total.itemsize == 4 and total.flags.c_contiguous and backend.compiles(dtype):
-        backend.native.accumulate(total.reshape(-1), array.ravel(), dtype.name, weight)
-        return
-    with np.errstate(all="ignore"):
-        total += total.dtype.type(weight) * np.asarray(numbers(array, dtype), total.dtype)
 
 
 def multiply(total: Array, left: Array, right: Array) -> None:

@@ -1,4 +1,4 @@
-/* The calls behind changes.py. native.c includes this. An empty base stands for zeros. */
+/* The calls behind changes.py and sums.py. native.c includes this. An empty base stands for zeros. */
 
 #define EACH_CHANGE_RUN(total) \
     for (Py_ssize_t at = 0, count; (count = Py_MIN(CHANGE_RUN, (total) - at)) > 0; at += CHANGE_RUN)
@@ -117,30 +117,79 @@ static PyObject *sum_products(PyObject *module, PyObject *args) {
 }
 
 typedef struct { Values values; Term term; } Source;
+typedef struct { Source *items; Py_ssize_t count; } Sources;
+typedef struct { Values out; Losses losses; int is_finite; } Sum;
 
-/* `sources` is a list of values, each with its term. The values are rows, and `starts` has each one's position. */
+static int to_weight(PyObject *number, Term *term) { return PyArg_Parse(number, "f", &term->weight); }
+
+/* Converts a list of values, each with its term or weight. Returns their common length with `like`, or -1. */
+static Py_ssize_t take_sources(PyObject *list, int (*convert)(PyObject *, Term *), const Values *like, Sources *sources) {
+    Py_ssize_t wanted = PyList_Size(list), length = common_length(like, like);
+    if (!(sources->items = PyMem_Calloc((size_t)wanted, sizeof(Source)))) return PyErr_NoMemory(), -1;
+    while (length >= 0 && sources->count < wanted) {
+        Source *next = sources->items + sources->count;
+        PyObject *item = PyList_GetItem(list, sources->count);
+        if (!item || !PyArg_Parse(item, "(O&O&)", to_values, &next->values, convert, &next->term)) return -1;
+        sources->count++;
+        length = common_length(&next->values, like);
+    }
+    return length;
+}
+
+/* Casts a run of results into their place, while they are in the cache. */
+static void put_run(Sum *sum, Py_ssize_t at, const float *values, Py_ssize_t count) {
+    Extent extent;
+    loops->survey(values, (int)count, &extent);
+    sum->is_finite &= extent.most < INFINITE && extent.least > rank_of(0x80000000 | INFINITE);
+    loops->cast((const char *)values, FLOAT32, place(&sum->out, at), sum->out.format, (int)count, &sum->losses);
+}
+
+/* Releases the buffers, and returns the counts of `Sum` in sums.py unless there was an error. */
+static PyObject *finish_sum(Sum *sum, Sources *sources, Py_ssize_t length) {
+    while (sources->count) PyBuffer_Release(&sources->items[--sources->count].values.view);
+    PyMem_Free(sources->items);
+    PyBuffer_Release(&sum->out.view);
+    if (length < 0) return NULL;
+    return Py_BuildValue("LLN", sum->losses.overflows, sum->losses.underflows, PyBool_FromLong(sum->is_finite));
+}
+
+static PyObject *add_up(PyObject *module, PyObject *args) {
+    PyObject *list;
+    Sum sum = {.is_finite = 1};
+    Sources sources = {0};
+    if (!PyArg_ParseTuple(args, "O!w*O&", &PyList_Type, &list, &sum.out.view, to_format, &sum.out.format)) return NULL;
+    Py_ssize_t length = take_sources(list, to_weight, &sum.out, &sources);
+    ALIGNED float total[RUN], values[RUN];
+    Py_BEGIN_ALLOW_THREADS
+    EACH_RUN(length) {
+        for (Py_ssize_t i = 0; i < count; i++) total[i] = -0.0f; /* x + -0 is x, even for -0 */
+        for (Source *source = sources.items; source < sources.items + sources.count; source++) {
+            widen(&source->values, at, values, count);
+            loops->accumulate(total, values, (int)count, source->term.weight);
+        }
+        put_run(&sum, at, total, count);
+    }
+    Py_END_ALLOW_THREADS
+    return finish_sum(&sum, &sources, length);
+}
+
+/* The values are rows, and `starts` has each one's position. */
 static PyObject *mix(PyObject *module, PyObject *args) {
     PyObject *list;
     Values base;
-    Py_buffer starts, out;
+    Sum sum = {.is_finite = 1};
+    Sources sources = {0};
+    Py_buffer starts;
     Py_ssize_t width;
     int votes, normalizes;
-    if (!PyArg_ParseTuple(args, "O!O&y*nppw*", &PyList_Type, &list, to_values, &base, &starts, &width, &votes,
-                          &normalizes, &out))
+    if (!PyArg_ParseTuple(args, "O!O&y*nppw*O&", &PyList_Type, &list, to_values, &base, &starts, &width, &votes,
+                          &normalizes, &sum.out.view, to_format, &sum.out.format))
         return NULL;
-    Py_ssize_t rows = starts.len / 8, wanted = PyList_Size(list), held = 0;
-    Py_ssize_t length = change_length(&base, &base, &out, base.view.len / FORMATS[base.format].size, 4);
-    if (length >= 0 && !(is_aligned(&starts, 8) && has_shape(&out, rows, width, 4))) {
+    Py_ssize_t rows = starts.len / 8, length = common_length(&base, &sum.out);
+    if (length >= 0) length = take_sources(list, to_term, &base, &sources);
+    if (length >= 0 && !(is_aligned(&starts, 8) && has_shape(&base.view, rows, width, FORMATS[base.format].size))) {
         PyErr_SetString(PyExc_ValueError, "the rows do not match the values");
         length = -1;
-    }
-    Source *sources = PyMem_Calloc((size_t)wanted, sizeof(Source));
-    if (!sources) PyErr_NoMemory(), length = -1;
-    while (length >= 0 && held < wanted) {
-        Source *next = sources + held;
-        PyObject *item = PyList_GetItem(list, held);
-        if (!item || !PyArg_Parse(item, "(O&O&)", to_values, &next->values, to_term, &next->term)) length = -1;
-        else held++, length = common_length(&next->values, &base);
     }
     ALIGNED float origin[CHANGE_RUN], values[CHANGE_RUN];
     ALIGNED Tally tally = {0};
@@ -148,17 +197,15 @@ static PyObject *mix(PyObject *module, PyObject *args) {
     for (Py_ssize_t row = 0; length >= 0 && row < rows; row++) EACH_CHANGE_RUN(width) {
         int64_t start = ((const int64_t *)starts.buf)[row] + at;
         widen(&base, row * width + at, origin, count);
-        for (Source *source = sources; source < sources + held; source++) {
+        for (Source *source = sources.items; source < sources.items + sources.count; source++) {
             widen(&source->values, row * width + at, values, count);
             loops->add_term(values, origin, source->term, votes, start, &tally, (int)count);
         }
-        loops->add_mixed(origin, &tally, votes, normalizes, (float *)out.buf + row * width + at, (int)count);
+        loops->add_mixed(origin, &tally, votes, normalizes, values, (int)count);
+        put_run(&sum, row * width + at, values, count);
     }
     Py_END_ALLOW_THREADS
-    while (held) PyBuffer_Release(&sources[--held].values.view);
-    PyMem_Free(sources);
     PyBuffer_Release(&base.view);
     PyBuffer_Release(&starts);
-    PyBuffer_Release(&out);
-    return length < 0 ? NULL : Py_NewRef(Py_None);
+    return finish_sum(&sum, &sources, length);
 }

@@ -13,17 +13,13 @@ import numpy as np
 
 from ptfile.dtypes import FLOAT32, DType, numpy_dtype
 from ptfile.kernels import backend
-from ptfile.kernels.arrays import STEP, Array, bits_of
+from ptfile.kernels.arrays import STEP, Array, bits_of, new_array
 from ptfile.kernels.casts import numbers
+from ptfile.kernels.sums import Sum, Values, round_sum
 
 LANES = 512  # partial sums. Each adds its values in order, so all back ends agree
 DIGIT_BITS = 16
 LARGEST_DRAW = 0xFFFFFFFF
-
-
-class Values(NamedTuple):
-    array: Array  # flat and contiguous
-    dtype: DType
 
 
 class Term(NamedTuple):
@@ -93,28 +89,31 @@ def mix(
     base: Values,
     precision: DType,
     starts: Array,
+    dtype: DType,
     *,
     votes: bool,
     normalizes: bool,
-) -> Array:
-    """Add the sources' thinned and weighted changes to the base.
+) -> Sum:
+    """Add the sources' thinned and weighted changes to the base, and cast the result to `dtype`.
 
     The values are rows of one length, and `starts` has the position of each row in its tensor.
     With `votes`, only changes with the sign of their sum count. With `normalizes` too, they are
     divided by their weights. Where a change is not finite, neither is the result.
     """
-    out = np.empty(base.array.size, numpy_dtype(precision))
-    width = out.size // starts.size
-    if backend.compiles(precision):
+    width = base.array.size // starts.size
+    if backend.compiles(precision, dtype):
         named = [(_named(values), term) for values, term in sources]
-        backend.native.mix(named, _named(base), starts, width, votes, normalizes, out)
-        return out
+        out, rules = new_array(base.array.shape, dtype), (votes, normalizes)
+        return Sum(
+            out, *backend.native.mix(named, _named(base), starts, width, *rules, out, dtype.name)
+        )
+    out = np.empty(base.array.size, numpy_dtype(precision))
     for part in _cut(base):
         rows, columns = np.divmod(np.arange(part.start, part.stop), width)
         terms = ((_widen(values, precision, part), term) for values, term in sources)
         origin = _widen(base, precision, part)
         out[part] = _mix_arrays(terms, origin, starts[rows] + columns, votes, normalizes)
-    return out
+    return round_sum(out, precision, dtype)
 
 
 def _mix_arrays(

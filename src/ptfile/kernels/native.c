@@ -264,26 +264,6 @@ static PyObject *hash(PyObject *module, PyObject *args) {
     return length < 0 ? NULL : PyLong_FromUnsignedLong(total);
 }
 
-static PyObject *accumulate(PyObject *module, PyObject *args) {
-    Values total = {.format = FLOAT32}, source;
-    float weight;
-    if (!PyArg_ParseTuple(args, "w*y*O&f", &total.view, &source.view, to_format, &source.format, &weight))
-        return NULL;
-    Py_ssize_t length = common_length(&total, &source);
-    ALIGNED float sums[RUN], values[RUN];
-    Py_BEGIN_ALLOW_THREADS
-    EACH_RUN(length) {
-        widen(&total, at, sums, count); /* a copy, as the buffer may be unaligned */
-        widen(&source, at, values, count);
-        loops->accumulate(sums, values, (int)count, weight);
-        memcpy((char *)total.view.buf + 4 * at, sums, 4 * (size_t)count);
-    }
-    Py_END_ALLOW_THREADS
-    PyBuffer_Release(&total.view);
-    PyBuffer_Release(&source.view);
-    return length < 0 ? NULL : Py_NewRef(Py_None);
-}
-
 /* Whether a buffer is exactly so many rows of so many items. */
 static int has_shape(const Py_buffer *view, Py_ssize_t rows, Py_ssize_t columns, Py_ssize_t size) {
     return rows > 0 && view->len % size == 0 && view->len / size % rows == 0 && view->len / size / rows == columns;
@@ -490,7 +470,7 @@ static PyMethodDef methods[] = {
     {"moments", moments, METH_VARARGS, NULL},
     {"distances", distances, METH_VARARGS, NULL},
     {"hash", hash, METH_VARARGS, NULL},
-    {"accumulate", accumulate, METH_VARARGS, NULL},
+    {"add_up", add_up, METH_VARARGS, NULL},
     {"multiply", multiply, METH_VARARGS, NULL},
     {"copy_across", copy_across, METH_VARARGS, NULL},
     {"unpack", unpack, METH_VARARGS, NULL},

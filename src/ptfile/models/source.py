@@ -84,7 +84,8 @@ class ModelSource:
             salvage=bool(options["salvage"]),
             is_expected=self.is_folded_in,
         )
-        self._openers.append(self._held.enter_context(checkpoint)._opener)
+        self._openers.append(checkpoint._opener)
+        self._held.callback(checkpoint._opener.open_files.close)  # a merge lets go of the rest
         original = source if isinstance(source, Checkpoint) else checkpoint
         if self._passes_for_model() and (loss := find_missing_shards(original)):
             options["accept"].require(loss, file=self.file)

@@ -14,7 +14,6 @@ from ptfile.formats.file_opener import several
 from ptfile.formats.loader_choice import choose_weights
 from ptfile.formats.members import Member
 from ptfile.formats.opener import Opener
-from ptfile.formats.sharded import hub
 from ptfile.models.folders import (
     CONFIG,
     components,
@@ -82,7 +81,7 @@ class WholeModelOpener(Opener):
             folder = parts.folder.subfolder(part)
             if name := parts.weights.get(part):
                 read[part] = self._read_member(folder, Member(name))
-                shards = [n for claim in hub.claims(folder, [name], self) for n in claim.fellows]
+                shards = [parent_of(name) + shard for shard in read[part].shards]
                 own.update(within(part, file) for file in (name, *shards))
             else:
                 contents = super()._read_folder(folder)

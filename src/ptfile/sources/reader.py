@@ -172,7 +172,9 @@ class Reader:
             coverage = self._coverage.get(record)
             if coverage is None:
                 coverage = self._coverage[record] = _Coverage()
-        if not len(data) or start < coverage.upto:
+        if (checked := coverage.upto - start) > 0:  # as when its first values had a look before
+            start, data = start + checked, memoryview(data)[checked:]
+        if not len(data):
             return
         if start > coverage.upto and len(coverage.waiting) >= self._most_waiting:
             return

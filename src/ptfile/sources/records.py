@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ptfile.sources.digests import Digest
 
 FRAME_SLACK = 256  # what a header may hold beyond its fixed part, in a file that torch wrote
+_AT_HAND = (FileSource, MemorySource)
 
 
 class Record:
@@ -56,7 +57,7 @@ class Record:
 
     def is_at_hand(self) -> bool:
         """Whether its bytes lie as they are in memory, or in a local file that we opened."""
-        return self.is_stored and isinstance(self.source.underlying()[0], FileSource | MemorySource)
+        return self.is_stored and isinstance(self.source.underlying()[0], _AT_HAND)
 
     def lose(self, error: Error) -> None:
         """From now on, reading it raises `error`."""

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ptfile.dtypes import FLOAT32, FLOAT64, DType, from_numpy, numpy_dtype
+from ptfile.dtypes import FLOAT32, FLOAT64, TORCH_DTYPES, DType, from_numpy, numpy_dtype
 from ptfile.errors import UsageError
 from ptfile.losses import Accepted, Loss
 from ptfile.tensors.base import (
     Array,
     Box,
+    Cast,
     Cost,
     Shape,
     StorageOrder,
@@ -25,6 +26,7 @@ from ptfile.tensors.computed import CastTensor, Losses
 from ptfile.tensors.grains import boxes
 
 if TYPE_CHECKING:
+    from ptfile.kernels.sums import Sum
     from ptfile.sources.reader import Reader
 
 INNER_STEP = 1 << 18  # elements of a factor that a product works on at once
@@ -56,14 +58,14 @@ class CheckedCast(CastTensor):
 
 def cast_strictly(tensor: Tensor, dtype: DType, accepted: Accepted, call: str) -> Tensor:
     """Make a cast whose reading refuses an overflow, unless `call` was told to accept it."""
-    tally = None if "overflow" in accepted else partial(_refuse_overflow, dtype, call)
+    tally = None if "overflow" in accepted else partial(refuse_overflow, f"in {call}, ask for {{}}")
     cast = CheckedCast(tensor, dtype, tally)
     cast.requires_grad = False
     return cast
 
 
-def _refuse_overflow(dtype: DType, call: str, _: Box, losses: Losses) -> None:
-    if overflow := describe_overflow(losses, dtype, f"in {call}, ask for {{}}"):
+def refuse_overflow(advice: str, cast: Tensor, _: Box, losses: Losses) -> None:
+    if overflow := describe_overflow(losses, cast.dtype, advice):
         Accepted().require(overflow)
 
 
@@ -91,33 +93,30 @@ class _Calculated(Tensor):
         return [c_order(self.shape)]
 
 
-def add_up(
-    tensors: Sequence[Tensor], weights: Sequence[float], dtype: DType, box: Box, reader: Reader
-) -> Array:
-    """Sum the weighted values of a box in order, and hold one tensor's at a time."""
-    import numpy as np
-
-    from ptfile.kernels.casts import accumulate
-
-    total = np.full(box_shape(box), -0.0, numpy_dtype(dtype))  # x + -0 is x, even for -0
-    for tensor, weight in zip(tensors, weights, strict=True):
-        accumulate(total, tensor._borrow(box, reader), tensor.dtype, weight)
-    return total
+def choose_precision(operands: Sequence[Tensor]) -> DType:
+    """Choose the type to calculate in: float32, unless an operand is wider or complex."""
+    names = {operand.dtype.name for operand in operands}
+    is_double = "float64" in names or "complex128" in names
+    if any(operand.dtype.kind == "c" for operand in operands):
+        return TORCH_DTYPES["complex128" if is_double else "complex64"]
+    return FLOAT64 if is_double else FLOAT32
 
 
-class WeightedSum(_Calculated):
-    __slots__ = ("_weights",)
+def add_boxes(
+    terms: Iterable[tuple[Tensor, float]], box: Box, reader: Reader, precision: DType, dtype: DType
+) -> Sum:
+    """Sum the weighted values of a box in order, and cast the total to `dtype`."""
+    from ptfile.kernels.sums import Values, add_up
 
-    def __init__(self, inputs: Sequence[Tensor], weights: Sequence[float], dtype: DType) -> None:
-        super().__init__(inputs, dtype, inputs[0].shape)
-        self._weights = tuple(weights)
+    read = ((Values(t._borrow(box, reader).reshape(-1), t.dtype), weight) for t, weight in terms)
+    total = add_up(read, precision, dtype)
+    return total._replace(values=total.values.reshape(box_shape(box)))
 
-    def _read(self, box: Box, reader: Reader) -> Array:
-        return add_up(self._inputs, self._weights, self.dtype, box, reader)
 
-    def _identity(self) -> object:
-        weights = tuple(weight.hex() for weight in self._weights)
-        return WeightedSum, tuple(part._identity() for part in self._inputs), weights
+class Summation(_Calculated):
+    """Each of its elements is made from that element of each input."""
+
+    __slots__ = ()
 
     def _storage_orders(self) -> list[StorageOrder]:
         """Those of an input that is not in C order, if there is one, as it is the costliest."""
@@ -125,6 +124,25 @@ class WeightedSum(_Calculated):
             if any(list(grain.axes) != sorted(grain.axes) for grain in grains):
                 return grains
         return super()._storage_orders()
+
+
+class WeightedSum(Summation):
+    __slots__ = ("_weights",)
+
+    def __init__(self, inputs: Sequence[Tensor], weights: Sequence[float], dtype: DType) -> None:
+        super().__init__(inputs, dtype, inputs[0].shape)
+        self._weights = tuple(weights)
+
+    def _read(self, box: Box, reader: Reader) -> Array:
+        return self._read_cast(box, reader, self.dtype)[0]
+
+    def _read_cast(self, box: Box, reader: Reader, dtype: DType) -> Cast:
+        terms = zip(self._inputs, self._weights, strict=True)
+        return add_boxes(terms, box, reader, self.dtype, dtype)[:3]
+
+    def _identity(self) -> object:
+        weights = tuple(weight.hex() for weight in self._weights)
+        return WeightedSum, tuple(part._identity() for part in self._inputs), weights
 
 
 class Product(_Calculated):

@@ -45,6 +45,9 @@ PLAIN = Form()
 
 
 Cast: TypeAlias = "tuple[Array, int, int]"  # the values, how many overflowed, and how many became 0
+# A function and its first arguments, all hashable. It then takes an array for each part, with a row
+# for each tensor. It returns the rows of their values, or None if one needs to be read alone.
+RowStep: TypeAlias = tuple[Any, ...]
 
 
 class Cost(NamedTuple):
@@ -305,6 +308,10 @@ class Tensor:
 
     def _read_cast(self, box: Box, reader: Reader, dtype: DType) -> Cast | None:
         """What `cast` would make of the values in `box`, if it can round them as it decodes them."""
+        return None
+
+    def _row_step(self) -> RowStep | None:
+        """How to compute many such tensors at once, if its elements are its parts' one by one."""
         return None
 
     def _stored_at(self, box: Box) -> tuple[Record, int] | None:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from math import prod
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from ptfile.dtypes import DType
+from ptfile.dtypes import DTYPES, DType
 from ptfile.errors import Error
 from ptfile.sources.records import Record
 from ptfile.tensors.base import (
@@ -14,6 +14,7 @@ from ptfile.tensors.base import (
     Box,
     Cast,
     Cost,
+    RowStep,
     Shape,
     StorageOrder,
     Tensor,
@@ -43,7 +44,7 @@ class Computed(Tensor):
         return (self.inner,)
 
     def _identity(self) -> object:
-        return type(self), self.inner._identity(), self.dtype, self.shape, self._parameters()
+        return type(self), self.inner._identity(), self.dtype.name, self.shape, self._parameters()
 
     def _parameters(self) -> object:
         return id(self)
@@ -77,17 +78,15 @@ class Losses(NamedTuple):
     largest: float  # the largest finite magnitude, if any value is too large
 
 
+Tally: TypeAlias = Callable[[Tensor, Box, Losses], object]
+
+
 class CastTensor(Computed):
-    """`tally` is told of each box that lost values."""
+    """`tally` is told of the cast, and of each box that lost values in it."""
 
     __slots__ = ("_tally",)
 
-    def __init__(
-        self,
-        inner: Tensor,
-        dtype: DType,
-        tally: Callable[[Box, Losses], object] | None = None,
-    ) -> None:
+    def __init__(self, inner: Tensor, dtype: DType, tally: Tally | None = None) -> None:
         super().__init__(inner, dtype, inner.shape)
         self._tally = tally
 
@@ -104,8 +103,12 @@ class CastTensor(Computed):
         if self._tally and (overflows or underflows):
             infinite = lost_infinities(values, inner.dtype, self.dtype) if overflows else 0
             largest = largest_finite(values, inner.dtype) if overflows else 0
-            self._tally(box, Losses(overflows - infinite, underflows, infinite, largest))
+            self._tally(self, box, Losses(overflows - infinite, underflows, infinite, largest))
         return result
+
+    def _row_step(self) -> RowStep | None:
+        old, new = self.inner.dtype, self.dtype
+        return (_cast_rows, old.name, new.name) if old.kind == new.kind == "f" else None
 
     # These three say what the defaults would, in a third of the time.
 
@@ -128,6 +131,13 @@ class CastTensor(Computed):
 
     def _parameters(self) -> None:
         return None
+
+
+def _cast_rows(old: str, new: str, rows: Array) -> Array | None:
+    from ptfile.kernels.casts import cast
+
+    result, overflows, underflows = cast(rows, DTYPES[old], DTYPES[new])
+    return None if overflows or underflows else result
 
 
 class PermutedTensor(Computed):

@@ -6,28 +6,27 @@ One digest cannot be split over threads, so different tensors go to different th
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from hashlib import sha256
 from itertools import chain
+from operator import attrgetter
 from struct import pack
 
 from ptfile.dtypes import FLOAT64
 from ptfile.errors import Error, UnsupportedError
 from ptfile.limits import Limits
 from ptfile.sources import jobs
-from ptfile.sources.checked import finish_checks
 from ptfile.sources.jobs import Job, Progress, interleaved
-from ptfile.sources.reader import SMALL_RECORD, Reader
+from ptfile.sources.reader import SMALL_RECORD, Reader, is_small
 from ptfile.sources.records import Record
 from ptfile.tensors.base import Box, Tensor
 from ptfile.tensors.chunked import ChunkedTensor
 from ptfile.tensors.computed import CastTensor
 from ptfile.tensors.grains import are_followed
 from ptfile.tensors.quantized import QuantizedTensor
-from ptfile.tensors.runs import find_small_record
 from ptfile.tensors.streaming import BLOCK, WIDEST_ITEM, Pass, blaming, check_amplification
-from ptfile.tensors.strided import ArrayTensor, PackedTensor, StridedTensor
+from ptfile.tensors.strided import ArrayTensor, PackedTensor, StridedTensor, fills_record
 from ptfile.tensors.ties import tie_groups
 from ptfile.wording import option
 
@@ -39,21 +38,22 @@ def digests(
     tensors: Mapping[str, Tensor], limits: Limits, threads: int | None, progress: Progress | None
 ) -> dict[str, str]:
     """By name, in hexadecimal. Tied tensors are read once, and every checksum is checked."""
-    small, others = _small_records(tensors)
+    others = {name: tensor for name, tensor in tensors.items() if not _is_small_message(tensor)}
+    small = {name: tensors[name] for name in tensors if name not in others} if others else tensors
     groups = tie_groups(others)
     messages = [_Message(others[names[0]]) for names in groups]
     parts = [part for message in messages for part in message.tensors]
     check_amplification(parts, limits)
     reading = Pass(parts, threads)
-    owners = {record: tensors[name] for name, record in reversed(small.items())}
-    found: dict[Record, str] = {}
+    records: list[Record] = list(map(attrgetter("storage"), small.values()))
+    found = dict.fromkeys(records, "")
 
     users = Counter(record for part in parts for record in part._records(opened_only=True))
     apart: list[_Message] = []
     in_order: list[_Message] = []
     for message in messages:
         (apart if _can_go_apart(message.tensors[0], users) else in_order).append(message)
-    total = sum(record.nbytes for record in owners) + sum(part.nbytes for part in parts)
+    total = sum(record.nbytes for record in found) + sum(part.nbytes for part in parts)
     later = sum(part.nbytes for message in in_order for part in message.tensors)
     # The largest begin first, so that none is left to end alone. The rest keep the file's order.
     apart.sort(key=lambda message: -(64 * message.tensors[0].nbytes // total))
@@ -62,15 +62,19 @@ def digests(
         if progress:
             progress(before + done, total)
 
-    if owners or apart:
-        work = chain(_record_jobs(owners, found), interleaved(m.jobs(reading) for m in apart))
-        count = jobs.thread_count(threads, remote=any(r.source.remote for r in owners))
+    sources = {record.source for record in found}
+    if found or apart:
+        work = chain(
+            _record_jobs(small.values(), found), interleaved(m.jobs(reading) for m in apart)
+        )
+        count = jobs.thread_count(threads, remote=any(source.remote for source in sources))
         jobs.run(work, count, partial(tell, 0), total - later, ordered=False)
     rest = (job for message in in_order for job in message.jobs(reading))
     reading.run(rest, partial(tell, total - later), later)
-    finish_checks(owners)
+    for source in sources:
+        source.finish_check()
 
-    by_name = {name: found[record] for name, record in small.items()}
+    by_name = dict(zip(small, map(found.__getitem__, records), strict=True))
     for names, message in zip(groups, messages, strict=True):
         by_name.update(dict.fromkeys(names, message.state.hexdigest()))
     return by_name
@@ -147,23 +151,18 @@ def _can_go_apart(tensor: Tensor, users: Mapping[Record, int]) -> bool:
     return are_followed(tensor._storage_orders(), tensor.shape, BLOCK // WIDEST_ITEM)
 
 
-def _small_records(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Record], dict[str, Tensor]]:
-    """The records that are small and are a tensor's very message; and the other tensors."""
-    small, others = {}, {}
-    for name, tensor in tensors.items():
-        record = find_small_record(tensor)
-        if record and tensor.dtype.kind != "b" and not record.source.sequential:
-            small[name] = record
-        else:
-            others[name] = tensor
-    return small, others
+def _is_small_message(tensor: Tensor) -> bool:
+    """Whether a tensor's record is small, and is the very bytes that are hashed for it."""
+    if type(tensor) is not StridedTensor or tensor.dtype.kind == "b" or not fills_record(tensor):
+        return False
+    return is_small(tensor.storage) and not tensor.storage.source.sequential
 
 
-def _record_jobs(owners: Mapping[Record, Tensor], found: dict[Record, str]) -> Iterator[Job]:
+def _record_jobs(tensors: Collection[Tensor], found: dict[Record, str]) -> Iterator[Job]:
     def deliver(record: Record, block: bytes, at: int) -> None:
         found[record] = sha256(block[at : at + record.nbytes]).hexdigest()
 
     def failed(record: Record, error: Error) -> None:
-        raise owners[record]._blame(error)
+        raise next(tensor for tensor in tensors if tensor.storage is record)._blame(error)
 
-    return Reader().neighbour_jobs(owners, deliver, failed)
+    return Reader().neighbour_jobs(found, deliver, failed)

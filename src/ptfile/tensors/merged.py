@@ -4,24 +4,30 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
-from math import prod
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from ptfile.dtypes import FLOAT32, FLOAT64, DType, numpy_dtype
 from ptfile.errors import Error, UnsupportedError
 from ptfile.losses import Accepted, Loss
-from ptfile.tensors.arithmetic import WeightedSum, add_up
-from ptfile.tensors.base import Array, Box, Cost, Tensor, box_shape, c_strides
-from ptfile.tensors.grains import evened
+from ptfile.tensors.arithmetic import Summation, add_boxes, choose_precision
+from ptfile.tensors.base import Array, Box, Cast, Cost, RowStep, Tensor, box_shape, c_strides
+from ptfile.tensors.computed import CastTensor
+from ptfile.tensors.grains import boxes, evened
 from ptfile.tensors.streaming import Pass
 from ptfile.wording import option
 
 if TYPE_CHECKING:
-    from ptfile.kernels.changes import Term, Values
+    from ptfile.kernels.changes import Term
+    from ptfile.kernels.sums import Sum, Values
     from ptfile.sources.reader import Reader
 
 # Elements. Sums are rounded box by box, so a first pass cuts alike on any machine and source.
 MEASURED_BOX = 1 << 20
+FIRST_LOOK, COMPARED_BOX = 1 << 8, 1 << 18  # elements that are compared at once
+FEW_ELEMENTS = 1 << 14
 T = TypeVar("T")
 
 
@@ -49,7 +55,7 @@ class MergeInputs(NamedTuple):
 
     def flatten(self, array: Array, dtype: DType) -> Values:
         from ptfile.kernels.casts import cast
-        from ptfile.kernels.changes import Values
+        from ptfile.kernels.sums import Values
 
         if self.width == 1:
             return Values(array.reshape(-1), dtype)
@@ -103,22 +109,34 @@ class MergeInputs(NamedTuple):
         return zero
 
 
-class Terms:
-    """Finds a term for each source at the first read, and only once for all threads and copies."""
+@dataclass(frozen=True, eq=False)
+class MergeRule:
+    """How tensors are merged. Those with the same weights share one."""
 
-    __slots__ = ("_find", "_found", "_lock", "_weights")
+    find_terms: Callable[[MergeInputs], list[Term]]  # for each source; it may take a first pass
+    linear_weights: Sequence[float] | None  # if the terms are just these, whatever the values
+    has_base: bool
+    keeps_equal: int  # if so many of the first inputs are equal, the result is that, bit for bit
+    votes: bool
+    normalizes: bool
+    threads: int | None
+    accepted: Accepted
 
-    def __init__(
-        self, find: Callable[[MergeInputs, Sequence[float]], list[Term]], weights: Sequence[float]
-    ) -> None:
-        self._find, self._weights, self._lock = find, weights, threading.Lock()
-        self._found: list[Term] | Error | None = None
 
-    def get(self, inputs: MergeInputs) -> list[Term]:
+class _Once:
+    """Finds a tensor's terms only once for all threads and copies."""
+
+    __slots__ = ("_found", "_lock")
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._found: Sequence[Term] | Error | None = None
+
+    def get(self, find: Callable[[], Sequence[Term]]) -> Sequence[Term]:
         with self._lock:
             if self._found is None:
                 try:
-                    self._found = self._find(inputs, self._weights)
+                    self._found = find()
                 except Error as error:
                     self._found = error._again()
         if isinstance(self._found, Error):
@@ -126,58 +144,82 @@ class Terms:
         return self._found
 
 
-class Merged(WeightedSum):
+class Merged(Summation):
     """The sources' weighted sum or, with a base, the base plus the mix of their changes from it.
 
     A NaN or an infinity that all the tensors share stays, as a mask's must. Any other is refused.
-    Finding its `terms` may take a first pass.
+    The base is the last of `inputs`.
     """
 
-    __slots__ = ("_accepted", "_normalizes", "_sources", "_terms", "_votes")
+    __slots__ = ("_key", "_rule", "_terms")
 
-    def __init__(
-        self,
-        sources: MergeInputs,
-        terms: Terms,
-        accepted: Accepted,
-        *,
-        votes: bool = False,
-        normalizes: bool = False,
-    ) -> None:
-        super().__init__(sources.with_base, (), sources.dtype)
-        self._sources, self._terms = sources, terms
-        self._votes, self._normalizes = votes, normalizes
-        self._name, self._accepted = sources.name, accepted
+    def __init__(self, name: str, inputs: Sequence[Tensor], rule: MergeRule) -> None:
+        super().__init__(inputs, choose_precision(inputs), inputs[0].shape)
+        self._name, self._key, self._rule = name, name, rule
+        # Small tensors may be very many, and are mostly read in one box.
+        self._terms = _Once() if self.size > FEW_ELEMENTS else None
 
     def _read(self, box: Box, reader: Reader) -> Array:
-        import numpy as np
+        total = self._merge(box, reader, self.dtype)
+        if not total.is_finite:
+            self._restore_shared(total.values, box, reader)
+        return total.values
 
-        sources = self._sources
-        if not prod(box_shape(box)):
-            return np.empty(box_shape(box), numpy_dtype(self.dtype))
-        terms = self._terms.get(sources)
-        if sources.base is None:
-            total = add_up(self._inputs, [term.weight for term in terms], self.dtype, box, reader)
-        else:
-            total = self._mix(terms, box, reader)
-        if not np.isfinite(np.einsum("i->", total.reshape(-1))):  # the quickest look at every value
-            self._restore_shared(total, box, reader)
-        return total
+    def _read_cast(self, box: Box, reader: Reader, dtype: DType) -> Cast | None:
+        if self.dtype.kind == "c":
+            return None
+        total = self._merge(box, reader, dtype)
+        return total[:3] if total.is_finite else None
 
-    def _mix(self, terms: Sequence[Term], box: Box, reader: Reader) -> Array:
-        from ptfile.kernels.changes import mix
+    def _merge(self, box: Box, reader: Reader, dtype: DType) -> Sum:
+        from ptfile.kernels.casts import cast
+        from ptfile.kernels.sums import Sum
 
-        sources = self._sources
-        *values, base = (sources.flatten(p._borrow(box, reader), p.dtype) for p in self._inputs)
-        mixed = mix(
-            list(zip(values, terms, strict=True)),
-            base,
-            sources.precision,
-            sources.find_starts(box),
-            votes=self._votes,
-            normalizes=self._normalizes,
-        )
-        return mixed.view(numpy_dtype(self.dtype)).reshape(box_shape(box))
+        find, first = partial(self._find_terms, reader), self._inputs[0]
+        if 0 in box_shape(box) or not (terms := self._terms.get(find) if self._terms else find()):
+            return Sum(*cast(first._read(box, reader), first.dtype, dtype), is_finite=True)
+        if self._rule.has_base:
+            return self._mix(terms, box, reader, dtype)
+        weighted = zip(self._inputs, [term.weight for term in terms], strict=True)
+        return add_boxes(weighted, box, reader, self.dtype, dtype)
+
+    def _list_inputs(self) -> MergeInputs:
+        tensors, base = self._inputs, None
+        if self._rule.has_base:
+            tensors, base = tensors[:-1], tensors[-1]
+        return MergeInputs(self._key, tensors, base, self.dtype, self._rule.threads)
+
+    def _find_terms(self, reader: Reader) -> Sequence[Term]:
+        """Find a term for each source, or none if the result is the first source as it is."""
+        if self._rule.keeps_equal and self._are_equal(reader):
+            return ()
+        return self._rule.find_terms(self._list_inputs())
+
+    def _are_equal(self, reader: Reader) -> bool:
+        """Read the inputs up to their first difference, which in tuned weights is at the start."""
+        compared: Sequence[Tensor] = self._inputs[: self._rule.keeps_equal]
+        if len({part.dtype for part in compared}) > 1:
+            compared = [CastTensor(part, self.dtype) for part in compared]
+        start = [next(boxes(self.shape, FIRST_LOOK))] if self.size > FIRST_LOOK else []
+        for box in chain(start, boxes(self.shape, COMPARED_BOX)):
+            values = compared[0]._borrow(box, reader).tobytes()
+            if any(other._borrow(box, reader).tobytes() != values for other in compared[1:]):
+                return False
+        return True
+
+    def _mix(self, terms: Sequence[Term], box: Box, reader: Reader, dtype: DType) -> Sum:
+        inputs = self._list_inputs()
+        values = [inputs.flatten(part._borrow(box, reader), part.dtype) for part in self._inputs]
+        real = dtype if inputs.width == 1 else inputs.precision
+        total = _mix(self._rule, values, terms, inputs.precision, inputs.find_starts(box), real)
+        mixed = total.values if inputs.width == 1 else total.values.view(numpy_dtype(dtype))
+        return total._replace(values=mixed.reshape(box_shape(box)))
+
+    def _row_step(self) -> RowStep | None:
+        dtype = self._inputs[0].dtype
+        is_alike = dtype.kind == "f" and all(part.dtype is dtype for part in self._inputs)
+        is_linear = self._rule.linear_weights is not None
+        return (_merge_rows, self._rule, dtype, self.dtype) if is_alike and is_linear else None
 
     def _restore_shared(self, total: Array, box: Box, reader: Reader) -> None:
         """Put the inputs' value where the total is not finite, or refuse if they differ there."""
@@ -203,11 +245,11 @@ class Merged(WeightedSum):
                     )
             problem = f"some merged values are too large for {self.dtype}"
             overflow = Loss("overflow", problem, f"use smaller {option('weights')}")
-            self._accepted.require(overflow, tensor=self._name)
+            self._rule.accepted.require(overflow, tensor=self._name)
         total[lost] = np.where(is_shared, first, total[lost])
 
     def _describe_broken(self, position: int, value: str) -> Error:
-        is_base = position == len(self._sources.tensors)
+        is_base = position == len(self._list_inputs().tensors)
         subject = "the base" if is_base else f"source {position + 1}"
         error = UnsupportedError(
             f"{subject} has {value} where another model has not, which would spoil the merge",
@@ -217,10 +259,49 @@ class Merged(WeightedSum):
         return self._inputs[position]._blame(error)
 
     def _cost(self) -> Cost:
-        if self._sources.base is None:
+        if not self._rule.has_base:
             return super()._cost()
         held = sum(part.dtype.itemsize for part in self._inputs)  # all at once
         return Cost(max(held, super()._cost().item_bytes))
 
     def _identity(self) -> object:
-        return Merged, id(self._sources)
+        return Merged, id(self._inputs), id(self._rule), self._key
+
+
+def _mix(
+    rule: MergeRule,
+    values: Sequence[Values],
+    terms: Sequence[Term],
+    precision: DType,
+    starts: Array,
+    dtype: DType,
+) -> Sum:
+    from ptfile.kernels.changes import mix
+
+    sources, base = list(zip(values[:-1], terms, strict=True)), values[-1]
+    return mix(
+        sources, base, precision, starts, dtype, votes=rule.votes, normalizes=rule.normalizes
+    )
+
+
+def _merge_rows(rule: MergeRule, stored: DType, precision: DType, *rows: Array) -> Array | None:
+    """Merge many tensors, each of which is a row of each array, unless a value is not finite."""
+    import numpy as np
+
+    from ptfile.kernels.arrays import bits_of
+    from ptfile.kernels.casts import numbers
+    from ptfile.kernels.changes import Term
+    from ptfile.kernels.sums import Values, add_up
+
+    weights, values = rule.linear_weights or (), [Values(r.reshape(-1), stored) for r in rows]
+    if rule.has_base:
+        terms = [Term(weight) for weight in weights]
+        total = _mix(rule, values, terms, precision, np.zeros(1, np.int64), precision)
+    else:
+        total = add_up(zip(values, weights, strict=True), precision, precision)
+    merged = total.values.reshape(rows[0].shape)
+    is_kept = np.full(len(merged), bool(rule.keeps_equal))
+    for other in rows[1 : rule.keeps_equal]:
+        is_kept &= (bits_of(other) == bits_of(rows[0])).all(axis=1)
+    merged[is_kept] = numbers(rows[0][is_kept], stored)
+    return merged if total.is_finite else None

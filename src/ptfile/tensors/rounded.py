@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ptfile.dtypes import DType
-from ptfile.losses import Accepted
-from ptfile.tensors.arithmetic import describe_overflow
-from ptfile.tensors.base import Array, Box, Tensor
-from ptfile.tensors.computed import CastTensor, Losses
+from ptfile.tensors.arithmetic import refuse_overflow
+from ptfile.tensors.base import Array, Tensor
+from ptfile.tensors.computed import CastTensor
 
 if TYPE_CHECKING:
     from ptfile.sources.reader import Reader
@@ -23,11 +23,7 @@ class RoundedWeight(CastTensor):
     metadata_keys: tuple[str, ...]  # in its file, of the entries that describe the quantizer
 
     def __init__(self, inner: Tensor, dtype: DType, encoding: str, code_bits: float) -> None:
-        def refuse_overflow(_: Box, losses: Losses) -> None:
-            if overflow := describe_overflow(losses, dtype, "convert it to {}"):
-                Accepted().require(overflow)
-
-        super().__init__(inner, dtype, refuse_overflow)
+        super().__init__(inner, dtype, partial(refuse_overflow, "convert it to {}"))
         self.encoding, self.code_bits = encoding, code_bits
         self.metadata_keys = ()
 

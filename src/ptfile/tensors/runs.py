@@ -1,93 +1,101 @@
-"""Reads and casts many small tensors at once, since one by one they cost more calls than bytes.
+"""Reads and computes many small tensors at once, since one by one they cost more calls than bytes.
 
-Nothing here raises for a tensor. One that is damaged, or that loses values in its cast, is left out
-of the result, and the caller reads it alone. That gives the error or the count under its name.
+Tensors of one size that are computed alike become the rows of one array. Nothing here raises for a
+tensor. One that is damaged, or whose values need a closer look, is left out of the result, and the
+caller reads it alone. That gives the error or the count under its name.
 """
 
 from __future__ import annotations
 
 import sys
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache
-from math import prod
-from typing import TypeAlias
+from typing import Any, NamedTuple
 
-from ptfile.dtypes import DType
+from ptfile.dtypes import DTYPES
 from ptfile.errors import Error
-from ptfile.sources.reader import Reader, is_small
+from ptfile.sources.reader import SMALL_RECORD, Reader
 from ptfile.sources.records import Record
-from ptfile.tensors.base import Shape, Tensor, is_contiguous
-from ptfile.tensors.computed import CastTensor
-from ptfile.tensors.strided import StridedTensor
-
-Pieces: TypeAlias = list[tuple[Tensor, bytes]]
+from ptfile.tensors.base import Array, Tensor
+from ptfile.tensors.strided import StridedTensor, fills_record
 
 
-def find_small_record(tensor: Tensor) -> Record | None:
-    """Find the small record whose bytes are exactly a tensor's values, little-endian and in C order."""
-    if type(tensor) is not StridedTensor or tensor._pending:
-        return None
-    record = tensor.storage
-    is_filled = (
-        0 < record.nbytes == _count_run_bytes(tensor.shape, tensor.strides, tensor.dtype._bits)
-    )
-    return record if is_filled and is_small(record) else None
+class Formula(NamedTuple):
+    """How a tensor is made from whole records."""
+
+    # The name of a record's dtype; or a tensor's `_row_step`, and then the steps of each part.
+    steps: Any
+    records: list[Record]
 
 
-@lru_cache
-def _count_run_bytes(shape: Shape, strides: Shape, bits: int) -> int:
-    """Count the bytes of a view that is one run in C order. Any other view gives 0."""
-    return prod(shape) * bits // 8 if is_contiguous(shape, strides) else 0
+def find_formula(tensor: Tensor) -> Formula | None:
+    """Find how `read_run` can make a tensor from small local records, if it can."""
+    records: list[Record] = []
+    return Formula(steps, records) if (steps := _list_steps(tensor, records)) else None
 
 
-def find_run_record(tensor: Tensor) -> Record | None:
-    """Find the local record from which `read_run` can make a tensor, as it is or by a cast."""
-    if isinstance(tensor, CastTensor):
-        if not (tensor.dtype.kind == tensor.inner.dtype.kind == "f" and sys.byteorder == "little"):
-            return None
-        tensor = tensor.inner
-    record = find_small_record(tensor)
-    return record if record and record.is_at_hand() else None
+def _list_steps(tensor: Tensor, records: list[Record]) -> Any:
+    if type(tensor) is StridedTensor:
+        records.append(record := tensor.storage)
+        is_read = record.nbytes <= SMALL_RECORD and fills_record(tensor) and record.is_at_hand()
+        return tensor.dtype.name if is_read else None
+    steps: tuple[Any, ...] = (tensor._row_step(),)
+    for part in tensor._parts() if steps[0] else ():
+        steps += (_list_steps(part, records),)
+    return steps if None not in steps and sys.byteorder == "little" else None
 
 
-def read_run(records: Mapping[Tensor, Record], reader: Reader) -> dict[Tensor, bytes]:
-    """Return the bytes of tensors, with one read for neighbours and one cast for each pair of types."""
+def read_run(
+    formulas: Mapping[Tensor, Formula], reader: Reader
+) -> dict[Tensor, bytes | memoryview]:
+    """Return the bytes of tensors, with one read for neighbours and one computation for like ones."""
     stored: dict[Record, bytes] = {}
 
     def deliver(record: Record, block: bytes, at: int) -> None:
         stored[record] = block[at : at + record.nbytes]
 
+    wanted = {record: None for _, records in formulas.values() for record in records}
     with suppress(Error):
-        for job in reader.neighbour_jobs(dict.fromkeys(records.values()), deliver):
+        for job in reader.neighbour_jobs(wanted, deliver):
             if job.produce:
                 job.produce()
-    found: dict[Tensor, bytes] = {}
-    casts: defaultdict[tuple[DType, DType], Pieces] = defaultdict(list)
-    for tensor, record in records.items():
-        if record not in stored:
-            continue
-        if isinstance(tensor, CastTensor):
-            casts[tensor.inner.dtype, tensor.dtype].append((tensor, stored[record]))
+    if len(stored) < len(wanted):
+        formulas = {t: f for t, f in formulas.items() if all(r in stored for r in f.records)}
+    found: dict[Tensor, bytes | memoryview] = {}
+    alike: dict[tuple[Any, int], list[Tensor]] = {}
+    for tensor, (steps, records) in formulas.items():
+        if type(steps) is str:
+            found[tensor] = stored[records[0]]
         else:
-            found[tensor] = stored[record]
-    for (old, new), pieces in casts.items():
-        found.update(_cast_together(pieces, old, new))
+            alike.setdefault((steps, records[0].nbytes), []).append(tensor)
+    for (steps, _), tensors in alike.items():
+        operands = zip(*[formulas[tensor].records for tensor in tensors], strict=True)
+        found.update(_compute(steps, tensors, [[stored[r] for r in each] for each in operands]))
     return found
 
 
-def _cast_together(pieces: Pieces, old: DType, new: DType) -> Iterator[tuple[Tensor, bytes]]:
-    """Cast the pieces as one array. If values are lost, halve them to find those that lose none."""
-    from ptfile.kernels.arrays import array_of, bytes_of
-    from ptfile.kernels.casts import cast
+def _compute(
+    steps: Any, tensors: Sequence[Tensor], operands: list[list[bytes]]
+) -> Iterator[tuple[Tensor, memoryview]]:
+    """Compute like tensors as one array. If a step declines, halve them to find those that it takes."""
+    from ptfile.kernels.arrays import bytes_of
 
-    values = array_of(b"".join([data for _, data in pieces]), old)
-    result, overflows, underflows = cast(values, old, new)
-    if not (overflows or underflows):
-        block, start = bytes(bytes_of(result)), 0
-        for tensor, data in pieces:
-            yield tensor, block[start : (start := start + len(data) // old.itemsize * new.itemsize)]
-    elif middle := len(pieces) // 2:
-        yield from _cast_together(pieces[:middle], old, new)
-        yield from _cast_together(pieces[middle:], old, new)
+    if (rows := _apply(steps, iter(operands))) is not None:
+        block = bytes_of(rows)
+        size = len(block) // len(tensors)
+        pieces = [block[start : start + size] for start in range(0, len(block), size)]
+        yield from zip(tensors, pieces, strict=True)
+    elif middle := len(tensors) // 2:
+        for half in (slice(middle), slice(middle, None)):
+            yield from _compute(steps, tensors[half], [each[half] for each in operands])
+
+
+def _apply(steps: Any, operands: Iterator[list[bytes]]) -> Array | None:
+    from ptfile.kernels.arrays import array_of
+
+    if type(steps) is str:
+        pieces = next(operands)
+        return array_of(b"".join(pieces), DTYPES[steps]).reshape(len(pieces), -1)
+    (function, *settings), *parts = steps
+    arrays = [_apply(part, operands) for part in parts]
+    return None if any(array is None for array in arrays) else function(*settings, *arrays)

@@ -15,6 +15,7 @@ from ptfile.dtypes import swap_unit
 from ptfile.errors import Error
 from ptfile.limits import Limits, exceeded
 from ptfile.sources import jobs
+from ptfile.sources.base import Source
 from ptfile.sources.jobs import Job, Progress
 from ptfile.sources.reader import REMOTE_PIECE, SMALL_RECORD, TINY_RECORD, PassCache, Reader
 from ptfile.sources.records import Record
@@ -45,28 +46,32 @@ class Pass:
         self._owners: dict[Record, Tensor] = {}
         self._spools: set[Spool] = set()
         self._copies = _SpooledCopies()
-        remote = False
+        remote, in_order, sizes = False, False, []
         sharers: dict[Record, list[Tensor]] = {}
+        self._sources: set[Source] = set()
         tensors = list(tensors)
         for tensor in tensors:
             remote = remote or tensor._is_remote()
             for record in tensor._records(opened_only=True):
                 if record in self._owners:
                     sharers.setdefault(record, [self._owners[record]]).append(tensor)
-                else:
+                    continue
+                self._sources.add(record.source)
+                sizes.append(record.nbytes)
+                in_order = in_order or not record.is_stored
+                if record.nbytes > TINY_RECORD or record.has_own_checksum:  # else none will ask
                     self._owners[record] = tensor
-        self._sources = {record.source for record in self._owners}
         reread = {record for record, users in sharers.items() if _is_reread(record, users)}
         self.reader = CopyingReader(reread, threads) if reread else Reader()
         self._kept = self.reader.kept = PassCache()
         self._plain_block = REMOTE_PIECE // 2 if remote else BLOCK
         self._threads = jobs.thread_count(threads, remote=remote)
         if not remote:
-            in_order = any(not record.is_stored for record in self._owners)
-            are_tiny = sum(r.nbytes for r in self._owners) < TINY_RECORD * len(self._owners)
-            are_tiny = are_tiny or (not self._owners and _has_small_chunks(tensors))
+            are_tiny = (
+                sum(sizes) < TINY_RECORD * len(sizes) if sizes else _has_small_chunks(tensors)
+            )
             self._threads = 1 if in_order or are_tiny else min(self._threads, MOST_THREADS)
-        elif len(self._owners) > 16:
+        elif len(sizes) > 16:
             for source in self._sources:
                 source.expect_many_reads()
 
@@ -282,23 +287,35 @@ def blaming(tensor: Tensor, read: Callable[..., T], *args: object) -> T:
 def check_amplification(tensors: Iterable[Tensor], limits: Limits) -> None:
     """Refuse to stream far more bytes than are stored: stride 0 and aliases cost a file nothing."""
     pending = list(tensors)
-    wanted = sum(tensor.nbytes for tensor in pending)
-    stored: dict[Record | Tensor, int] = {}
+    wanted, stored = sum([tensor.nbytes for tensor in pending]), 0
+
+    def count_packed() -> int:
+        """What was decompressed may be streamed once, but only the file's own bytes buy more."""
+        return min(stored, limits.file_bytes or stored) if isinstance(limits, Budget) else stored
+
+    def is_too_much() -> bool:
+        return wanted > limits.view_bytes + stored + (limits.expansion - 1) * count_packed()
+
+    seen: set[Record | Tensor] = set()
+    is_short = is_too_much()  # a few records mostly settle it, and the rest need no note
     while pending:
         tensor = pending.pop()
-        if tensor.storage is not None:
-            stored[tensor.storage] = tensor.storage.nbytes
+        holder: Record | Tensor | None = tensor.storage
+        if holder is not None:
             try:
                 tensor._check_size(prod(tensor.shape))
             except Error as error:
                 raise tensor._blame(error) from None
-        elif tensor not in stored:
+        elif tensor not in seen:
             pending += (parts := tensor._parts())
-            is_own = tensor._outgrows_parts or not parts
-            if is_own or len(parts) > 1:  # going through one part again costs less than a note
-                stored[tensor] = tensor.nbytes if is_own else 0
-    total = sum(stored.values())
-    # What was decompressed may be streamed once, but only the file's own bytes buy more.
-    packed = min(total, limits.file_bytes or total) if isinstance(limits, Budget) else total
-    if wanted > limits.view_bytes + total - packed + limits.expansion * packed:
-        raise exceeded(limits, "view_bytes", f"{packed:,} stored bytes would become {wanted:,}")
+            if tensor._outgrows_parts or not parts:
+                holder = tensor
+            elif len(parts) > 1:  # going through one part again costs less than a note
+                seen.add(tensor)
+        if holder is not None and (is_short or holder is tensor) and holder not in seen:
+            seen.add(holder)
+            stored += holder.nbytes
+            is_short = is_too_much()
+    if is_short:
+        problem = f"{count_packed():,} stored bytes would become {wanted:,}"
+        raise exceeded(limits, "view_bytes", problem)

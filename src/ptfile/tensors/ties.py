@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from itertools import compress
+from operator import eq, methodcaller
+from typing import TypeVar
 
 from ptfile.tensors.base import Tensor
+
+T = TypeVar("T")
 
 
 def tie_groups(tensors: Mapping[str, Tensor]) -> list[list[str]]:
@@ -15,13 +20,29 @@ def tie_groups(tensors: Mapping[str, Tensor]) -> list[list[str]]:
     return list(groups.values())
 
 
+def find_repeats(items: Mapping[str, T], identify: Callable[[T], object]) -> dict[str, str]:
+    """Find each name whose item is identified as an earlier one's is, with the first such name."""
+    # Few names are tied, and hashes single those out in a fraction of the keys' memory.
+    hashes = list(map(hash, map(identify, items.values())))
+    order = sorted(hashes)
+    repeated = set(compress(order, map(eq, order, order[1:])))
+    firsts: dict[object, str] = {}
+    suspects = compress(items, map(repeated.__contains__, hashes)) if repeated else ()
+    found = {name: firsts.setdefault(identify(items[name]), name) for name in suspects}
+    return {name: first for name, first in found.items() if name != first}
+
+
 def aliases(tensors: Mapping[str, Tensor]) -> dict[str, str]:
     """Each name that is tied to an earlier one, with the first of them."""
-    # Most models have no tie, and their hashes show that in a third of the memory.
-    if len({hash(tensor._identity()) for tensor in tensors.values()}) == len(tensors):
-        return {}
-    firsts = {name: group[0] for group in tie_groups(tensors) for name in group[1:]}
-    return {name: firsts[name] for name in tensors if name in firsts}
+    return find_repeats(tensors, methodcaller("_identity"))
+
+
+def group_aliases(aliases: Mapping[str, str]) -> dict[str, list[str]]:
+    """List all the names of each tied tensor, by the first of them."""
+    groups: dict[str, list[str]] = {}
+    for alias, first in aliases.items():
+        groups.setdefault(first, [first]).append(alias)
+    return groups
 
 
 def distinct(tensors: Iterable[Tensor]) -> list[Tensor]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from copy import copy
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -173,6 +174,18 @@ class Names:
             for index, name in enumerate(names)
         }
 
+    @cached_property
+    def is_bare(self) -> bool:
+        """Whether the tree is one dict of tensors, with nothing hung on them."""
+        entries = self.survey.state_dicts.get(id(self.root))
+        return entries is not None and all(t._form.state is None for t in entries.values())
+
+    def copy_with_root(self) -> Names:
+        """Copy a root that is one dict of tensors, and give it these names without another walk."""
+        twin, root = copy(self), dict(self.survey.state_dicts[id(self.root)])
+        twin.root, twin.survey = root, Survey(root, self.survey._limits)
+        return twin
+
     def _add(self, name: str, path: Path, tensor: object) -> None:
         self._name_bytes.spend(len(name) + 8 * len(path))
         self.survey.work.spend(budget.NAME)
@@ -236,6 +249,8 @@ class Names:
 
     def unnamed(self) -> list[tuple[str, Path, Any]]:
         """The tensors that have no name, each with the name and path of its shortest route."""
+        if self.is_bare and not extras(self.root):
+            return []
         work = budget.walk_allowance(self.survey._limits)
         named = set(map(id, self.tensors.values()))
         found, seen = [], {id(self.root): self.root}

@@ -9,6 +9,7 @@ from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
+from ptfile import collector
 from ptfile.errors import UsageError, warn
 from ptfile.formats.segments import Segment, size_of, tensors_in, write
 from ptfile.formats.table import FOREIGN
@@ -121,7 +122,8 @@ def write_files(
         options.folder is not None,
     )
     starts = [0, *accumulate(file.nbytes for file in files)] if progress else []
-    with contextlib.ExitStack() as cleanup:
+    segment_count = sum(len(file.segments) for file in files)
+    with contextlib.ExitStack() as cleanup, collector.frozen(segment_count):
         outputs = []
         for index, (target, segments) in enumerate(files):
             if is_folder and isinstance(target, str) and not is_url(target):

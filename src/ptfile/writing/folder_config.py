@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from math import prod
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from ptfile.dtypes import DType
@@ -79,11 +81,11 @@ def plan_config(
     """
     config = files.config
     configs.refuse_misspelt_keys(config, asked, accepted)
-    sources = {name: weights.source_names.get(name, name) for name in weights.after}
-    is_reshaped = _is_reshaped(weights, sources)
+    is_reshaped = _is_reshaped(weights)
     wanted = _follow_dtype(weights, files) | _follow_file_name(weights, config)
     losses: list[Loss] = []
     if config and is_reshaped:
+        sources = {name: weights.source_names.get(name, name) for name in weights.after}
         keys, losses = _follow_layers(weights, files, sources, asked)
         wanted |= keys | _follow_vocabulary(weights, config, sources)
     if is_model_config(config):
@@ -98,24 +100,27 @@ def plan_config(
     return edited
 
 
-def _is_reshaped(weights: WrittenWeights, sources: Mapping[str, str]) -> bool:
+def _is_reshaped(weights: WrittenWeights) -> bool:
     """Tell whether the write changes any name or shape."""
-    before = weights.before
-    return len(before) != len(sources) or any(
-        name != sources[name] or name not in before or before[name].shape != tensor.shape
-        for name, tensor in weights.after.items()
+    before, after = weights.before, weights.after
+    if weights.source_names or len(before) != len(after):
+        return True
+    olds = before.values() if list(before) == list(after) else map(before.get, after)
+    return any(
+        old is None or old.shape != new.shape for old, new in zip(olds, after.values(), strict=True)
     )
 
 
 def _follow_dtype(weights: WrittenWeights, files: ModelFiles) -> dict[str, Any]:
     """Name the dtype that loaders are to build the model in."""
     stated, cast = configs.dtype_in(files.config), weights.cast_dtype
-    old, new = _count_values(weights.before), _count_values(weights.after)
+    new = _count_values(weights.after)
+    if cast and cast.name in new and cast.name in MODEL_DTYPES:
+        return configs.dtype_keys(files.config, cast.name)
+    old = _count_values(weights.before)
     old_main, main = (max(sizes, key=sizes.__getitem__, default="") for sizes in (old, new))
     is_stale = stated and stated not in new and not files.is_from_source
-    if cast and cast.name in new and cast.name in MODEL_DTYPES:
-        dtype = cast.name
-    elif main in MODEL_DTYPES:
+    if main in MODEL_DTYPES:
         dtype = main if is_stale or (old and main != old_main) else ""
     elif main not in ("", old_main) and not stated:
         # No model can be built in float8. Loaders widen such weights to the config's dtype.
@@ -128,9 +133,10 @@ def _follow_dtype(weights: WrittenWeights, files: ModelFiles) -> dict[str, Any]:
 def _count_values(tensors: Mapping[str, Tensor]) -> Counter[str]:
     """Count the floating values by their dtype."""
     sizes = Counter[str]()
-    for tensor in tensors.values():
-        if tensor.dtype.kind == "f":
-            sizes[tensor.dtype.name] += tensor.size
+    kinds = Counter(map(attrgetter("dtype.kind", "dtype.name", "shape"), tensors.values()))
+    for (kind, name, shape), count in kinds.items():
+        if kind == "f":
+            sizes[name] += count * prod(shape)
     return sizes
 
 

@@ -47,7 +47,8 @@ def plan(tree: Any, options: WriteOptions, limits: Limits, inherited: Mapping[st
     metadata = {key: value for key, value in inherited.items() if (key, value) != ("format", "pt")}
     changes, dropped = [], dict[str, str]()
     if not options.capabilities.ties:
-        tree = tree | (tensors := _check_tensors(tree, options.format.name))
+        tensors = _check_tensors(tree, options.format.name)
+        tree = tensors if len(tensors) == len(tree) else tree | tensors
         ties, how = aliases(tensors), "written as a copy" if options.tied == "copy" else "dropped"
         changes = [Change("tie", n, f"tied to {quoted(ties[n])}, and {how}") for n in ties]
         dropped = ties if options.tied == "drop" else {}
@@ -126,6 +127,7 @@ def _list_files(tree: Any, options: WriteOptions, choices: Choices, limits: Limi
         for file, names in shards.items()
     ]
     check_size(files)
-    weight_map = {spelled.get(name, name): file for file in shards for name in shards[file]}
-    index = hub.index_text(weight_map, sum(tensor.nbytes for tensor in tree.values()))
-    return [*files, File(child(folder, f"{file_name}.index.json"), [index])]
+    if spelled:
+        shards = {file: [spelled.get(name, name) for name in shards[file]] for file in shards}
+    index = hub.list_index(shards, sum([tensor.nbytes for tensor in tree.values()]))
+    return [*files, File(child(folder, f"{file_name}.index.json"), index)]

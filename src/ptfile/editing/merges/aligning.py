@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator, Sequence
-from copy import copy
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 from ptfile.editing.draft import Draft, Entry
 from ptfile.errors import UsageError
 from ptfile.models.consistency import find_embeddings, is_embedding, is_model_config, is_untied
 from ptfile.models.layer_counts import LAYER_NUMBER
+from ptfile.tensors.ties import find_repeats, group_aliases
 from ptfile.text import counted, listing, quoted
 from ptfile.wording import option
 
@@ -25,33 +25,28 @@ Entries: TypeAlias = dict[str, Entry]  # of one source, by name
 
 
 def list_weights(drafts: Sequence[Draft]) -> list[Entries]:
-    """List each source's tensors but its training state, also under the tied names that it omits.
-
-    The entries are copies, which keep the source's values while the main draft is edited.
-    """
-    stored = [
-        {
-            name: copy(entry)
-            for name, entry in draft.entries.items()
-            if not entry.role.is_training_state
-        }
-        for draft in drafts
-    ]
+    """List each source's tensors but its training state, also under the tied names that it omits."""
+    stored = [_drop_training_state(draft.entries) for draft in drafts]
+    if all(weights.keys() == stored[0].keys() for weights in stored[1:]):
+        return stored
+    stored = list(map(dict, stored))  # since names are added, here and to the main draft
     known = {name: entry for weights in stored for name, entry in weights.items()}
     ties = [names for weights in stored for names in _group_tied(weights)]
     ties += [[alias, name] for draft in drafts for alias, name in draft.tie_notes.items()]
-    completed = []
-    for draft, weights in zip(drafts, stored, strict=True):
-        omitted = dict(_find_omitted(draft, weights, known, ties))
-        completed.append(weights | {alias: weights[name] for alias, name in omitted.items()})
-    return completed
+    omitted = [dict(_find_omitted(*each, known, ties)) for each in zip(drafts, stored, strict=True)]
+    for weights, names in zip(stored, omitted, strict=True):
+        weights.update({alias: weights[name] for alias, name in names.items()})
+    return stored
 
 
-def _group_tied(weights: Entries) -> list[list[str]]:
-    groups: dict[object, list[str]] = {}
-    for name, entry in weights.items():
-        groups.setdefault(entry.tensor._identity(), []).append(name)
-    return [names for names in groups.values() if names[1:]]
+def _drop_training_state(entries: Entries) -> Entries:
+    if not any(role.is_training_state for role in {entry.role for entry in entries.values()}):
+        return entries
+    return {name: entry for name, entry in entries.items() if not entry.role.is_training_state}
+
+
+def _group_tied(weights: Entries) -> Iterable[list[str]]:
+    return group_aliases(find_repeats(weights, lambda entry: entry.tensor._identity())).values()
 
 
 def _find_omitted(
@@ -98,7 +93,7 @@ def is_token_table(name: str) -> bool:
 def find_unlike(sources: Sequence[Entries]) -> dict[str, int]:
     """Find the names in which a source differs from the first, each with the first such source."""
     first, unlike = sources[0], dict[str, int]()
-    for index, weights in enumerate(sources):
+    for index, weights in enumerate(sources[1:], 1):
         for name in first | weights:
             if (
                 name not in first
@@ -110,8 +105,9 @@ def find_unlike(sources: Sequence[Entries]) -> dict[str, int]:
 
 
 def are_alike(one: Entry, other: Entry) -> bool:
-    kinds = {entry.tensor.dtype.kind for entry in (one, other)}
-    return one.tensor.shape == other.tensor.shape and (len(kinds) == 1 or kinds.isdisjoint("fc"))
+    ours, theirs = one.tensor.dtype.kind, other.tensor.dtype.kind
+    can_go_together = ours == theirs or (ours not in "fc" and theirs not in "fc")
+    return one.tensor.shape == other.tensor.shape and can_go_together
 
 
 def describe_unlike(weights: Entries, first: Entries, file: str, first_file: str) -> UsageError:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from functools import partial
-from math import isclose
+from functools import cache, partial
 from typing import NamedTuple, TypeAlias
 
+from ptfile.dtypes import DType
 from ptfile.editing.draft import Draft, EditContext, Entry
 from ptfile.editing.merges import joining, likeness, mismatches
 from ptfile.editing.merges.aligning import (
@@ -28,13 +28,15 @@ from ptfile.models.config import MODEL_DTYPES, dtype_keys
 from ptfile.models.consistency import TIE, is_embedding, is_model_config, is_untied
 from ptfile.tensors.base import Tensor
 from ptfile.tensors.comparing import same_bytes
-from ptfile.tensors.unchanged import UnchangedIfEqual
+from ptfile.tensors.merged import Merged
+from ptfile.tensors.ties import find_repeats, group_aliases
 from ptfile.text import listing
 from ptfile.trees.names import plain_values
 from ptfile.trees.quantizers import TORCH_SCHEME
 from ptfile.wording import option
 
-Columns: TypeAlias = dict[str, list[Entry]]  # for each name, the entry of each source and the base
+Column: TypeAlias = tuple[Tensor, ...]  # the tensor of each source, and then the base's
+Columns: TypeAlias = dict[str, Column]
 
 
 class Merge(NamedTuple):
@@ -46,50 +48,80 @@ class Merge(NamedTuple):
     mismatch: str
 
 
+class _LinedUp(NamedTuple):
+    """The floating weights that all sources have. Each is written in the first source's dtype."""
+
+    columns: Columns
+    dtypes: dict[str, DType]  # where that is not the dtype of its values, as for a decoded weight
+    has_base: bool
+    old_dtype: str  # of most of the main source
+
+
 def prepare(options: Options) -> Edit:
     return partial(_merge, options["merge"])
 
 
 def _merge(merge: Merge, main: Draft) -> None:
+    if lined_up := _line_up(merge, main):  # the other drafts are gone now, and their memory is free
+        _combine(merge, main, lined_up)
+        dtype = _find_main_dtype(main.entries.values())
+        if dtype != lined_up.old_dtype and dtype in MODEL_DTYPES:
+            main.config_changes |= dtype_keys(main.context.config, dtype)
+
+
+def _line_up(merge: Merge, main: Draft) -> _LinedUp | None:
+    """Check the sources, and settle all but the merged weights. Adapters are joined here at once."""
     drafts = merge.sources.draft(main)
     joining.require_plain_sum(drafts, merge.method)
     if joining.are_adapters(drafts.all):
         joining.join_adapters(drafts, main, merge.weights)
         likeness.report_other_templates(main, drafts.models, "put its source first")
-        return
+        return None
     if drafts.base is None:
         merge.method.check_without_base()
     sources = list_weights(drafts.all)
     for draft, entries in zip(drafts.all, sources, strict=True):
         _require_summable(entries, draft.context.file)
-    unlike = find_unlike(sources)
+    unlike, first = find_unlike(sources), sources[0]
     if unlike and merge.mismatch == "error":
         index = next(iter(unlike.values()))
         files = drafts.all[index].context.file, drafts.models[0].context.file
-        raise describe_unlike(sources[index], sources[0], *files)
-    columns = {n: [entries[n] for entries in sources] for n in sources[0] if n not in unlike}
-    floating = {n: column for n, column in columns.items() if column[0].tensor.dtype.kind in "fc"}
-    if not floating:
+        raise describe_unlike(sources[index], first, *files)
+    columns = dict(_gather_column(name, main, sources) for name in first if name not in unlike)
+    if not any(column[0].dtype.kind in "fc" for column in columns.values()):
         raise UsageError("the sources have no floating tensor in common that is a weight")
     _require_alike(drafts, columns, unlike)
+    for name in [name for name, column in columns.items() if column[0].dtype.kind not in "fc"]:
+        del columns[name]
     old_dtype = _find_main_dtype(main.entries.values())
     if unlike:
         mismatches.take_from_first(main, drafts.all, sources, unlike)
-    _join_copies(main, floating)
-    _follow_ties(main, drafts, {n: [sources[0][n]] for n in unlike if n in sources[0]} | floating)
-    _combine(merge, main, floating)
-    if (dtype := _find_main_dtype(main.entries.values())) != old_dtype and dtype in MODEL_DTYPES:
-        main.config_changes |= dtype_keys(main.context.config, dtype)
+    _join_copies(main, columns)
+    taken: Columns = {name: (first[name].tensor,) for name in unlike if name in first}
+    _follow_ties(main, drafts, first, taken | columns if taken else columns)
     advice = "give its source the largest weight, or put it last among equals"
     likeness.report_other_templates(main, drafts.models, advice)
-    _report_the_rest(main, {*floating, *unlike})
+    _report_the_rest(main, [n for n in main.entries if n not in columns and n not in unlike])
+    dtypes = {n: first[n].dtype for n in columns if first[n].dtype is not columns[n][0].dtype}
+    return _LinedUp(columns, dtypes, drafts.base is not None, old_dtype)
+
+
+def _gather_column(name: str, main: Draft, sources: Sequence[Entries]) -> tuple[str, Column]:
+    """Gather the tensors of a name, and let them share its string, as names take much memory."""
+    if (own := main.entries.get(name)) and own.source_name == name:
+        name = own.source_name
+    column = tuple([entries[name].tensor for entries in sources])
+    for tensor in column:
+        if (record := tensor.storage) and record.name == record.key == tensor._name == name:
+            record.name = record.key = tensor._name = name
+    return name, column
 
 
 def _require_alike(drafts: Drafts, columns: Columns, unlike: Collection[str]) -> None:
     """Refuse sources in which the tensors that line up do not mean the same."""
     contexts = [draft.context for draft in drafts.all]
     is_whole = not unlike and not any(draft.excluded for draft in drafts.all)
-    lengths = {length for column in columns.values() for length in column[0].tensor.shape[:1]}
+    lengths = {length for column in columns.values() for length in column[0].shape[:1]}
     likeness.require_same_settings(contexts, lengths, is_whole=is_whole)
     # The ids do not matter if the tensors that they index are there, and none of them is merged.
     unmerged = [*unlike, *(name for draft in drafts.all for name in draft.excluded)]
@@ -103,11 +135,10 @@ def _require_alike(drafts: Drafts, columns: Columns, unlike: Collection[str]) ->
 
 def _require_same_integers(contexts: Sequence[EditContext], columns: Columns) -> None:
     """Refuse a matrix of small integers that differs. Whatever its name, it is a weight."""
-    for name, (first, *others) in columns.items():
-        ours = first.tensor
+    for name, (ours, *others) in columns.items():
         if ours.dtype.kind in "iu" and ours.dtype.itemsize <= 4 and ours.ndim > 1:
             for context, other in zip(contexts[1:], others, strict=True):
-                if not same_bytes(ours, other.tensor):
+                if not same_bytes(ours, other):
                     raise UnsupportedError(
                         f"its {ours.dtype} values differ from the first source's, as those of a "
                         "quantized weight would, and integers cannot be summed",
@@ -126,13 +157,13 @@ def _join_copies(main: Draft, columns: Columns) -> None:
         columns[name] = next((t for t in tables if _are_copies(columns[name], t)), columns[name])
 
 
-def _follow_ties(main: Draft, drafts: Drafts, columns: Columns) -> None:
+def _follow_ties(main: Draft, drafts: Drafts, first: Entries, columns: Columns) -> None:
     """Give the main source the names that it ties and another source does not."""
     lacking = {name: column for name, column in columns.items() if name not in main.entries}
     stored = {_identify(c) for n, c in columns.items() if n in main.entries} if lacking else ()
     for name, column in lacking.items():
         if _identify(column) not in stored:
-            mismatches.add_entry(main, name, column[0])
+            mismatches.add_entry(main, name, first[name])
             main.report("tie", name, "no longer tied, as a source has its own", "untied")
     _untie_config(main, drafts, columns)
 
@@ -140,10 +171,10 @@ def _follow_ties(main: Draft, drafts: Drafts, columns: Columns) -> None:
 def _untie_config(main: Draft, drafts: Drafts, columns: Columns) -> None:
     """Make the config say so, if the merged output layer is no longer the embedding."""
     config = main.context.config
-    tables = {_identify(c): c[0].tensor.shape for n, c in columns.items() if is_embedding(n)}
+    tables = {_identify(c): c[0].shape for n, c in columns.items() if is_embedding(n)}
     heads = [column for name, column in columns.items() if is_head(name)]
     is_apart = any(
-        _identify(head) not in tables and head[0].tensor.shape in tables.values() for head in heads
+        _identify(head) not in tables and head[0].shape in tables.values() for head in heads
     )
     if config.get("is_encoder_decoder"):  # there the key also ties each side's embedding
         has_own_tables = sum(map(is_embedding, main.entries)) > 1
@@ -158,52 +189,33 @@ def _ties_head(draft: Draft) -> bool:
     return is_model_config(draft.context.config) and not is_untied(draft.context.config)
 
 
-def _identify(column: Iterable[Entry]) -> tuple[object, ...]:
+def _identify(column: Column) -> tuple[object, ...]:
     """Make a key that is equal for two names that every source ties."""
-    return tuple(entry.tensor._identity() for entry in column)
+    return tuple([tensor._identity() for tensor in column])
 
 
-def _are_copies(column: Sequence[Entry], other: Sequence[Entry]) -> bool:
-    return all(
-        one.tensor._identity() == two.tensor._identity() or same_bytes(one.tensor, two.tensor)
-        for one, two in zip(column, other, strict=True)
-    )
+def _are_copies(column: Column, other: Column) -> bool:
+    pairs = zip(column, other, strict=True)
+    return all(one._identity() == two._identity() or same_bytes(one, two) for one, two in pairs)
 
 
-def _combine(merge: Merge, main: Draft, columns: Columns) -> None:
+def _combine(merge: Merge, main: Draft, lined_up: _LinedUp) -> None:
     """Merge each tensor once, under all the names that are tied to it."""
-    groups = _group_tied(columns)
-    chosen = merge.weights.choose(groups, main.context)
-    for names, weights in zip(groups, chosen, strict=True):
-        column = columns[names[0]]
-        merged = _merge_tensor(merge.method, names[0], tuple(e.tensor for e in column), weights)
-        dtype = column[0].dtype
-        for name in filter(main.entries.__contains__, names):
-            main.replace(name, merged, dtype)
+    columns, dtypes, has_base, _ = lined_up
+    aliases = find_repeats(columns, _identify)
+    tied = group_aliases(aliases)
+    firsts = [name for name in columns if name not in aliases]
+    chosen = merge.weights.choose((tied.get(name, [name]) for name in firsts), main.context)
+    make_rule = cache(partial(merge.method.make_rule, has_base=has_base))
+    for first, weights in zip(firsts, chosen, strict=True):
+        merged = Merged(first, columns[first], make_rule(weights))
+        for name in filter(main.entries.__contains__, tied.get(first, [first])):
+            main.replace(name, merged, dtypes.get(first, columns[first][0].dtype))
 
 
-def _group_tied(columns: Columns) -> list[list[str]]:
-    groups: dict[object, list[str]] = {}
-    for name, column in columns.items():
-        groups.setdefault(_identify(column), []).append(name)
-    return list(groups.values())
-
-
-def _merge_tensor(
-    method: Method, name: str, terms: Sequence[Tensor], weights: Sequence[float]
-) -> Tensor:
-    models, base = terms[: method.count], next(iter(terms[method.count :]), None)
-    merged = method.combine(name, models, weights, base)
-    adds_up_to_one = isclose(sum(weights), 1, rel_tol=1e-7)
-    if method.name == "slerp" or (method.name == "linear" and adds_up_to_one):
-        return UnchangedIfEqual(merged, models) if models[1:] or base is None else merged
-    return merged if base is None else UnchangedIfEqual(merged, terms)
-
-
-def _report_the_rest(main: Draft, merged: Collection[str]) -> None:
-    """List all that is the main source's alone."""
+def _report_the_rest(main: Draft, taken: list[str]) -> None:
+    """List all that is the main source's alone: these tensors, and whatever has no name."""
     context = main.context
-    taken = [name for name in main.entries if name not in merged]
     taken += [path for path, _ in plain_values(main.tree, main.names.survey)]
     if context.objects == "keep":
         unnamed = [name for name, _, _ in main.names.unnamed()]

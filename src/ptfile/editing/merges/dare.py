@@ -14,7 +14,8 @@ import numpy as np
 
 from ptfile.dtypes import DType
 from ptfile.kernels.arrays import Array
-from ptfile.kernels.changes import LANES, LARGEST_DRAW, Term, Values, sum_magnitudes
+from ptfile.kernels.changes import LANES, LARGEST_DRAW, Term, sum_magnitudes
+from ptfile.kernels.sums import Values
 from ptfile.tensors.merged import MergeInputs
 
 LEAST_SUM = 1e-7  # below which mergekit does not rescale

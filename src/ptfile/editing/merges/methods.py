@@ -7,17 +7,17 @@ the tensor is first read, so a dry run reads nothing.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
+from math import isclose
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
-from ptfile import lazy
 from ptfile.editing.options import Options
 from ptfile.errors import UsageError, check_choice
 from ptfile.losses import Accepted
-from ptfile.tensors.base import Tensor
-from ptfile.tensors.merged import Merged, MergeInputs, Terms
+from ptfile.tensors.merged import MergeInputs, MergeRule
 from ptfile.wording import option
 
 if TYPE_CHECKING:
@@ -54,7 +54,6 @@ class Method:
     seed: int
     threads: int | None
     accepted: Accepted
-    _linear_terms: dict[str, Terms] = field(default_factory=dict, init=False, compare=False)
 
     @property
     def default_weights(self) -> tuple[float, ...]:
@@ -78,29 +77,29 @@ class Method:
         if self.name == "slerp" and not sum(weights):
             raise UsageError(f"the {option('weights')} of slerp must not add up to 0")
 
-    def combine(
-        self,
-        name: str,
-        tensors: Sequence[Tensor],
-        weights: Sequence[float],
-        base: Tensor | None = None,
-    ) -> Tensor:
-        """Make the unrounded merge of floating tensors of one shape. Nothing is read yet.
-
-        Reading it refuses a NaN or an infinity that is not the same in all the tensors. The error
-        names the file and the position of the source that has it.
-        """
-        row, every = METHODS[self.name], [*tensors] if base is None else [*tensors, base]
-        dtype = lazy.weighted_sum(every, [1] * len(every)).dtype
-        inputs = MergeInputs(name, tensors, base, dtype, self.threads)
-        terms = Terms(self._find_terms, weights)
-        if self.name == "linear":  # its terms depend on the weights alone
-            terms = self._linear_terms.setdefault(repr(weights), terms)
-        return Merged(inputs, terms, self.accepted, votes=row.votes, normalizes=row.normalizes)
-
-    def _find_terms(self, inputs: MergeInputs, weights: Sequence[float]) -> list[Term]:
+    def make_rule(self, weights: Sequence[float], *, has_base: bool) -> MergeRule:
+        """Say how to merge the tensors that have these weights."""
         row = METHODS[self.name]
-        module = import_module(f"{__package__}.{row.module}")
+        is_linear = self.name == "linear"
+        is_between = self.name == "slerp" or (is_linear and isclose(sum(weights), 1, rel_tol=1e-7))
+        # Equal sources give themselves if the result lies between them, and else if the base is equal too.
+        if is_between:
+            keeps_equal = self.count if self.count > 1 or not has_base else 0
+        else:
+            keeps_equal = self.count + 1 if has_base else 0
+        return MergeRule(
+            partial(self._find_terms, weights),
+            weights if is_linear else None,
+            has_base,
+            keeps_equal,
+            row.votes,
+            row.normalizes,
+            self.threads,
+            self.accepted,
+        )
+
+    def _find_terms(self, weights: Sequence[float], inputs: MergeInputs) -> list[Term]:
+        module = import_module(f"{__package__}.{METHODS[self.name].module}")
         return list(module.find_terms(inputs, weights, **self.settings))
 
 

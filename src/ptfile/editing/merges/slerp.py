@@ -8,7 +8,8 @@ from math import acos, sin, sqrt
 import numpy as np
 
 from ptfile.kernels.arrays import Array
-from ptfile.kernels.changes import LANES, Term, Values, sum_products
+from ptfile.kernels.changes import LANES, Term, sum_products
+from ptfile.kernels.sums import Values
 from ptfile.tensors.merged import MergeInputs
 
 PARALLEL = 0.9995  # the cosine beyond which mergekit takes the line

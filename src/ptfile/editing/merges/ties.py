@@ -11,7 +11,8 @@ import numpy as np
 
 from ptfile.errors import CorruptError
 from ptfile.kernels.arrays import Array
-from ptfile.kernels.changes import DIGIT_BITS, Term, Values, count_digits, find_magnitude
+from ptfile.kernels.changes import DIGIT_BITS, Term, count_digits, find_magnitude
+from ptfile.kernels.sums import Values
 from ptfile.tensors.base import Tensor
 from ptfile.tensors.merged import MergeInputs
 

@@ -22,16 +22,19 @@ class Weights(NamedTuple):
     by_glob: dict[str, tuple[float, ...]]
 
     def choose(
-        self, groups: Sequence[Sequence[str]], context: EditContext
+        self, groups: Iterable[Sequence[str]], context: EditContext
     ) -> list[tuple[float, ...]]:
         """Give each group of tied names the weights of the last glob that matches one of them."""
         local = [(context.localize(glob), weights) for glob, weights in self.by_glob.items()]
+        if not local:
+            return [self.default for _ in groups]
         patterns = Patterns("weights", [glob for glob, _ in local], subtrees=True)
-        chosen = []
+        chosen, every = [], list[str]()
         for names in groups:
+            every += names
             matched = {glob for name in names for glob in patterns.matching(name)}
             chosen.append([self.default, *(w for glob, w in local if glob in matched)][-1])
-        context.note_matches(self.by_glob, patterns, [name for names in groups for name in names])
+        context.note_matches(self.by_glob, patterns, every)
         return chosen
 
 

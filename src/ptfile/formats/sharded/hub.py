@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import io
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from json.encoder import encode_basestring_ascii as json_string
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from ptfile.budget import Budget
 from ptfile.dtypes import UINT8
@@ -22,6 +22,9 @@ from ptfile.sources.records import Record
 from ptfile.tensors.base import Tensor, Unreadable
 from ptfile.text import listing, quoted
 from ptfile.trees.names import Names, plain_values
+
+if TYPE_CHECKING:
+    from ptfile.formats.segments import Segment
 
 # Keras's index has the same key, and maps the paths of groups to HDF5 files.
 _KERAS_MAP = rb'"weight_map"\s*:\s*\{\s*"[^"]*"\s*:[\s\[]*"[^"]*\.weights\.h5"'
@@ -85,7 +88,8 @@ def read(source: Source, opening: ReaderContext) -> Contents:
     names = {
         f: first_names.setdefault(folder.identify(f), f) for f in dict.fromkeys(mapped.values())
     }
-    mapped = {name: names[file] for name, file in mapped.items()}
+    if len(first_names) < len(names):
+        mapped = {name: names[file] for name, file in mapped.items()}
     for file in first_names.values():
         try:
             if (record := folder.record(file)) is None:
@@ -100,10 +104,37 @@ def read(source: Source, opening: ReaderContext) -> Contents:
         except Error as error:
             opening.damaged(error)
             shards[file] = error
+    tree = _join_as_listed(mapped, shards) or _reconcile(mapped, shards, folder, opening)
+    metadata = {key: value for part in parts for key, value in part.metadata.items()}
+    has_faults = any(issubclass(kind, Unreadable) for kind in set(map(type, tree.values())))
+    own = Contents("huggingface", tree, metadata, has_faults=has_faults, shards=list(names))
+    return own.including(*parts)
+
+
+def _join_as_listed(mapped: dict[str, str], shards: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Join shards in the index's order, if each holds exactly the names that the index gives it.
+
+    If so, `mapped` is used up.
+    """
+    for file, shard in shards.items():
+        if not isinstance(shard, dict) or set(map(mapped.get, shard)) != {file}:
+            return None
+    if sum(map(len, shards.values())) < len(mapped):
+        return None
+    for shard in shards.values():  # their strings are kept, so that a name is not held twice
+        mapped.update(zip(shard, shard, strict=True))
+    tree: dict[str, Any] = dict.fromkeys(mapped.values())
+    for shard in shards.values():
+        tree.update(shard)
+    return tree
+
+
+def _reconcile(
+    mapped: dict[str, str], shards: dict[str, Any], folder: Folder, opening: ReaderContext
+) -> dict[str, Any]:
+    """Join shards that are nested or damaged, or that disagree with the index or each other."""
     mapped = _flattened(mapped, shards, Budget.of(opening.limits, opening.work.left))
-    # The shards' own strings are kept, so that a name is not held twice.
-    held = {name: name for shard in shards.values() if isinstance(shard, dict) for name in shard}
-    tree = {held.get(n, n): _entry(n, file, shards[file], folder) for n, file in mapped.items()}
+    tree = {name: _entry(name, file, shards[file], folder) for name, file in mapped.items()}
     tree |= _find_conflicts(shards, folder)
     unlisted = {
         name: value
@@ -116,11 +147,7 @@ def read(source: Source, opening: ReaderContext) -> Contents:
         warn(
             f"{folder.name}: the index omits {listing(list(map(str, unlisted)))}; they are read too"
         )
-    metadata = {key: value for part in parts for key, value in part.metadata.items()}
-    has_faults = any(isinstance(entry, Unreadable) for entry in tree.values())
-    return Contents("huggingface", tree | unlisted, metadata, has_faults=has_faults).including(
-        *parts
-    )
+    return tree | unlisted
 
 
 def _flattened(mapped: dict[str, str], shards: dict[str, Any], limits: Budget) -> dict[str, str]:
@@ -185,28 +212,36 @@ def split(tensors: Mapping[str, Tensor], most_bytes: int, file_name: str) -> dic
     groups: list[list[str]] = [[]]
     size = 0
     for layer in group_by_layer(tensors):
-        pieces = [(layer, sum([tensors[name].nbytes for name in layer]))]
-        if pieces[0][1] > most_bytes:
-            pieces = [([name], tensors[name].nbytes) for name in layer]
-        for names, nbytes in pieces:
-            if groups[-1] and size + nbytes > most_bytes:
+        together = sum([tensors[name].nbytes for name in layer]) if layer[1:] else 0
+        for name in layer:
+            nbytes = tensors[name].nbytes
+            if (
+                groups[-1]
+                and size + (together if 0 < together <= most_bytes else nbytes) > most_bytes
+            ):
                 groups.append([])
                 size = 0
-            groups[-1] += names
-            size += nbytes
+            groups[-1].append(name)
+            size, together = size + nbytes, 0
     stem, suffix = os.path.splitext(file_name)
     return {
         f"{stem}-{i:05}-of-{len(groups):05}{suffix}": names for i, names in enumerate(groups, 1)
     }
 
 
-def index_text(mapped: Mapping[str, str], total_bytes: int) -> bytes:
-    """Spell an index as `json.dumps` does with `indent=2`, in a fraction of its time and memory."""
-    text = io.BytesIO()
-    text.write(b'{\n  "metadata": {\n    "total_size": %d\n  },\n  "weight_map": {' % total_bytes)
-    separator = ""
-    for name, file in mapped.items():
-        text.write(f"{separator}\n    {json_string(name)}: {json_string(file)}".encode())
-        separator = ","
-    text.write(b"\n  }\n}\n" if mapped else b"}\n}\n")
-    return text.getvalue()
+def list_index(shards: Mapping[str, Sequence[str]], total_bytes: int) -> list[Segment]:
+    """Spell an index as `json.dumps` does with `indent=2`, but one shard's names at a time."""
+    from ptfile.formats.segments import Postponed
+
+    def spell(file: str, separator: str) -> bytes:
+        ending = f": {json_string(file)}"
+        lines = f"{ending},\n    ".join(map(json_string, shards[file]))
+        return f"{separator}\n    {lines}{ending}".encode()
+
+    files = [file for file, names in shards.items() if names]
+    pieces = [partial(spell, file, "," if index else "") for index, file in enumerate(files)]
+    return [
+        b'{\n  "metadata": {\n    "total_size": %d\n  },\n  "weight_map": {' % total_bytes,
+        *(Postponed(len(piece()), piece) for piece in pieces),
+        b"\n  }\n}\n" if files else b"}\n}\n",
+    ]

@@ -107,6 +107,7 @@ def make_report(
             within(p.draft.context.part, name) for p in parts for name in names_of(p.draft)
         )
 
+    changes = [change for part in parts for change in _list_changes(part)]
     accepted = (Change("accepted", loss.kind, loss.problem) for loss in options["accept"].losses)
     is_chosen = options["key"] is not None or options.is_given("include") or options.is_given("map")
     return ConvertReport(
@@ -115,12 +116,8 @@ def make_report(
         format=plans[-1].options.format.name,
         outputs=tuple(display_name(file.target) for file in files),
         nbytes=sum(file.nbytes for file in files),
-        tensors=tuple(tensor for part in parts for tensor in _list_written(part)),
-        changes=(
-            *(change for part in parts for change in _list_changes(part)),
-            *(folder.changes if folder else ()),
-            *accepted,
-        ),
+        tensors=tuple(tensor for part in parts for tensor in _take_written(part)),
+        changes=(*changes, *(folder.changes if folder else ()), *accepted),
         lost=gather(lambda draft: draft.lost),
         problems=tuple(problem for part in parts for problem in _list_problems(part.draft)),
         model_key=None if is_chosen else _find_model_key(parts[-1].draft.context.source),
@@ -134,9 +131,11 @@ def make_report(
     )
 
 
-def _list_written(part: PlannedPart) -> Iterator[Written]:
+def _take_written(part: PlannedPart) -> Iterator[Written]:
     folder, dropped = part.draft.context.part, part.plan.dropped if part.plan else ()
-    for name, entry in part.draft.entries.items():
+    entries = part.draft.entries
+    for name in list(entries):
+        entry = entries.pop(name)  # its memory then serves the report
         if name not in dropped:
             source_name = within(folder, entry.source_name)
             yield Written(within(folder, name), source_name, entry.dtype.name, entry.tensor.shape)

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ptfile import collector
 from ptfile.checkpoint import Checkpoint, label
 from ptfile.errors import Error, UsageError, check_choice
 from ptfile.float_mode import in_default_float_mode
@@ -105,7 +106,7 @@ def diff(
         raise UsageError(f"{option('shapes', True)} reads no values, so it takes no tolerance")
     keys = (key if key_a is None else key_a, key if key_b is None else key_b)
     sides = both_opened((a, b), keys, member, True, limits, storage_options, WholeModelOpener)
-    with sides as (first, second):
+    with sides as (first, second), collector.Paused():
         filters = Filters(include, exclude)
         limits = max(first._limits, second._limits, key=lambda budget: budget.left)
         try:
@@ -155,7 +156,8 @@ def diff(
             for _ in range(len(pairs))
             for job in pairs.popleft().make_jobs(reading, rows.append)
         )
-        reading.run(work, progress, sum(tensor.nbytes for tensor in data))
+        with collector.Resumed(), collector.frozen(len(data)):
+            reading.run(work, progress, sum(tensor.nbytes for tensor in data))
     report = DiffReport(
         file=first._file,
         other=second._file,

@@ -96,7 +96,8 @@ class TensorPair:
             # A decoded weight is rounded only to meet a dense one of its dtype, such as its copy.
             is_rounded = old.dtype is new.dtype and not (old.encoding and new.encoding)
             sides = self._sides if is_rounded else map(unrounded, self._sides)
-            self.data = tuple(tensor._dense()._raw() for tensor in sides)
+            data = tuple([tensor._dense()._raw() for tensor in sides])
+            self.data = self._sides if data == self._sides else data  # which saves a tuple
         # A tolerance is on the values, however they are stored.
         self._quantized = tuple(side for side in self._sides if isinstance(side, QuantizedTensor))
         if atol or rtol or not self.data or old.dtype is not new.dtype or len(self._quantized) < 2:

@@ -9,9 +9,10 @@ puts that map into words.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
-from typing import get_args
+from collections.abc import Collection, Mapping
+from typing import TypeVar, get_args
 
+from ptfile import collector
 from ptfile.checkpoint import Checkpoint
 from ptfile.editing.maps.document import Document, as_text
 from ptfile.editing.maps.example import fold_layers, record_example
@@ -45,6 +46,7 @@ from ptfile.writing.provenance import is_own_source
 __all__ = ["MatchReport", "Origin", "Rule", "match"]
 
 FEWEST_INTEGERS = 16  # a shape or an axis equals one of A's counters only by chance
+T = TypeVar("T")
 
 
 @in_default_float_mode
@@ -108,7 +110,7 @@ def match(
         commit.refuse_existing(write, storage_options)
     keys = (key if key_a is None else key_a, key if key_b is None else key_b)
     sides = both_opened((a, b), keys, member, all_tensors, limits, storage_options)
-    with sides as (first, second):
+    with sides as (first, second), collector.Paused():
         if write is not None and any(is_own_source(side, write) for side in (first, second)):
             raise UsageError(f"{option('write')} names a source, which the map would replace")
         filters = Filters(include, exclude)
@@ -121,17 +123,18 @@ def match(
         constants = find_graph_constants(second, old).intersection(new)
         if second.format == "gguf":
             constants = find_config_tensors(read_config(first), second).intersection(new)
-        new = {n: t for n, t in new.items() if n not in constants or _may_be_buffer(t, by)}
+        new = _leave_out(new, {name for name in constants if not _may_be_buffer(new[name], by)})
         if by == "names":
             found = NameMatcher(old, new).explain()
         else:
-            stored = [{n: t for n, t in side.items() if not t._is_meta} for side in (old, new)]
+            stored = [_leave_out(s, {n for n in s if s[n]._is_meta}) for s in (old, new)]
             for side, checkpoint in zip(stored, (first, second), strict=True):
                 check_amplification([t._dense() for t in side.values()], checkpoint._limits)
-            known = ValueMatcher(stored[0], stored[1], threads, progress).explain()
-            found = {name: known.get(name, Explanation("unexplained")) for name in new}
+            with collector.Resumed(), collector.frozen(len(new)):
+                found = ValueMatcher(stored[0], stored[1], threads, progress).explain()
+            found = {name: found.get(name, Explanation("unexplained")) for name in new}
         constants -= _find_exported(constants, found)
-        found = {name: each for name, each in found.items() if name not in constants}
+        found = _leave_out(found, constants)
         made = {n: e.derivation for n, e in found.items() if e.derivation and e.is_explained}
         folded = list(map_entries.fold_entries(map_entries.build_entries(made, old, new)))
         rules = build_rules(folded)
@@ -167,6 +170,11 @@ def match(
     )
 
 
+def _leave_out(named: dict[str, T], names: Collection[str]) -> dict[str, T]:
+    """Return the entries but for some names. If there are none, a large dict is spared a copy."""
+    return {name: each for name, each in named.items() if name not in names} if names else named
+
+
 def _may_be_buffer(constant: Tensor, by: By) -> bool:
     """Whether a graph's constant is worth a search among A's values."""
     return by == "values" and (constant.dtype.kind == "f" or constant.size >= FEWEST_INTEGERS)
@@ -184,10 +192,10 @@ def _find_exported(constants: set[str], found: Mapping[str, Explanation]) -> set
     }
 
 
-def _select_tensors(checkpoint: Checkpoint, filters: Filters, by: By) -> Tensors:
+def _select_tensors(checkpoint: Checkpoint, filters: Filters, by: By) -> dict[str, Tensor]:
     """Return the tensors of one side that pass the filters, and refuse a side with none."""
-    tensors: Mapping[str, Tensor] = checkpoint._checked()
-    kept = {name: t for name, t in tensors.items() if not filters.exclude.match(name)}
+    tensors = checkpoint._checked()._tensors
+    kept = _leave_out(tensors, set(filter(filters.exclude.match, tensors)))
     chosen = {name: t for name, t in kept.items() if filters.include.match(name)} or kept
     if not chosen:
         raise UsageError("it has no tensors to match", file=checkpoint._file)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import compress, pairwise
+from sys import intern
 from typing import NamedTuple
 
 from ptfile import budget
@@ -207,9 +208,8 @@ def _list_names(entry: MapEntry) -> list[Template]:
 
 def _list_columns(group: list[LiteralEntry]) -> list[tuple[str, ...]]:
     """List, for each number in the entries' names, the value that it has in each entry."""
-    rows = (
-        [n for name in _list_names(i.entry) for n in NUMBER.findall(name.texts[0])] for i in group
-    )
+    texts = (" ".join([name.texts[0] for name in _list_names(item.entry)]) for item in group)
+    rows = (tuple(map(intern, NUMBER.findall(text))) for text in texts)  # few numbers differ
     return list(zip(*rows, strict=True))
 
 

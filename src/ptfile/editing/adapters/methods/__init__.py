@@ -47,11 +47,12 @@ METHODS = (
     _name_only("a change of shape", "reshape_weight"),
 )
 JOINED = (LORA, DIFFERENCE, BIAS_DIFFERENCE)  # whose sum is of the same method again
+_SUFFIXES = tuple(suffix for method in METHODS for suffix in method.suffixes)
 
 
 def parse_key(key: str) -> Piece | None:
     """Split a key into its layer and its role, if a method explains it."""
-    for method in METHODS:
+    for method in METHODS if key.endswith(_SUFFIXES) else ():
         for suffix, role in method.suffixes.items():
             if key.endswith(suffix):
                 return Piece(key.removesuffix(suffix), role, suffix, method)

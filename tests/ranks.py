@@ -11,31 +11,33 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
 
-class RowPlanner:
-    """Gives each rank an equal share of every tensor's rows, as FSDP does."""
+class _ChunkPlanner:
+    """Gives each rank of a distributed checkpoint an equal share of every tensor along an axis."""
 
-    def __init__(self, model, ranks):
-        self.model, self.ranks = model, ranks
+    def __init__(self, model, ranks, axis):
+        self.model, self.ranks, self.axis = model, ranks, axis
 
     def plan_rank(self, rank):
         items = []
         for name, tensor in self.model.items():
-            rows, columns = len(tensor) // self.ranks, tensor.shape[1]
-            chunk = ChunkStorageMetadata(torch.Size([rank * rows, 0]), torch.Size([rows, columns]))
+            sizes = tensor.chunk(self.ranks, self.axis)[rank].shape
+            offsets = torch.Size(rank * n * (axis == self.axis) for axis, n in enumerate(sizes))
+            chunk = ChunkStorageMetadata(offsets, sizes)
             data = TensorWriteData(chunk, TensorProperties(tensor.dtype), tensor.shape)
-            items.append(
-                WriteItem(MetadataIndex(name, chunk.offsets), WriteItemType.SHARD, tensor_data=data)
-            )
+            index = MetadataIndex(name, offsets)
+            items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=data))
         return SavePlan(items)
 
     def resolve_data(self, item):
-        chunk = item.tensor_data.chunk
-        return self.model[item.index.fqn].narrow(0, chunk.offsets[0], chunk.sizes[0]).clone()
+        chunk, axis = item.tensor_data.chunk, self.axis
+        return (
+            self.model[item.index.fqn].narrow(axis, chunk.offsets[axis], chunk.sizes[axis]).clone()
+        )
 
 
-def write_ranks(folder, ranks=256, tensors=60, shape=(1024, 1024)):
-    model = {f"layers.{i}.weight": torch.randn(shape) for i in range(tensors)}
-    planner, writer = RowPlanner(model, ranks), FileSystemWriter(folder, sync_files=False)
+def save_as_ranks(model, folder, ranks, axis=0):
+    """Have torch's own writer save a distributed checkpoint of many ranks, in one process."""
+    planner, writer = _ChunkPlanner(model, ranks, axis), FileSystemWriter(folder, sync_files=False)
     writer.set_up_storage_writer(is_coordinator=True)
     plans = [writer.prepare_local_plan(planner.plan_rank(rank)) for rank in range(ranks)]
     plans, metadata = create_default_global_save_plan(plans)
