@@ -23,11 +23,10 @@ static Py_ssize_t change_length(const Values *values, const Values *base, const 
 }
 
 static void find_changes(const Values *values, const Values *base, Py_ssize_t at, float *out, Py_ssize_t count) {
-    ALIGNED float origin[CHANGE_RUN];
-    if (base->view.len) widen(base, at, origin, count);
-    else memset(origin, 0, sizeof origin);
-    widen(values, at, out, count);
-    loops->subtract(out, origin, (int)count);
+    static const char zeros[4 * CHANGE_RUN];
+    const char *origin = base->view.len ? place(base, at) : zeros;
+    int format = base->view.len ? base->format : values->format == BFLOAT16 ? BFLOAT16 : FLOAT32;
+    loops->subtract(place(values, at), values->format, origin, format, out, (int)count);
 }
 
 static PyObject *count_digits(PyObject *module, PyObject *args) {
@@ -159,13 +158,12 @@ static PyObject *add_up(PyObject *module, PyObject *args) {
     Sources sources = {0};
     if (!PyArg_ParseTuple(args, "O!w*O&", &PyList_Type, &list, &sum.out.view, to_format, &sum.out.format)) return NULL;
     Py_ssize_t length = take_sources(list, to_weight, &sum.out, &sources);
-    ALIGNED float total[RUN], values[RUN];
+    ALIGNED float total[RUN] = {0};
     Py_BEGIN_ALLOW_THREADS
     EACH_RUN(length) {
-        for (Py_ssize_t i = 0; i < count; i++) total[i] = -0.0f; /* x + -0 is x, even for -0 */
-        for (Source *source = sources.items; source < sources.items + sources.count; source++) {
-            widen(&source->values, at, values, count);
-            loops->accumulate(total, values, (int)count, source->term.weight);
+        for (Py_ssize_t k = 0; k < sources.count; k++) {
+            Source *source = sources.items + k;
+            loops->accumulate(total, place(&source->values, at), source->values.format, (int)count, source->term.weight, !k);
         }
         put_run(&sum, at, total, count);
     }

@@ -1,12 +1,16 @@
 /* The loops on a model's change from its base. loops.h includes this. Each works on at most
    CHANGE_RUN values. changes.py says the same in NumPy. */
 
-/* A change that is not finite counts as 0. */
-LOOP(subtract)(float *restrict values, const float *restrict base, int count) {
-    for (Py_ssize_t i = 0; i < count; i++) {
-        float change = values[i] - base[i];
-        values[i] = float_of(pick(magnitude_of(change) < INFINITE, bits_of(change), 0));
+LOOP(subtract)(const char *restrict values, int format, const char *restrict base, int base_format,
+               float *restrict out, int count) {
+    if (format == BFLOAT16 && base_format == BFLOAT16) {
+        for (Py_ssize_t i = 0; i < count; i++) out[i] = finite_or_zero(bfloat16_at(values, i) - bfloat16_at(base, i));
+        return;
     }
+    ALIGNED float origin[CHANGE_RUN];
+    NAMED(widen)(values, format, out, count);
+    NAMED(widen)(base, base_format, origin, count);
+    for (Py_ssize_t i = 0; i < count; i++) out[i] = finite_or_zero(out[i] - origin[i]);
 }
 
 /* Counts the upper 16 bits of all magnitudes, or the lower 16 of those whose upper ones are `prefix`. */

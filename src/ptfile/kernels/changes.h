@@ -14,6 +14,8 @@ typedef struct {
     float total[CHANGE_RUN], up[CHANGE_RUN], down[CHANGE_RUN], up_weights[CHANGE_RUN], down_weights[CHANGE_RUN];
 } Tally;
 
+INLINE float finite_or_zero(float change) { return float_of(pick(magnitude_of(change) < INFINITE, bits_of(change), 0)); }
+
 /* The random number for position `start + i`, in 32 bits throughout. */
 INLINE uint32_t draw(uint64_t key, int64_t start, int i) {
     uint32_t low = (uint32_t)start + (uint32_t)i, high = (uint32_t)(start >> 32) + (low < (uint32_t)start);

@@ -55,6 +55,8 @@ INLINE uint16_t half_at(const char *values, Py_ssize_t index) {
     return half;
 }
 
+INLINE float bfloat16_at(const char *values, Py_ssize_t index) { return float_of((uint32_t)half_at(values, index) << 16); }
+
 INLINE void put_half(char *values, Py_ssize_t index, uint32_t code) {
     uint16_t half = (uint16_t)code;
     memcpy(values + 2 * index, &half, 2);

@@ -8,7 +8,7 @@ LOOP(widen)(const char *restrict source, int from, float *restrict out, int coun
         memcpy(out, source, 4 * (size_t)count);
         break;
     case BFLOAT16:
-        for (; i < count; i++) out[i] = float_of((uint32_t)half_at(source, i) << 16);
+        for (; i < count; i++) out[i] = bfloat16_at(source, i);
         break;
     case FLOAT16:
 #ifdef HAS_F16C
@@ -80,6 +80,18 @@ LOOP(count_bfloat16_losses)(const char *restrict values, Format to, int count, L
     losses->underflows += underflows;
 }
 
+/* Rounds to bfloat16 in a third of the steps, and tells whether that was right and lost no value. */
+LOOP(narrow_ordinary)(const char *restrict values, char *restrict out, int count, int *is_right) {
+    uint32_t least = UINT32_MAX, most = 0;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        uint32_t bits = bits_of(float_at(values, i)), magnitude = bits & MAGNITUDE;
+        put_half(out, i, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
+        least = Py_MIN(least, magnitude - 1); /* which passes over zeros */
+        most = Py_MAX(most, magnitude);
+    }
+    *is_right = least >= (uint32_t)FORMATS[BFLOAT16].vanishes_to && most < (uint32_t)FORMATS[BFLOAT16].overflows_from;
+}
+
 LOOP(cast)(const char *restrict source, int from, char *restrict out, int to, int count, Losses *losses) {
     if (from == BFLOAT16) {
         NAMED(count_bfloat16_losses)(source, FORMATS[to], count, losses);
@@ -96,6 +108,9 @@ LOOP(cast)(const char *restrict source, int from, char *restrict out, int to, in
     ALIGNED float widened[RUN];
     if (from != FLOAT32) NAMED(widen)(source, from, widened, count);
     const char *values = from == FLOAT32 ? source : (const char *)widened;
+    int is_done = 0;
+    if (to == BFLOAT16) NAMED(narrow_ordinary)(values, out, count, &is_done);
+    if (is_done) return;
     NAMED(narrow)(values, out, to, count);
     if (from != BFLOAT16 && to != FLOAT32) NAMED(count_losses)(values, FORMATS[to], count, losses);
 }
@@ -187,8 +202,16 @@ LOOP(hash)(const float *restrict values, uint32_t *restrict out, int count, uint
     *total += sum;
 }
 
-LOOP(accumulate)(float *restrict total, const float *restrict values, int count, float weight) {
-    for (Py_ssize_t i = 0; i < count; i++) total[i] += weight * values[i];
+/* Adds weighted values to a total, or with `is_first` begins one. */
+LOOP(accumulate)(float *restrict total, const char *source, int from, int count, float weight, int is_first) {
+    ALIGNED float widened[RUN];
+    if (from != FLOAT32 && from != BFLOAT16) NAMED(widen)(source, from, widened, count), source = (char *)widened;
+#define ADD(VALUE)                                                                     \
+    if (is_first) for (Py_ssize_t i = 0; i < count; i++) total[i] = weight * VALUE;    \
+    else for (Py_ssize_t i = 0; i < count; i++) total[i] += weight * VALUE;
+    if (from == BFLOAT16) { ADD(bfloat16_at(source, i)) }
+    else { ADD(float_at(source, i)) }
+#undef ADD
 }
 
 /* Adds rows x inner times inner x width. A strip of the right factor stays in the cache for all rows. */

@@ -32,14 +32,14 @@ typedef struct {
     void (*estimate)(const float *, const float *, int, Distances *);
     void (*squares)(const float *, const float *, int, Squares *);
     void (*hash)(const float *, uint32_t *, int, uint32_t *);
-    void (*accumulate)(float *, const float *, int, float);
+    void (*accumulate)(float *, const char *, int, int, float, int);
     void (*multiply)(char *, const char *, const char *, Py_ssize_t, Py_ssize_t, Py_ssize_t);
     void (*unpack)(const char *, uint8_t *, Py_ssize_t, const Packing *);
     void (*widen_codes)(const Codes *, Py_ssize_t, float *, int);
     void (*scale_run)(const float *, float *, int, const Scaling *, Py_ssize_t, Py_ssize_t);
     void (*decode_blocks)(const uint8_t *, int, float *, Py_ssize_t);
     void (*encode_q8_0)(const float *, uint8_t *, int, int32_t *);
-    void (*subtract)(float *, const float *, int);
+    void (*subtract)(const char *, int, const char *, int, float *, int);
     void (*count_digits)(const float *, int, int, uint32_t, uint32_t *);
     void (*add_magnitudes)(const float *, Term, int64_t, double *, int);
     void (*add_products)(const float *, const float *, double *, int);
