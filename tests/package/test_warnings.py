@@ -39,7 +39,7 @@ RIGHT = {
     ],
     "formats/foreign/zt/__init__:_manifest_2": ["it is only listed; to read or verify it fails"],
     "formats/opener:_scan_beside_torch": ["scan skips only an export that can hold no code"],
-    "formats/sharded/hub:read": ["loaders too read all that the shards hold"],
+    "formats/sharded/hub:_reconcile": ["loaders too read all that the shards hold"],
     "formats/sharded/offsets:judged": ["the rank's own values are right; it is refused as a model"],
     "formats/sharded/ranks:finish": [
         "they are each rank's own plain values; tensors or steps that differ are refused"

@@ -7,6 +7,8 @@ import pkgutil
 import re
 from functools import cache
 from importlib import import_module
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import gguf
 import h5py
@@ -50,6 +52,7 @@ from ptfile.tensors.structural import Flattened, RowCached, SlicedTensor
 from ptfile.tensors.tiled import Tiled
 from ptfile.tensors.undoing import undo
 from tests.oracle import saved
+from tests.ranks import save_as_ranks
 from tests.support import ROOT, members, quiet, written, zipped
 
 CUBE = torch.arange(60.0).reshape(3, 4, 5)
@@ -68,6 +71,16 @@ def in_chunks(array):
     with h5py.File(file := io.BytesIO(), "w") as written:
         written.create_dataset("cube", data=array, chunks=(2, 3, 2), compression="gzip")
     return file.getvalue()
+
+
+def small_chunk(tensor):
+    """The second of two like chunks of a distributed checkpoint, once the first was read."""
+    with TemporaryDirectory() as folder:
+        save_as_ranks({"w": torch.cat([-tensor, tensor])}, folder, 2)
+        files = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+    first, second = ptfile.open(zipped(files))["w"].shards
+    first.tensor.numpy()
+    return second.tensor
 
 
 @cache
@@ -109,6 +122,7 @@ def kinds():
         "joined": (concatenated([plain, stored(-CUBE)], 1), np.concatenate([cube, -cube], 1)),
         "grid": (ChunkedTensor(plain.dtype, plain.shape, grid), cube),
         "deferred": (DeferredTensor(plain.dtype, plain.shape, lambda: plain, False), cube),
+        "small chunk": (small_chunk(CUBE), cube),
         "quantized": (quantized(torch.qint8), (cube % 7 * 2 + 1).astype("i1")),
         "dequantized": (quantized(torch.qint8)._dense(), cube % 7),
         "dequantized from 4 bits": (quantized(torch.quint4x2)._dense(), cube % 7),
@@ -220,7 +234,7 @@ def test_every_kind_is_held_to_the_contract_or_has_no_box_to_read():
     assert {kind.__name__ for kind in untested} == {
         *("Tensor", "Computed", "Unreadable", "Unread", "MetaTensor", "EncodedChunk"),
         *("SparseTensor", "NestedTensor", "PackedTensor", "_Unpacked", "_Calculated"),
-        *("_Blocks", "_Bits", "UndecodedTensor", "UnknownDTypeTensor"),
+        *("_Blocks", "_Bits", "UndecodedTensor", "UnknownDTypeTensor", "Summation"),
     }
 
 
