@@ -4,14 +4,17 @@ import gzip
 import json
 import os
 import pickle
+from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from zlib_ng import gzip_ng
 
 import ptfile
-from tests.support import put, written
+from tests.support import put, quiet, written
 
 
 @pytest.mark.parametrize("protocol", [2, 5])
@@ -65,3 +68,62 @@ def test_sparse_tensors_are_compared_by_their_entries_as_if_they_were_dense(dtyp
     assert diff(matrix(8, *first), matrix(8, *other).to_dense().to_sparse(1)) == wanted
     assert diff(matrix(8, *first), matrix(8, *other).to_dense()) == wanted
     assert diff(matrix(9**9, [], [], []), matrix(9**9, [], [], [])) == []
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:.*test_ordinary")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_large_sparse_tensors_are_matched_by_their_entries(layout, dtype):
+    def matrix(rows, columns, values, size=100_000):
+        coo = torch.sparse_coo_tensor([rows, columns], values, (size, size), dtype=dtype)
+        return coo if layout is torch.sparse_coo else coo.to_sparse_csr()
+
+    edges, weight = matrix([0, 5], [1, 3], [1, 5]), torch.randn(4, 6)
+    torch.save({"edges": edges, "loops": matrix([2], [2], [1]), "w": weight}, "a.pt")
+    made = {"graph": matrix([5, 0, 5, 7], [3, 1, 3, 7], [2, 1, 3, 0]), "kernel": weight.T}
+    others = {
+        "edges": matrix([0, 5], [1, 3], [1, 6]),
+        "moved": matrix([0, 5], [1, 4], [1, 5]),
+        "loops": matrix([2], [2], [1], size=100_001),
+    }
+    torch.save(made | others, "b.pt")
+    report = ptfile.match("a.pt", "b.pt", write="map.json")
+    assert {each.name: (each.status, each.sources) for each in report.tensors} == {
+        "graph": ("exact", ("edges",)),
+        "kernel": ("exact", ("w",)),
+    } | dict.fromkeys(others, ("unexplained", ()))
+    ptfile.convert("a.pt", "out.pt", map="map.json", accept="incomplete")
+    assert ptfile.diff("out.pt", made).ok
+
+
+def test_the_coordinates_of_an_onnx_sparse_tensor_are_paid_for():
+    def model(rank):
+        values = onnx.numpy_helper.from_array(np.ones(1_000_000, "u1"), "s")
+        places = onnx.numpy_helper.from_array(np.zeros(1_000_000, "i8"))
+        sparse = onnx.helper.make_sparse_tensor(values, places, [1] * rank)
+        graph = onnx.helper.make_graph([], "g", [], [], sparse_initializer=[sparse])
+        return gzip_ng.compress(onnx.helper.make_model(graph).SerializeToString())
+
+    assert ptfile.verify(model(2)).ok
+    with pytest.raises(ptfile.LimitError, match="expansion"):
+        ptfile.open(model(60))
+
+
+@pytest.mark.parametrize("is_linked", [False, True])
+def test_a_distributed_checkpoint_cannot_claim_one_chunk_many_times(is_linked):
+    with quiet():
+        dcp.save({"t": torch.zeros(100_000)}, checkpoint_id="m", no_dist=True)
+    limits = ptfile.Limits(expanded_bytes=0, expansion=10)
+    assert ptfile.verify("m", limits=limits).ok
+    with open("m/.metadata", "rb") as file:
+        index = pickle.load(file)
+    ((key, place),) = index.storage_data.items()
+    for name in map(str, range(20)):
+        if is_linked:
+            os.link(f"m/{place.relative_path}", f"m/{name}")
+        path = name if is_linked else "./" * int(name) + place.relative_path
+        index.state_dict_metadata[name] = index.state_dict_metadata["t"]
+        index.storage_data[type(key)(name, key.offset)] = replace(place, relative_path=path)
+    put("m/.metadata", pickle.dumps(index))
+    with pytest.raises(ptfile.LimitError, match="claims far more values"):
+        ptfile.open("m", limits=limits)

@@ -279,10 +279,8 @@ def _sparse(machine: Machine, layout: object, data: Any) -> Tensor:
     *indexes, values = map(_dense_part, data[: count + 1])
     coalesced = data[3] if count == 1 and len(data) > 3 and type(data[3]) is bool else None
     shape = checked_shape(data[count + 1])
-    # Its entries are held in memory, each with its coordinates.
-    held = sum(part.nbytes for part in (*indexes, values)) + values.size * 8 * len(shape)
-    machine.work.spend(held // HELD_BYTES)
-    return SparseTensor(name, indexes, values, shape, coalesced, container_of(machine).limits)
+    tensor = SparseTensor(name, indexes, values, shape, coalesced, container_of(machine).limits)
+    return tensor._charge(machine.work)
 
 
 def _nested(machine: Machine, buffer: Any, *tables: Any, ragged_axis: int | None = None) -> Tensor:

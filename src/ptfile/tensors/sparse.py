@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from math import prod
 from typing import TYPE_CHECKING, Any
 
+from ptfile.budget import HELD_BYTES
 from ptfile.dtypes import needs_ml_dtypes
 from ptfile.errors import CorruptError, Error, UnsupportedError, require
 from ptfile.float_mode import in_default_float_mode
-from ptfile.limits import DEFAULT_LIMITS, Limits, exceeded
+from ptfile.limits import DEFAULT_LIMITS, Allowance, Limits, exceeded
 from ptfile.tensors.base import Array, Box, Shape, Tensor, box_shape, box_slices, c_strides, whole
 from ptfile.tensors.computed import Computed
 from ptfile.wording import convert_with
@@ -57,6 +58,11 @@ class SparseTensor(Tensor):
     @property
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self._parts())
+
+    def _charge(self, work: Allowance) -> SparseTensor:
+        """Pay for the entries, which are held in memory with their coordinates when they are read."""
+        work.spend((self.nbytes + self.values.size * 8 * self.ndim) // HELD_BYTES)
+        return self
 
     def _fits(self) -> bool:
         *indexes, values = self._parts()
@@ -135,6 +141,18 @@ class SparseTensor(Tensor):
             np.add.at(sums, groups, values)
         return where[:, firsts], sums
 
+    def _flat_entries(self, reader: Reader) -> tuple[Array, Array]:
+        """Read the rising positions in C order of the elements that are stored, and their values."""
+        import numpy as np
+
+        try:
+            where, values = self._coalesced_entries(reader)
+        except Error as error:
+            raise self._blame(error) from None
+        starts = np.array(c_strides(self.shape)[: len(where)], np.int64) @ where
+        each = prod(values.shape[1:]) if values.size else 0  # an entry may have dense axes
+        return (starts[:, None] + np.arange(each)).reshape(-1), values.reshape(-1)
+
     def _validate(self, reader: Reader) -> None:
         self._entries(reader)
 
@@ -184,16 +202,10 @@ def align_entries(tensors: Sequence[SparseTensor], reader: Reader) -> list[Array
 
     from ptfile.kernels.arrays import as_numpy, new_array
 
-    entries = []
-    for tensor in tensors:
-        try:
-            where, values = tensor._coalesced_entries(reader)
-        except Error as error:
-            raise tensor._blame(error) from None
-        starts = np.array(c_strides(tensor.shape)[: len(where)], np.int64) @ where
-        each = prod(values.shape[1:]) if values.size else 0  # an entry may have dense axes
-        entries.append(((starts[:, None] + np.arange(each)).reshape(-1), values.reshape(-1)))
-    union = np.unique(np.concatenate([places for places, _ in entries]))
+    entries = [tensor._flat_entries(reader) for tensor in tensors]
+    # A stable sort only merges the rising runs. np.unique would hash them, which is far slower.
+    union = np.sort(np.concatenate([places for places, _ in entries]), kind="stable")
+    union = union[np.diff(union, prepend=-1) > 0]
     aligned = [new_array(union.shape, tensor.dtype, zeros=True) for tensor in tensors]
     for out, tensor, (places, values) in zip(aligned, tensors, entries, strict=True):
         as_numpy(out, tensor.dtype)[np.searchsorted(union, places)] = values

@@ -7,6 +7,7 @@ from collections import ChainMap
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
+from math import prod
 from typing import Any
 
 from ptfile.dtypes import DType
@@ -16,6 +17,7 @@ from ptfile.formats.dialect import FileDialect
 from ptfile.formats.documents import malformed
 from ptfile.formats.sharded.frames import Frame, find_frame
 from ptfile.formats.sharded.hub import missing_shard
+from ptfile.limits import exceeded
 from ptfile.pickling.opaque import attribute_dicts, name_of
 from ptfile.rebuild.distributed import cannot_join, inner_tensors, unwrapped
 from ptfile.rebuild.values import WrapperSubclass
@@ -80,6 +82,7 @@ def read(folder: Folder, opening: ReaderContext) -> Contents:
             is_tensor = hasattr(versions[0], "chunks")
             value = reader.tensor(name, versions) if is_tensor else reader.value(name)
             _place(tree, paths.get(name) or (name,), value, opening)
+    reader.check_claims()
     return Contents("dcp", tree, has_faults=bool(reader.damage)).including(*reader.values)
 
 
@@ -93,15 +96,32 @@ class _ChunkFiles:
     def __init__(self, folder: Folder, opening: ReaderContext, places: dict[Any, Any]) -> None:
         self._folder, self._opening, self._places = folder, opening, places
         self._files: dict[str, Source | Error] = {}
+        self._first_names: dict[object, str] = {}  # an index can spell one file in many ways
+        self._unclaimed = 0  # the bytes of the files, less those of the chunks' values
         self._opener = _ChunkOpener(opening.read_later())
         self.values: list[Contents] = []
         self.damage: set[str] = set()
 
+    def check_claims(self) -> None:
+        """Refuse chunks with far more values than their files hold, as none is opened to see."""
+        if self._unclaimed + self._opening.expansion.left < 0:
+            problem = "its index claims far more values than its files hold"
+            error = exceeded(self._opening.limits, "expanded_bytes", problem)
+            raise error._at(file=self._folder.name)
+
+    def _open_file(self, path: str) -> Source | Error:
+        identity = self._folder.identify(inside(path, self._folder.name))
+        if (first := self._first_names.setdefault(identity, path)) in self._files:
+            return self._files[first]
+        if (record := self._folder.record(path)) is None:
+            return missing_shard(self._folder, path)
+        self._unclaimed += record.nbytes
+        return record.as_source()
+
     def _range(self, name: str, offsets: Shape | None) -> _Range:
         place = _get_fields(self._places[name, offsets])
         if (path := place["relative_path"]) not in self._files:
-            record = self._folder.record(inside(path, self._folder.name))
-            self._files[path] = record.as_source() if record else missing_shard(self._folder, path)
+            self._files[path] = self._open_file(path)
         if isinstance(source := self._files[path], Error):
             raise source
         for transform in place.get("transform_descriptors") or ():
@@ -136,6 +156,7 @@ class _ChunkFiles:
                 sizes = checked_shape(chunk["sizes"])
                 if 0 not in sizes and (len(versions) == 1 or (name, offsets) in self._places):
                     own, is_rows = self._range(name, offsets), sizes[1:] == shape[1:]
+                    self._unclaimed -= prod(sizes) * dtype.itemsize
                     chunks.append(Chunk(offsets, self._defer(own, name, dtype, sizes, is_rows)))
         except CorruptError as error:
             self._note(error)

@@ -31,6 +31,7 @@ from ptfile.operations.match.by_values import ValueMatcher
 from ptfile.operations.match.derivations import Derivation, Explanation, Tensors, is_plain
 from ptfile.operations.match.report import By, MatchReport, Origin
 from ptfile.operations.match.rules import Rule, build_rules
+from ptfile.operations.match.sparse import replace_large_sparse
 from ptfile.sources.jobs import Progress, thread_count
 from ptfile.sources.locations import Location, StorageOptions
 from ptfile.sources.places import write_small_file
@@ -127,7 +128,8 @@ def match(
         if by == "names":
             found = NameMatcher(old, new).explain()
         else:
-            stored = [_leave_out(s, {n for n in s if s[n]._is_meta}) for s in (old, new)]
+            valued = (_leave_out(s, {n for n in s if s[n]._is_meta}) for s in (old, new))
+            stored = list(map(replace_large_sparse, valued))
             for side, checkpoint in zip(stored, (first, second), strict=True):
                 check_amplification([t._dense() for t in side.values()], checkpoint._limits)
             with collector.Resumed(), collector.frozen(len(new)):

@@ -149,7 +149,8 @@ class TensorDecoder:
             raise CorruptError("this sparse tensor has no values")
         shape, values = checked_shape(message.dims), self._dense(name, message.values)
         where = coordinates(self._dense(name, message.indices or _NO_INDICES), shape)
-        return SparseTensor("sparse_coo", [where], values, shape, limits=self._opening.limits)
+        tensor = SparseTensor("sparse_coo", [where], values, shape, limits=self._opening.limits)
+        return tensor._charge(self._opening.work)
 
 
 _NO_INDICES = Dense("", 7, [0], None, [], [], None, False)

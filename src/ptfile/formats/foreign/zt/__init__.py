@@ -20,6 +20,7 @@ from ptfile.sources.digests import Digest
 from ptfile.sources.folders import Folder
 from ptfile.sources.records import DigestedRecord, Record
 from ptfile.tensors.base import Unreadable, checked_shape
+from ptfile.tensors.sparse import SparseTensor
 from ptfile.tensors.undecoded import UnknownDTypeTensor
 from ptfile.text import counted, listing
 
@@ -117,6 +118,8 @@ def _object(name: str, entry: Any, blobs: Blobs) -> tuple[Any, dict[str, Any] | 
     tensor = assemble(layout, shape, parts, attributes, blobs.limits)
     if tensor is None:
         return {role: part.flat() for role, part in parts.items()}, note
+    if isinstance(tensor, SparseTensor):
+        tensor._charge(blobs.work)
     return tensor, note if attributes and not tensor.encoding else None
 
 

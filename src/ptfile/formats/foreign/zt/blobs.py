@@ -30,7 +30,7 @@ class Blobs:
     def __init__(
         self, manifest: Record, version: int, shards: dict[str, Any], opening: ReaderContext
     ) -> None:
-        self.version, self.limits = version, opening.limits
+        self.version, self.limits, self.work = version, opening.limits, opening.work
         self.unknown_digests: set[str] = set()
         self._algorithms: set[str] = set()
         self._manifest, self._shards, self._opening = manifest, shards, opening
