@@ -96,6 +96,19 @@ def test_another_frameworks_files_are_named_with_the_way_on(names, words):
     run("verify", "-r", "m")
 
 
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("checkpoint", b'model_checkpoint_path: "weights"\n'),
+        ("weights.index", b"\0\0\x06\x08\x01\x1a\x02\x08\x01" + bytes(range(99))),
+    ],
+)
+def test_a_tensorflow_checkpoint_is_named_by_its_small_files_too(name, data):
+    put(name, data)
+    with pytest.raises(ptfile.NotACheckpointError, match=r"TensorFlow.*load_checkpoint"):
+        ptfile.open(name)
+
+
 def test_a_tensorflow_checkpoint_is_named_by_its_prefix_too():
     put("model.ckpt.index", b"\1")
     with pytest.raises(ptfile.NotACheckpointError, match="TensorFlow checkpoint"):

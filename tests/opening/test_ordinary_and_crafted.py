@@ -6,6 +6,7 @@ import os
 import pickle
 from dataclasses import replace
 
+import h5py
 import numpy as np
 import onnx
 import pytest
@@ -117,6 +118,10 @@ def test_a_distributed_checkpoint_cannot_claim_one_chunk_many_times(is_linked):
     assert ptfile.verify("m", limits=limits).ok
     with open("m/.metadata", "rb") as file:
         index = pickle.load(file)
+    for rank in range(20):  # replicas, each with an index of its own
+        put(f"replicas/__{rank}.metadata", pickle.dumps(index))
+    os.link("m/__0_0.distcp", "replicas/__0_0.distcp")
+    assert ptfile.hash("replicas", limits=limits).digest == ptfile.hash("m").digest
     ((key, place),) = index.storage_data.items()
     for name in map(str, range(20)):
         if is_linked:
@@ -127,3 +132,29 @@ def test_a_distributed_checkpoint_cannot_claim_one_chunk_many_times(is_linked):
     put("m/.metadata", pickle.dumps(index))
     with pytest.raises(ptfile.LimitError, match="claims far more values"):
         ptfile.open("m", limits=limits)
+
+
+def test_a_pipelines_part_is_read_once_however_it_is_spelled_but_a_link_is_a_part():
+    def list_names(parts):
+        index = {"_class_name": "Pipeline"} | {part: ["diffusers", "Model"] for part in parts}
+        put("m/model_index.json", json.dumps(index).encode())
+        return [row.name for row in ptfile.stats("m").tensors]
+
+    put("m/p/model.safetensors", written({"w": np.ones(1, "f4")}, "safetensors"))
+    put("m/p/config.json", b"{}")
+    links = [f"link{number}" for number in range(17)]
+    for link in links:
+        os.symlink("p", f"m/{link}")
+    assert list_names(["p", "./p", ".//./p/", "link0"]) == ["p/w", "link0/w"]
+    with pytest.raises(ptfile.LimitError, match="links to its other parts"):
+        list_names(["p", *links])
+
+
+def test_a_keras_shard_is_read_once_whatever_links_lead_to_it():
+    with h5py.File("s.weights.h5", "w") as file:
+        file["a/w"], file["b/w"] = np.ones(1), np.ones(2)
+    os.link("s.weights.h5", "link.weights.h5")
+    index = {"weight_map": {"/a": "s.weights.h5", "/b": "link.weights.h5"}}
+    put("m.weights.json", json.dumps(index).encode())
+    with ptfile.open("m.weights.json") as checkpoint:
+        assert list(checkpoint) == ["a.w", "b.w"]

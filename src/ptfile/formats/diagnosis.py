@@ -7,7 +7,7 @@ import json
 import re
 
 from ptfile.errors import Error, NotACheckpointError
-from ptfile.formats.other_frameworks import TF_LITE, describe_unread
+from ptfile.formats.other_frameworks import TF_CHECKPOINT, TF_LITE, describe_unread
 from ptfile.sources.base import Source
 from ptfile.text import byte_size, shorten
 from ptfile.wording import either
@@ -18,6 +18,8 @@ _OTHER_FORMATS = (
     (rb"lmgg|tjgg|fmgg", "a GGML model; read it with llama.cpp or whisper.cpp"),
     (rb"[34]\n1\n", "a Lua Torch file in text mode; save it again from Lua in binary mode"),
     (rb"....TFL3", TF_LITE),
+    # The file named "checkpoint", and the header of an .index file.
+    (rb'model_checkpoint_path: "|\0\0\x06\x08.\x1a\x02\x08\x01', TF_CHECKPOINT),
     (rb"....ET\d\d", "an ExecuTorch program (.pte)"),
     (rb"....PTMF", "a PyTorch Mobile flatbuffer; open the model from which it was made"),
     (rb"ftrt|ptrt", "a TensorRT engine"),

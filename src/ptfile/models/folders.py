@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+import posixpath
 import re
 from collections.abc import Collection
 from contextlib import suppress
 from typing import NamedTuple
 
 from ptfile.checkpoint import Checkpoint
-from ptfile.errors import CorruptError, Error, UsageError
+from ptfile.errors import CorruptError, Error, LimitError, UsageError
 from ptfile.formats import members, sniffing, table
 from ptfile.formats.contract import parent_of
 from ptfile.formats.documents import malformed, parse_json
@@ -27,6 +28,7 @@ _STEMS = "|".join(sorted({name.partition(".")[0] for name in table.MODEL_FILES})
 _WEIGHTS = re.compile(rf"({_STEMS})([.-].*)?\.(safetensors|bin|npz)(\.index(\.\w+)?\.json)?")
 _MODEL_KEYS = ("model_type", "architectures", "_class_name")
 _ARCHIVES = ("zip archive", "tar archive")
+MOST_LINKED_PARTS = 16
 
 
 class ModelFolder(NamedTuple):
@@ -145,8 +147,8 @@ def components(folder: Folder, opener: Opener) -> list[str]:
         if is_pipeline:
             paths = [key for key, value in listed.items() if _is_part(key, value)]
         else:
-            paths = [module["path"].strip("/").removeprefix("./") for module in listed]
-        paths = ["" if path in ("", ".") else inside(path, record.source.name) for path in paths]
+            paths = [module["path"].strip("/") for module in listed]
+        paths = _drop_repeats(folder, paths, record.source.name)
     for path in list(paths):
         if router := folder.subfolder(path).record(ROUTER):
             with malformed("it does not list a router's modules", router):
@@ -155,7 +157,16 @@ def components(folder: Folder, opener: Opener) -> list[str]:
     # Older pipelines keep their one model at the top.
     if is_pipeline and folder.has(CONFIG) and not any(folder.has(f"{p}/{CONFIG}") for p in paths):
         paths.append("")
-    return list(dict.fromkeys(paths))
+    return _drop_repeats(folder, paths, record.source.name)
+
+
+def _drop_repeats(folder: Folder, paths: list[str], file: str) -> list[str]:
+    """Spell each subfolder in one way. A link to another part is a part too, and is read again."""
+    plain = dict.fromkeys(posixpath.normpath(path and inside(path, file)) for path in paths)
+    if len(plain) - len(set(map(folder.identify, plain))) > MOST_LINKED_PARTS:
+        problem = f"more than {MOST_LINKED_PARTS} of its parts are links to its other parts"
+        raise LimitError(problem, advice="open each part by its path", file=file)
+    return ["" if path == "." else path for path in plain]
 
 
 def _is_part(key: str, value: object) -> bool:

@@ -7,7 +7,6 @@ from collections import ChainMap
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from math import prod
 from typing import Any
 
 from ptfile.dtypes import DType
@@ -156,12 +155,13 @@ class _ChunkFiles:
                 sizes = checked_shape(chunk["sizes"])
                 if 0 not in sizes and (len(versions) == 1 or (name, offsets) in self._places):
                     own, is_rows = self._range(name, offsets), sizes[1:] == shape[1:]
-                    self._unclaimed -= prod(sizes) * dtype.itemsize
                     chunks.append(Chunk(offsets, self._defer(own, name, dtype, sizes, is_rows)))
         except CorruptError as error:
             self._note(error)
             return Unreadable(dtype, shape, error)
-        return ChunkedTensor(dtype, shape, chunks)
+        tensor = ChunkedTensor(dtype, shape, chunks)
+        self._unclaimed -= sum([chunk.tensor.nbytes for chunk in tensor.shards])  # replicas once
+        return tensor
 
     def _defer(self, own: _Range, name: str, dtype: DType, shape: Shape, is_rows: bool) -> Tensor:
         if own.remote or own.sequential or own.size > (SMALL_ROWS if is_rows else SMALL_RECORD):

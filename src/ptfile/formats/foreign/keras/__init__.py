@@ -97,7 +97,8 @@ def _read_shards(source: Source, opening: ReaderContext) -> Contents:
         raise CorruptError("this index has no folder in which to find its shards")
     tree: dict[str, Any] = {}
     shards: dict[str, Contents] = {}
-    files = dict.fromkeys(file for each in groups.values() for file in each)
+    named = dict.fromkeys(file for each in groups.values() for file in each)
+    files = {folder.identify(file): file for file in named}.values()  # links give one many names
     for file in files:
         try:
             shards[file] = _read_file(folder, file, opening)

@@ -17,7 +17,6 @@ from ptfile.tensors.base import Shape, checked_index
 from ptfile.text import quoted
 
 FIRST_BLOB = 8  # after the magic
-RECHECKED_BYTES = 16  # that one unit of work buys
 IDLE_BYTES = 2  # the same, of compressed bytes that give nothing
 _ALGORITHMS = {"xxh3": ("XXH3", 16), "sha256": ("SHA-256", 64), "crc32c": ("CRC-32C", 8)}
 _ZSTD = {1: "zstd", 2: "zt.zstd-seekable/1"}
@@ -73,8 +72,6 @@ class Blobs:
             _reconcile(known, record)
             # Each name decodes it again, and only what comes out is limited otherwise.
             self._opening.work.spend(max(length - known.nbytes, 0) // IDLE_BYTES)
-            if "sparse" in layout:  # indices are checked for each tensor that has them
-                self._opening.work.spend(known.nbytes // RECHECKED_BYTES)
         elif isinstance(record, ZstdRecord):
             self._charge(record)
         return BlobPart(known, kind)
