@@ -165,6 +165,32 @@ def torch_cast_shards(source, out):
     return cast
 
 
+def _load_shard_pairs(source):
+    """Yield the name of each shard, with its tensors in the base and in the tuning."""
+    from safetensors.torch import load_file
+
+    for shard in sorted(Path(source, "base").glob("*.safetensors")):
+        yield shard.name, load_file(shard), load_file(Path(source, "tuned", shard.name))
+
+
+def torch_merge_shards(source, out):
+    from safetensors.torch import save_file
+
+    def merge():
+        for file, base, tuned in _load_shard_pairs(source):
+            means = {n: (t.float() + tuned[n]).div_(2).to(t.dtype) for n, t in base.items()}
+            save_file(means, f"{out}/{file}")
+
+    return merge
+
+
+def torch_diff_shards(source, out):
+    import safetensors.torch  # noqa: F401
+
+    pairs = _load_shard_pairs(source)
+    return lambda: [_compare(t, tuned[n]) for _, base, tuned in pairs for n, t in base.items()]
+
+
 def ptfile_transpose(source, out):
     convert = _ptfile("convert")
     return lambda: convert(source, f"{out}/model.safetensors")
@@ -252,18 +278,19 @@ def sha256sum(source, out):
     return _command("sha256sum", source)
 
 
+def _compare(a, b):
+    distance = (a.double() - b.double()).abs()
+    return distance.max().item(), (distance / b.double().abs()).max().item()
+
+
 def torch_diff(source, out):
     import torch
-
-    def compare(a, b):
-        distance = (a.double() - b.double()).abs()
-        return distance.max(), (distance / b.double().abs()).max()
 
     def diff():
         a, b = (
             torch.load(path, mmap=True) for path in (source, source.replace("llama", "changed"))
         )
-        return [compare(a[name], b[name]) for name in a]
+        return [_compare(a[name], b[name]) for name in a]
 
     return diff
 
