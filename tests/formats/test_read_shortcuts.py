@@ -221,7 +221,7 @@ def test_a_folders_index_is_parsed_once_and_gives_the_order(format, tmp_path, mo
     monkeypatch.setattr(hub, "weight_map", lambda *given: parsed.append(1) or parse(*given))
     quick = ptfile.load(tmp_path / "model")
     assert len(parsed) == 1 and list(quick) == sorted(tree)
-    monkeypatch.setattr(hub, "_join_as_listed", lambda mapped, shards: None)
+    monkeypatch.setattr(hub, "_are_as_listed", lambda mapped, shards: False)
     assert signature(quick) == signature(ptfile.load(tmp_path / "model"))
 
 

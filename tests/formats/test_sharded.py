@@ -9,8 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint._extension import ZStandard
 
 import ptfile
+from ptfile.formats.containers import compressed
+from ptfile.tensors import streaming
 from tests.formats import ranks
 from tests.oracle import assert_same, bits
 from tests.support import FIXTURES, STATE, flipped, members, put, python, signature, written, zipped
@@ -38,6 +42,19 @@ def test_a_distributed_checkpoint_is_assembled(run, name):
     assert ptfile.verify(run / name).ok
     ptfile.convert(run / name, "model.safetensors", key="model", transpose="grid")
     assert_same(in_order(ptfile.load("model.safetensors")), WHOLE | {"grid": WHOLE["grid"].t()})
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_chunk_that_compresses_well_is_inflated_once_on_any_number_of_threads(monkeypatch):
+    tensor = (torch.arange(1024) % 7).float().expand(1024, 1024).contiguous()
+    writer = dcp.FileSystemWriter("dcp", _extensions=[ZStandard()])
+    dcp.save({"w": tensor}, storage_writer=writer, no_dist=True)
+    monkeypatch.setattr(streaming, "BLOCK", 64 << 10)
+    inflated, read = [], compressed.read
+    monkeypatch.setattr(compressed, "read", lambda *given: inflated.append(1) or read(*given))
+    ptfile.convert("dcp", "model.safetensors", threads=4)
+    assert len(inflated) == 1
+    assert bits(ptfile.load("model.safetensors")["w"]) == bits(tensor)
 
 
 def test_a_slice_opens_only_the_chunks_that_it_touches(run):

@@ -29,10 +29,9 @@ class Rounding:
 
     def __init__(self, accepted: Accepted) -> None:
         self._accepted = accepted
-        # By a cast's identity, since only one of tied tensors may be read.
-        self._counts: dict[
-            object, dict[Box, Losses]
-        ] = {}  # and by box, so a second read counts once
+        # By a cast's identity, since only one of tied tensors may be read. Then by box, so that a
+        # second read counts once.
+        self._counts: dict[object, dict[Box, Losses]] = {}
         self._names: list[str] = []
         self._casts: list[Tensor] = []
         self._tallies: dict[str, Tally] = {}  # by their advice
@@ -41,24 +40,28 @@ class Rounding:
         """Cast a tensor. `advice` is for an overflow, with `{}` for a type that is wide enough."""
         if advice not in self._tallies:
             self._tallies[advice] = partial(self._count, advice)
+        made: list[Tensor] = []
 
         def cast(values: Tensor) -> Tensor:
-            self._names.append(name)
-            self._casts.append(made := CheckedCast(values, dtype, self._tallies[advice]))
-            return made
+            made.append(CheckedCast(values, dtype, self._tallies[advice]))
+            return made[-1]
 
-        return tensor._with_values(cast)
+        rounded = tensor._with_values(cast)
+        self._names.append(name)
+        self._casts.append(made[-1])  # a nested tensor's parts come first, and have their own names
+        return rounded
 
     def _count(self, advice: str, cast: Tensor, box: Box, losses: Losses) -> None:
-        key, name = cast._identity(), ""
         if "overflow" in self._accepted:  # then the report lists one loss, whatever the values
-            advice = ""
-        elif losses.too_large or losses.infinite:
-            casts = zip(self._names, self._casts, strict=True)
-            name = next(name for name, each in casts if each._identity() == key)
-        if overflow := describe_overflow(losses, cast.dtype, advice):
-            self._accepted.require(overflow, tensor=name)
-        self._counts.setdefault(key, {})[box] = losses
+            if overflow := describe_overflow(losses, cast.dtype, ""):
+                self._accepted.require(overflow)
+        elif overflow := describe_overflow(losses, cast.dtype, advice):
+            self._accepted.require(overflow, tensor=self._find_name(cast))
+        self._counts.setdefault(cast._identity(), {})[box] = losses
+
+    def _find_name(self, cast: Tensor) -> str:
+        pairs, key = zip(self._names, self._casts, strict=True), cast._identity()
+        return next((name for name, each in pairs if each._identity() == key), "")
 
     def list_losses(self, unwritten: Container[str] = ()) -> list[Change]:
         """List what has not fitted in the values that were read so far."""

@@ -67,9 +67,8 @@ def default_member(folder: Folder, opening: ReaderContext) -> Member | None:
     for format in table.FORMATS:
         names = [choose_weights(folder)] if format.name == "huggingface" else format.defaults
         for name in filter(folder.has, filter(None, names)):
-            if name.endswith(
-                table.INDEX
-            ):  # which may be long, and names its shards once it is read
+            # An index may be long, so its shards are not looked for until it is read.
+            if name.endswith(table.INDEX):
                 return Member(name)
             for claim in table.module_of(format).claims(folder, [name], opening):
                 return _member(claim, format)

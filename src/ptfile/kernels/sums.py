@@ -40,7 +40,8 @@ def add_up(terms: Iterable[tuple[Values, float]], precision: DType, dtype: DType
     held = list(islice(waiting, MOST_HELD))
     for term in waiting:
         carried = Values(_add_held(held, precision, precision).values, precision)
-        held = [(carried, 1.0), term, *islice(waiting, MOST_HELD - 2)]
+        held = [(carried, 1.0), term]
+        held += islice(waiting, MOST_HELD - 2)  # only now, when the earlier ones are freed
     return _add_held(held, precision, dtype)
 
 

@@ -125,6 +125,16 @@ class Summation(_Calculated):
                 return grains
         return super()._storage_orders()
 
+    def _cost(self) -> Cost:
+        held = sum(part.dtype.itemsize for part in self._inputs[: self._count_held()])
+        return Cost(max(held, super()._cost().item_bytes))
+
+    def _count_held(self) -> int:
+        """Count the inputs whose values are in memory at once."""
+        from ptfile.kernels.sums import MOST_HELD
+
+        return MOST_HELD
+
 
 class WeightedSum(Summation):
     __slots__ = ("_weights",)

@@ -339,7 +339,8 @@ class Tensor:
     def _wants_boxes_in_order(self) -> bool:
         """Whether a pass must read its boxes one after another.
 
-        It must if a box may evict from the `PassCache` what the box before it still needs.
+        It must if a box may evict from the `PassCache` what the box before it still needs, or
+        restart a stream that `_records` does not show before it is opened.
         """
         return any(part._wants_boxes_in_order() for part in self._parts())
 

@@ -155,6 +155,10 @@ class DeferredTensor(Tensor):
     def _storage_orders(self) -> list[StorageOrder]:
         return self._tensor()._storage_orders()
 
+    def _wants_boxes_in_order(self) -> bool:
+        """Asking opens it, and so a compressed chunk is inflated before threads race to do that."""
+        return any(not record.is_stored or record.source.sequential for record in self._records())
+
     def _is_remote(self) -> bool:
         return self._remote
 

@@ -10,7 +10,7 @@ from ptfile.sources.reader import reads_apart
 from ptfile.tensors.base import Box, Shape, StorageOrder, box_shape, shifted, whole
 
 LONG_STRIP = 8 << 10  # bytes; shorter ones cost more in system calls than a spool does
-LINE = 32  # elements of 2 bytes
+CACHE_LINE = 32  # in elements of 2 bytes, and so whole lines for wider ones too
 
 
 def _cut(shape: Shape, most_elements: int) -> tuple[int, int]:
@@ -47,7 +47,7 @@ def _round_to_lines(shape: Shape, most_elements: int) -> int:
     if prod(shape) <= most_elements:
         return most_elements
     axis, step = _cut(shape, most_elements)
-    return (step - step % LINE or step) * prod(shape[axis + 1 :])
+    return (step - step % CACHE_LINE or step) * prod(shape[axis + 1 :])
 
 
 def tiles(grains: Sequence[StorageOrder], most_elements: int) -> Iterator[Box]:

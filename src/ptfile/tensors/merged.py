@@ -13,7 +13,7 @@ from ptfile.dtypes import FLOAT32, FLOAT64, DType, numpy_dtype
 from ptfile.errors import Error, UnsupportedError
 from ptfile.losses import Accepted, Loss
 from ptfile.tensors.arithmetic import Summation, add_boxes, choose_precision
-from ptfile.tensors.base import Array, Box, Cast, Cost, RowStep, Tensor, box_shape, c_strides
+from ptfile.tensors.base import Array, Box, Cast, RowStep, Tensor, box_shape, c_strides
 from ptfile.tensors.computed import CastTensor
 from ptfile.tensors.grains import boxes, evened
 from ptfile.tensors.streaming import Pass
@@ -109,14 +109,16 @@ class MergeInputs(NamedTuple):
         return zero
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class MergeRule:
     """How tensors are merged. Those with the same weights share one."""
 
     find_terms: Callable[[MergeInputs], list[Term]]  # for each source; it may take a first pass
     linear_weights: Sequence[float] | None  # if the terms are just these, whatever the values
     has_base: bool
-    keeps_equal: int  # if so many of the first inputs are equal, the result is that, bit for bit
+    equal_count: (
+        int  # if it is not 0, and so many of the first inputs are equal, they are the result
+    )
     votes: bool
     normalizes: bool
     threads: int | None
@@ -191,13 +193,13 @@ class Merged(Summation):
 
     def _find_terms(self, reader: Reader) -> Sequence[Term]:
         """Find a term for each source, or none if the result is the first source as it is."""
-        if self._rule.keeps_equal and self._are_equal(reader):
+        if self._rule.equal_count and self._are_equal(reader):
             return ()
         return self._rule.find_terms(self._list_inputs())
 
     def _are_equal(self, reader: Reader) -> bool:
         """Read the inputs up to their first difference, which in tuned weights is at the start."""
-        compared: Sequence[Tensor] = self._inputs[: self._rule.keeps_equal]
+        compared: Sequence[Tensor] = self._inputs[: self._rule.equal_count]
         if len({part.dtype for part in compared}) > 1:
             compared = [CastTensor(part, self.dtype) for part in compared]
         start = [next(boxes(self.shape, FIRST_LOOK))] if self.size > FIRST_LOOK else []
@@ -258,11 +260,8 @@ class Merged(Summation):
         )
         return self._inputs[position]._blame(error)
 
-    def _cost(self) -> Cost:
-        if not self._rule.has_base:
-            return super()._cost()
-        held = sum(part.dtype.itemsize for part in self._inputs)  # all at once
-        return Cost(max(held, super()._cost().item_bytes))
+    def _count_held(self) -> int:
+        return len(self._inputs) if self._rule.has_base else super()._count_held()
 
     def _identity(self) -> object:
         return Merged, id(self._inputs), id(self._rule), self._key
@@ -300,8 +299,8 @@ def _merge_rows(rule: MergeRule, stored: DType, precision: DType, *rows: Array) 
     else:
         total = add_up(zip(values, weights, strict=True), precision, precision)
     merged = total.values.reshape(rows[0].shape)
-    is_kept = np.full(len(merged), bool(rule.keeps_equal))
-    for other in rows[1 : rule.keeps_equal]:
+    is_kept = np.full(len(merged), bool(rule.equal_count))
+    for other in rows[1 : rule.equal_count]:
         is_kept &= (bits_of(other) == bits_of(rows[0])).all(axis=1)
     merged[is_kept] = numbers(rows[0][is_kept], stored)
     return merged if total.is_finite else None

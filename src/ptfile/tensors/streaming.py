@@ -243,7 +243,7 @@ def _needs_spool(tensor: Tensor, grains: list[StorageOrder], most_elements: int)
 
 def _is_sequential(tensor: Tensor) -> bool:
     """Whether a read that overtakes another restarts a stream, or evicts what the other needs."""
-    records = tensor._records(opened_only=True)  # `_storage_orders` opens the chunks that matter
+    records = tensor._records(opened_only=True)  # a chunk that is not open yet answers for itself
     return tensor._wants_boxes_in_order() or any(
         not record.is_stored or record.source.sequential for record in records
     )
@@ -297,7 +297,7 @@ def check_amplification(tensors: Iterable[Tensor], limits: Limits) -> None:
         return wanted > limits.view_bytes + stored + (limits.expansion - 1) * count_packed()
 
     seen: set[Record | Tensor] = set()
-    is_short = is_too_much()  # a few records mostly settle it, and the rest need no note
+    is_unpaid = is_too_much()
     while pending:
         tensor = pending.pop()
         holder: Record | Tensor | None = tensor.storage
@@ -312,10 +312,11 @@ def check_amplification(tensors: Iterable[Tensor], limits: Limits) -> None:
                 holder = tensor
             elif len(parts) > 1:  # going through one part again costs less than a note
                 seen.add(tensor)
-        if holder is not None and (is_short or holder is tensor) and holder not in seen:
+        # Once enough is stored, only a tensor needs a note, which keeps it from a second walk.
+        if holder is not None and (is_unpaid or holder is tensor) and holder not in seen:
             seen.add(holder)
             stored += holder.nbytes
-            is_short = is_too_much()
-    if is_short:
+            is_unpaid = is_too_much()
+    if is_unpaid:
         problem = f"{count_packed():,} stored bytes would become {wanted:,}"
         raise exceeded(limits, "view_bytes", problem)

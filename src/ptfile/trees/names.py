@@ -176,9 +176,8 @@ class Names:
 
     @cached_property
     def is_bare(self) -> bool:
-        """Whether the tree is one dict of tensors, with nothing hung on them."""
-        entries = self.survey.state_dicts.get(id(self.root))
-        return entries is not None and all(t._form.state is None for t in entries.values())
+        """Whether the whole tree is a node for which `is_bare_state_dict` holds."""
+        return is_bare_state_dict(self.root)
 
     def copy_with_root(self) -> Names:
         """Copy a root that is one dict of tensors, and give it these names without another walk."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from ptfile.dtypes import DType
@@ -87,7 +87,9 @@ def _line_up(merge: Merge, main: Draft) -> _LinedUp | None:
         index = next(iter(unlike.values()))
         files = drafts.all[index].context.file, drafts.models[0].context.file
         raise describe_unlike(sources[index], first, *files)
-    columns = dict(_gather_column(name, main, sources) for name in first if name not in unlike)
+    shared = (_intern(name, main) for name in first if name not in unlike)
+    columns = {name: tuple([entries[name].tensor for entries in sources]) for name in shared}
+    _share_names(columns)
     if not any(column[0].dtype.kind in "fc" for column in columns.values()):
         raise UsageError("the sources have no floating tensor in common that is a weight")
     _require_alike(drafts, columns, unlike)
@@ -106,15 +108,18 @@ def _line_up(merge: Merge, main: Draft) -> _LinedUp | None:
     return _LinedUp(columns, dtypes, drafts.base is not None, old_dtype)
 
 
-def _gather_column(name: str, main: Draft, sources: Sequence[Entries]) -> tuple[str, Column]:
-    """Gather the tensors of a name, and let them share its string, as names take much memory."""
-    if (own := main.entries.get(name)) and own.source_name == name:
-        name = own.source_name
-    column = tuple([entries[name].tensor for entries in sources])
-    for tensor in column:
-        if (record := tensor.storage) and record.name == record.key == tensor._name == name:
-            record.name = record.key = tensor._name = name
-    return name, column
+def _intern(name: str, main: Draft) -> str:
+    """Return the main source's own string for a name, if it has one."""
+    entry = main.entries.get(name)
+    return entry.source_name if entry and entry.source_name == name else name
+
+
+def _share_names(columns: Columns) -> None:
+    """Let all the tensors of a name hold one string, since names take much of their memory."""
+    for name, column in columns.items():
+        for tensor in column:
+            if (record := tensor.storage) and record.name == record.key == tensor._name == name:
+                record.name = record.key = tensor._name = name
 
 
 def _require_alike(drafts: Drafts, columns: Columns, unlike: Collection[str]) -> None:
@@ -206,9 +211,10 @@ def _combine(merge: Merge, main: Draft, lined_up: _LinedUp) -> None:
     tied = group_aliases(aliases)
     firsts = [name for name in columns if name not in aliases]
     chosen = merge.weights.choose((tied.get(name, [name]) for name in firsts), main.context)
-    make_rule = cache(partial(merge.method.make_rule, has_base=has_base))
+    distinct = {id(weights): weights for weights in chosen}  # by id, since 0.0 equals -0.0
+    rules = {key: merge.method.make_rule(w, has_base=has_base) for key, w in distinct.items()}
     for first, weights in zip(firsts, chosen, strict=True):
-        merged = Merged(first, columns[first], make_rule(weights))
+        merged = Merged(first, columns[first], rules[id(weights)])
         for name in filter(main.entries.__contains__, tied.get(first, [first])):
             main.replace(name, merged, dtypes.get(first, columns[first][0].dtype))
 

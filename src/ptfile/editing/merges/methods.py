@@ -82,20 +82,20 @@ class Method:
         row = METHODS[self.name]
         is_linear = self.name == "linear"
         is_between = self.name == "slerp" or (is_linear and isclose(sum(weights), 1, rel_tol=1e-7))
-        # Equal sources give themselves if the result lies between them, and else if the base is equal too.
+        # Equal sources give themselves if the result lies between them, or if the base is equal too.
         if is_between:
-            keeps_equal = self.count if self.count > 1 or not has_base else 0
+            equal_count = self.count if self.count > 1 or not has_base else 0
         else:
-            keeps_equal = self.count + 1 if has_base else 0
+            equal_count = self.count + 1 if has_base else 0
         return MergeRule(
-            partial(self._find_terms, weights),
-            weights if is_linear else None,
-            has_base,
-            keeps_equal,
-            row.votes,
-            row.normalizes,
-            self.threads,
-            self.accepted,
+            find_terms=partial(self._find_terms, weights),
+            linear_weights=weights if is_linear else None,
+            has_base=has_base,
+            equal_count=equal_count,
+            votes=row.votes,
+            normalizes=row.normalizes,
+            threads=self.threads,
+            accepted=self.accepted,
         )
 
     def _find_terms(self, weights: Sequence[float], inputs: MergeInputs) -> list[Term]:

@@ -7,6 +7,7 @@ from collections import ChainMap
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
+from math import prod
 from typing import Any
 
 from ptfile.dtypes import DType
@@ -143,7 +144,9 @@ class _ChunkFiles:
         return ChunkedTensor(dtype, shape, chunks)
 
     def _defer(self, own: _Range, name: str, dtype: DType, shape: Shape, is_rows: bool) -> Tensor:
-        if own.remote or own.sequential or own.size > (SMALL_ROWS if is_rows else SMALL_RECORD):
+        is_small = own.size <= (SMALL_ROWS if is_rows else SMALL_RECORD)
+        is_compressed = prod(shape) * dtype.itemsize > own.size
+        if not is_small or is_compressed or own.remote or own.sequential:
             open_chunk = partial(self._opener.open, own, name, dtype, shape)
             return DeferredTensor(dtype, shape, open_chunk, own.remote)
         return _SmallChunk(self._opener, own, name, dtype, shape)
@@ -210,6 +213,9 @@ class _SmallChunk(DeferredTensor):
     def _storage_orders(self) -> list[StorageOrder]:
         """It is cheap in any order, so it is not opened just to ask."""
         return [c_order(self.shape)]
+
+    def _wants_boxes_in_order(self) -> bool:
+        return False
 
 
 def _place(tree: dict[Any, Any], path: Any, value: Any, opening: ReaderContext) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from json.encoder import encode_basestring_ascii as json_string
@@ -104,27 +104,30 @@ def read(source: Source, opening: ReaderContext) -> Contents:
         except Error as error:
             opening.damaged(error)
             shards[file] = error
-    tree = _join_as_listed(mapped, shards) or _reconcile(mapped, shards, folder, opening)
+    if _are_as_listed(mapped, shards):
+        tree = _join_in_order(mapped, shards.values())
+    else:
+        tree = _reconcile(mapped, shards, folder, opening)
     metadata = {key: value for part in parts for key, value in part.metadata.items()}
     has_faults = any(issubclass(kind, Unreadable) for kind in set(map(type, tree.values())))
     own = Contents("huggingface", tree, metadata, has_faults=has_faults, shards=list(names))
     return own.including(*parts)
 
 
-def _join_as_listed(mapped: dict[str, str], shards: Mapping[str, Any]) -> dict[str, Any] | None:
-    """Join shards in the index's order, if each holds exactly the names that the index gives it.
-
-    If so, `mapped` is used up.
-    """
+def _are_as_listed(mapped: Mapping[str, str], shards: Mapping[str, Any]) -> bool:
+    """Whether each shard holds exactly the names that the index gives it."""
     for file, shard in shards.items():
         if not isinstance(shard, dict) or set(map(mapped.get, shard)) != {file}:
-            return None
-    if sum(map(len, shards.values())) < len(mapped):
-        return None
-    for shard in shards.values():  # their strings are kept, so that a name is not held twice
-        mapped.update(zip(shard, shard, strict=True))
-    tree: dict[str, Any] = dict.fromkeys(mapped.values())
-    for shard in shards.values():
+            return False
+    return sum(map(len, shards.values())) == len(mapped)
+
+
+def _join_in_order(order: dict[str, str], shards: Collection[dict[str, Any]]) -> dict[str, Any]:
+    """Join shards in the order of a dict that has their names, and that is used up."""
+    for shard in shards:  # their strings are kept, so that a name is not held twice
+        order.update(zip(shard, shard, strict=True))
+    tree: dict[str, Any] = dict.fromkeys(order.values())
+    for shard in shards:
         tree.update(shard)
     return tree
 
@@ -212,17 +215,15 @@ def split(tensors: Mapping[str, Tensor], most_bytes: int, file_name: str) -> dic
     groups: list[list[str]] = [[]]
     size = 0
     for layer in group_by_layer(tensors):
-        together = sum([tensors[name].nbytes for name in layer]) if layer[1:] else 0
-        for name in layer:
-            nbytes = tensors[name].nbytes
-            if (
-                groups[-1]
-                and size + (together if 0 < together <= most_bytes else nbytes) > most_bytes
-            ):
+        pieces = [(layer, sum([tensors[name].nbytes for name in layer]))]
+        if pieces[0][1] > most_bytes:
+            pieces = [([name], tensors[name].nbytes) for name in layer]
+        for names, nbytes in pieces:
+            if groups[-1] and size + nbytes > most_bytes:
                 groups.append([])
                 size = 0
-            groups[-1].append(name)
-            size, together = size + nbytes, 0
+            groups[-1] += names
+            size += nbytes
     stem, suffix = os.path.splitext(file_name)
     return {
         f"{stem}-{i:05}-of-{len(groups):05}{suffix}": names for i, names in enumerate(groups, 1)

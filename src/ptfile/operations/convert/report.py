@@ -95,7 +95,10 @@ def make_report(
     passed_over: Sequence[str],
     options: Options,
 ) -> ConvertReport:
-    """Report on a conversion. It knows what a cast lost only once the files are written."""
+    """Report on a conversion. It knows what a cast lost only once the files are written.
+
+    The drafts' entries are used up.
+    """
     plans = [part.plan for part in parts if part.plan]
     files = [
         *(file for plan in plans for file in plan.files),
