@@ -139,10 +139,13 @@ def show_warning(message: Warning | str, *details: object, **more: object) -> No
 def print_json(data: object, *, one_line: bool = False) -> None:
     import json
 
-    if one_line or not isinstance(data, list) or not data or not isinstance(data[0], dict):
-        text = json.dumps(data, indent=None if one_line else 2, allow_nan=False)
-    else:
+    if one_line:
+        text = json.dumps(data, allow_nan=False)
+    elif isinstance(data, list) and data and isinstance(data[0], dict):
         text = "[\n" + ",\n".join(map(json.JSONEncoder(allow_nan=False).encode, data)) + "\n]"
+    else:  # `dumps` would first list the pieces, which take ten times the memory of the text
+        json.dump(data, pieces := io.StringIO(), indent=2, allow_nan=False)
+        text = pieces.getvalue()
     _write(text, sys.stdout)
 
 

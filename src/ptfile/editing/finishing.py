@@ -102,10 +102,10 @@ def _build_tree(draft: Draft) -> Any:
     taken: set[Tensor] = set()  # those that stand in some place already
     advice = f"use {option('dtype', '{}')}"
     or_spare = f"{advice}, or spare the tensor with {option('keep_dtype')}"
-    narrowed = {change.name for change in draft.changes if change.reason == "dtype"}
     for name, entry in draft.all_entries():
         if (tensor := entry.tensor).dtype is not entry.dtype:
-            way_on = or_spare if name in narrowed else advice
+            is_asked = name and entry.dtype is draft.cast_dtype is not entry.leaf.dtype
+            way_on = or_spare if is_asked else advice
             tensor = draft.rounding.round(name or tensor._name, tensor, entry.dtype, way_on)
             take_role(tensor, entry.leaf)
         elif tensor is not entry.leaf:

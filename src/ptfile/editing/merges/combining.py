@@ -118,8 +118,10 @@ def _share_names(columns: Columns) -> None:
     """Let all the tensors of a name hold one string, since names take much of their memory."""
     for name, column in columns.items():
         for tensor in column:
-            if (record := tensor.storage) and record.name == record.key == tensor._name == name:
-                record.name = record.key = tensor._name = name
+            if tensor._name == name:
+                tensor._name = name
+            if (record := tensor.storage) and record.name == record.key == name:
+                record.name = record.key = name
 
 
 def _require_alike(drafts: Drafts, columns: Columns, unlike: Collection[str]) -> None:

@@ -32,6 +32,7 @@ from ptfile.operations.match.derivations import Derivation, Explanation, Tensors
 from ptfile.operations.match.report import By, MatchReport, Origin
 from ptfile.operations.match.rules import Rule, build_rules
 from ptfile.operations.match.sparse import replace_large_sparse
+from ptfile.operations.match.tunings import find_tuned
 from ptfile.sources.jobs import Progress, thread_count
 from ptfile.sources.locations import Location, StorageOptions
 from ptfile.sources.places import write_small_file
@@ -133,10 +134,13 @@ def match(
             for side, checkpoint in zip(stored, (first, second), strict=True):
                 check_amplification([t._dense() for t in side.values()], checkpoint._limits)
             with collector.Resumed(), collector.frozen(len(new)):
-                found = ValueMatcher(stored[0], stored[1], threads, progress).explain()
+                found = find_tuned(stored[0], stored[1], threads)
+                stored = [_leave_out(side, found) for side in stored]
+                found |= ValueMatcher(stored[0], stored[1], threads, progress).explain()
             found = {name: found.get(name, Explanation("unexplained")) for name in new}
         constants -= _find_exported(constants, found)
-        found = _leave_out(found, constants)
+        for name in constants:
+            found.pop(name, None)
         made = {n: e.derivation for n, e in found.items() if e.derivation and e.is_explained}
         folded = list(map_entries.fold_entries(map_entries.build_entries(made, old, new)))
         rules = build_rules(folded)
@@ -172,7 +176,7 @@ def match(
     )
 
 
-def _leave_out(named: dict[str, T], names: Collection[str]) -> dict[str, T]:
+def _leave_out(named: Mapping[str, T], names: Collection[str]) -> Mapping[str, T]:
     """Return the entries but for some names. If there are none, a large dict is spared a copy."""
     return {name: each for name, each in named.items() if name not in names} if names else named
 
@@ -194,7 +198,7 @@ def _find_exported(constants: set[str], found: Mapping[str, Explanation]) -> set
     }
 
 
-def _select_tensors(checkpoint: Checkpoint, filters: Filters, by: By) -> dict[str, Tensor]:
+def _select_tensors(checkpoint: Checkpoint, filters: Filters, by: By) -> Tensors:
     """Return the tensors of one side that pass the filters, and refuse a side with none."""
     tensors = checkpoint._checked()._tensors
     kept = _leave_out(tensors, set(filter(filters.exclude.match, tensors)))

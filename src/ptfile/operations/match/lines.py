@@ -6,7 +6,7 @@ by their correlation, which a factor, an offset and a quantizer's error leave hi
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import product
@@ -27,6 +27,7 @@ MOST_SORTED = 4096  # elements of a tensor whose sorted values also make a line
 LEAST_REACH, GREATEST_REACH = 0.1, 0.6  # the sine of the angle between lines that go together
 MOST_LINES = 1 << 15  # that one is held against: those around its own place in the file
 MOST_NEIGHBOURS = 8
+JOINED_AT_ONCE = 1000  # tensors' lines, which take twice the memory in arrays of their own
 MOST_PARTS = 8  # of a join or a split
 MOST_VECTORS, MOST_MATRICES = 128, 1024  # in a stack
 
@@ -139,15 +140,29 @@ class LineIndex:
     def _load_tables(self, size: int) -> dict[_Kind, _Table]:
         """Return the tables of one size, after reading the tensors that they still lack."""
         tables, unread = self._tables.setdefault(size, {}), self._unread.pop(size, [])
-        names, added = self._names[size], dict[_Kind, list[_Table]]()
-        for at, tensor in enumerate(unread, len(names) - len(unread)):
+        first, added = len(self._names[size]) - len(unread), dict[_Kind, list[_Table]]()
+        for start in range(0, len(unread), JOINED_AT_ONCE):
+            some = enumerate(unread[start : start + JOINED_AT_ONCE], first + start)
+            for kind, table in self._read_tables(some, self._names[size]).items():
+                added.setdefault(kind, []).append(table)
+        for kind, parts in added.items():
+            tables[kind] = _join([tables[kind], *parts] if kind in tables else parts)
+        return tables
+
+    def _read_tables(
+        self, tensors: Iterable[tuple[int, Tensor]], names: list[str]
+    ) -> dict[_Kind, _Table]:
+        """Read the lines of some numbered tensors, into a table for each kind."""
+        rows: dict[_Kind, list[_Table]] = {}
+        for at, tensor in tensors:
             for kind, lines in _read_whole(tensor).items():
                 owners, losses = (np.full(len(lines), each) for each in (at, self._loss(names[at])))
-                added.setdefault(kind, []).append(_Table(lines, owners, losses))
-        for kind, rows in added.items():
-            every = [tables[kind], *rows] if kind in tables else rows
-            tables[kind] = _Table(*map(np.concatenate, zip(*every, strict=True)))
-        return tables
+                rows.setdefault(kind, []).append(_Table(lines, owners, losses))
+        return {kind: _join(parts) for kind, parts in rows.items()}
+
+
+def _join(tables: list[_Table]) -> _Table:
+    return _Table(*map(np.concatenate, zip(*tables, strict=True)))
 
 
 def _read_whole(tensor: Tensor) -> Lines:
