@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from itertools import product
 from typing import NamedTuple
 
@@ -32,18 +32,27 @@ def _shared(entry: MapEntry, sources: list[Template]) -> list[str]:
     return [place for place in dict.fromkeys(entry.outputs[0].places) if place in known]
 
 
-def uses(entry: MapEntry, index: Index) -> list[Use]:
+def _find_sources(
+    entry: MapEntry, index: Index
+) -> Iterator[tuple[Binding, Template, str, Binding]]:
+    """Yield each name that an entry reads, after the values of the placeholders that its outputs share."""
     sources = list(dict.fromkeys(entry.recipe.names()))
     shared = _shared(entry, sources)
-    by_values: dict[tuple[str, ...], Use] = {}
     for source in sources:
-        if not set(shared) <= set(source.places):
-            continue
-        for name, binding in index.find(source):
-            values = tuple(binding[place] for place in shared)
-            use = by_values.setdefault(values, Use(dict(zip(shared, values, strict=True)), {}))
-            use.found.setdefault(source, []).append((name, binding))
+        for name, binding in index.find(source) if set(shared) <= set(source.places) else ():
+            yield {place: binding[place] for place in shared}, source, name, binding
+
+
+def uses(entry: MapEntry, index: Index) -> list[Use]:
+    by_values: dict[tuple[str, ...], Use] = {}
+    for shared, source, name, binding in _find_sources(entry, index):
+        use = by_values.setdefault(tuple(shared.values()), Use(shared, {}))
+        use.found.setdefault(source, []).append((name, binding))
     return list(by_values.values())
+
+
+def count_uses(entry: MapEntry, index: Index) -> int:
+    return len({tuple(shared.values()) for shared, *_ in _find_sources(entry, index)})
 
 
 def is_spent(use: Use, taken: Container[str]) -> bool:

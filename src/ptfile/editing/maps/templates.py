@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from sys import intern
 from typing import NamedTuple, TypeAlias
 
 from ptfile.errors import UsageError
@@ -84,7 +85,7 @@ def _refuse_ambiguity(name: Template) -> None:
             )
 
 
-_Numbered: TypeAlias = tuple[str, list[str]]  # a name, and the numbers in it
+_Numbered: TypeAlias = tuple[str, tuple[str, ...]]  # a name, and the numbers in it
 
 
 class Index:
@@ -96,7 +97,8 @@ class Index:
         self._by_numbers: dict[object, dict[tuple[str, ...], list[_Numbered]]] = {}
         for name in self.names:
             pieces = NUMBER.split(name)
-            self._by_words.setdefault(tuple(pieces[::2]), []).append((name, pieces[1::2]))
+            numbers = tuple(map(intern, pieces[1::2]))  # of which few differ
+            self._by_words.setdefault(tuple(pieces[::2]), []).append((name, numbers))
 
     def find(self, wanted: Template) -> Iterator[tuple[str, Binding]]:
         """The names that fit, in their order."""
@@ -124,9 +126,9 @@ class Index:
         fixed = tuple(at for at, number in enumerate(slots) if number)
         if (words, fixed) not in self._by_numbers:
             table = self._by_numbers[words, fixed] = {}
-            for name, numbers in self._by_words.get(words, ()):
+            for numbered in self._by_words.get(words, ()):
                 self._work.spend(1 + len(fixed))
-                table.setdefault(tuple(numbers[at] for at in fixed), []).append((name, numbers))
+                table.setdefault(tuple(numbered[1][at] for at in fixed), []).append(numbered)
         for name, numbers in self._by_numbers[words, fixed].get(tuple(filter(None, slots)), ()):
             self._work.spend()
             yield name, [number for number, slot in zip(numbers, slots, strict=True) if not slot]

@@ -188,6 +188,8 @@ def _may_be_buffer(constant: Tensor, by: By) -> bool:
 
 def _find_exported(constants: set[str], found: Mapping[str, Explanation]) -> set[str]:
     """Find the seeming constants that are surely a tensor of A, which explains nothing else."""
+    if not constants:
+        return set()
     sources = {n: e.derivation.sources for n, e in found.items() if e.derivation and e.is_explained}
     readers = Counter(source for names in sources.values() for source in names)
     return {

@@ -63,7 +63,6 @@ class ValueMatcher:
         take_fingerprints(every, self._threads, lambda done, _: self._advance(done - self._done))
         self._holders |= _group_by_fingerprint(self._old.items())
         self._propose_wholes()
-        self._accept_sole_candidates()
         if self._list_pending():
             self._propose_slices()
             self._propose_joins()
@@ -119,30 +118,34 @@ class ValueMatcher:
         self._analogies.learn(name, derivation)
 
     def _propose_wholes(self) -> None:
-        """Give each target the sources that have its fingerprint."""
-        wholes = {
-            key: CandidatePool(Derivation((name,)) for name in names)
-            for key, names in self._holders.items()
-        }
+        """Give each target the sources that have its fingerprint, and accept a sole one at once."""
+        shared: dict[Fingerprint, CandidatePool] = {}
         for name, target in self._new.items():
-            pool = wholes.get(target.get_fingerprints()[0]) or CandidatePool()
+            holders = self._holders.get(key := target.get_fingerprints()[0], [])
+            pool = shared.get(key) or CandidatePool(Derivation((each,)) for each in holders)
+            if len(holders) > 1:
+                shared[key] = pool
             # Among 100,000 tensors, two share one by chance. Settling that by names costs far more.
-            if len(pool.candidates) == 2 and not target.is_constant:
+            if len(holders) == 2 and not target.is_constant:
                 fitting = [each for each in pool.candidates if self._confirm(name, each)]
                 pool = CandidatePool(fitting) if len(fitting) == 1 else pool
             self._pools[name] = pool
+            self._accept_if_sole(name)
 
     def _accept_sole_candidates(self) -> None:
-        """Accept each target's only candidate, if the values confirm it beyond doubt."""
         for name in self._list_pending():
-            candidates = self._pools[name].candidates
-            is_sure = len(candidates) == 1 and not self._new[name].is_zeros_or_ones
-            if is_sure and (confirmed := self._confirm(name, candidates[0])):
-                self._verifier.forget(name, candidates[0])
-                if not confirmed.alternatives:
-                    self._accept(name, confirmed)
-                    if not confirmed.source_slice:  # else its rivals are looked for at the end
-                        del self._pools[name]
+            self._accept_if_sole(name)
+
+    def _accept_if_sole(self, name: str) -> None:
+        """Accept a target's only candidate, if the values confirm it beyond doubt."""
+        candidates = self._pools[name].candidates
+        is_sure = len(candidates) == 1 and not self._new[name].is_zeros_or_ones
+        if is_sure and (confirmed := self._confirm(name, candidates[0])):
+            self._verifier.forget(name, candidates[0])
+            if not confirmed.alternatives:
+                self._accept(name, confirmed)
+                if not confirmed.source_slice:  # else its rivals are looked for at the end
+                    del self._pools[name]
 
     def _is_worth_a_slice_search(self, name: str) -> bool:
         """Whether a target is too large for a chance hit, and is not just a retrained namesake."""
@@ -222,8 +225,10 @@ class ValueMatcher:
 
     def _choose_by_names(self) -> None:
         """Settle the targets that have several candidates, by how well the names go together."""
-        if not self._list_pending():  # names cost time and memory
-            return
+        pending, found = self._list_pending(), self._found.values()
+        has_examples = any(each.derivation and not each.derivation.is_whole for each in found)
+        if not any(has_examples or self._pools[name].candidates for name in pending):
+            return  # there is nothing to choose from, and names cost time and memory
         for name, explanation in self._found.items():
             if explanation.derivation:
                 self._learn(name, explanation.derivation)
@@ -314,5 +319,8 @@ def _group_by_fingerprint(
     holders: dict[Fingerprint, list[str]] = {}
     for name, fingerprinter in named:
         for key in fingerprinter.get_fingerprints():
-            holders.setdefault(key, []).append(name)
+            if key in holders:
+                holders[key].append(name)
+            else:  # which leaves no room for more, as nearly all stay alone
+                holders[key] = [name]
     return holders

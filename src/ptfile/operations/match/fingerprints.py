@@ -47,7 +47,7 @@ class Fingerprinter:
 
     def get_fingerprints(self) -> list[Fingerprint]:
         pairs = zip(self._totals, self._roundings, strict=True)
-        return [Fingerprint(self.values.size, total & _WORD, rounding) for total, rounding in pairs]
+        return [Fingerprint(self.values.size, total, rounding) for total, rounding in pairs]
 
     @property
     def is_constant(self) -> bool:
@@ -78,7 +78,8 @@ class Fingerprinter:
 
         def add(found: tuple[int, list[int]]) -> None:
             self._any_hash = found[0]
-            self._totals = tuple(map(sum, zip(self._totals, found[1], strict=True)))
+            pairs = zip(self._totals, found[1], strict=True)
+            self._totals = tuple([(before + more) & _WORD for before, more in pairs])
 
         if self.values.size:
             yield from reading.map([self.values], measure, add, any_order=True)

@@ -199,7 +199,7 @@ def _is_exact(pattern: EntryPattern, index: Index) -> bool:
     if len({frozenset(name.places) - {_COUNTER} for name in _list_names(entry)}) > 1:
         return False
     taken = {name for source in entry.recipe.names() for name, _ in index.find(source)}
-    return taken == _get_sources(pattern) and len(binding.uses(entry, index)) == len(pattern.items)
+    return taken == _get_sources(pattern) and binding.count_uses(entry, index) == len(pattern.items)
 
 
 def _list_names(entry: MapEntry) -> list[Template]:
