@@ -156,7 +156,7 @@ class FileOutput(Output):
     def reserve(self, size: int) -> None:
         # A file system that has to find blocks during each write is slower. Where the call is
         # not native the C library writes zeros instead; the unnamed file shows that it is.
-        if size > 8 << 20 and not self._is_named and hasattr(os, "posix_fallocate"):
+        if size > 1 << 20 and not self._is_named and hasattr(os, "posix_fallocate"):
             with contextlib.suppress(OSError):
                 self._reserved = size
                 os.posix_fallocate(self._file.fileno(), 0, size)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 from ptfile.dtypes import DTYPES
 from ptfile.errors import Error
@@ -19,19 +19,15 @@ from ptfile.sources.records import Record
 from ptfile.tensors.base import Array, Tensor
 from ptfile.tensors.strided import StridedTensor, fills_record
 
-
-class Formula(NamedTuple):
-    """How a tensor is made from whole records."""
-
-    # The name of a record's dtype; or a tensor's `_row_step`, and then the steps of each part.
-    steps: Any
-    records: list[Record]
+# How a tensor is made from whole records: its steps, and those records. The steps are the name of a
+# record's dtype, or else a tensor's `_row_step` and then the steps of each of its parts.
+Formula: TypeAlias = tuple[Any, list[Record]]
 
 
 def find_formula(tensor: Tensor) -> Formula | None:
     """Find how `read_run` can make a tensor from small local records, if it can."""
     records: list[Record] = []
-    return Formula(steps, records) if (steps := _list_steps(tensor, records)) else None
+    return (steps, records) if (steps := _list_steps(tensor, records)) else None
 
 
 def _list_steps(tensor: Tensor, records: list[Record]) -> Any:
@@ -59,17 +55,17 @@ def read_run(
         for job in reader.neighbour_jobs(wanted, deliver):
             if job.produce:
                 job.produce()
-    if len(stored) < len(wanted):
-        formulas = {t: f for t, f in formulas.items() if all(r in stored for r in f.records)}
     found: dict[Tensor, bytes | memoryview] = {}
     alike: dict[tuple[Any, int], list[Tensor]] = {}
     for tensor, (steps, records) in formulas.items():
+        if len(stored) < len(wanted) and not all(record in stored for record in records):
+            continue
         if type(steps) is str:
             found[tensor] = stored[records[0]]
         else:
             alike.setdefault((steps, records[0].nbytes), []).append(tensor)
     for (steps, _), tensors in alike.items():
-        operands = zip(*[formulas[tensor].records for tensor in tensors], strict=True)
+        operands = zip(*[formulas[tensor][1] for tensor in tensors], strict=True)
         found.update(_compute(steps, tensors, [[stored[r] for r in each] for each in operands]))
     return found
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from itertools import compress
-from operator import eq, methodcaller
+from operator import methodcaller
 from typing import TypeVar
 
 from ptfile.tensors.base import Tensor
@@ -24,10 +24,10 @@ def find_repeats(items: Mapping[str, T], identify: Callable[[T], object]) -> dic
     """Find each name whose item is identified as an earlier one's is, with the first such name."""
     # Few names are tied, and hashes single those out in a fraction of the keys' memory.
     hashes = list(map(hash, map(identify, items.values())))
-    order = sorted(hashes)
-    repeated = set(compress(order, map(eq, order, order[1:])))
+    if len(counts := Counter(hashes)) == len(hashes):
+        return {}
     firsts: dict[object, str] = {}
-    suspects = compress(items, map(repeated.__contains__, hashes)) if repeated else ()
+    suspects = (name for name, code in zip(items, hashes, strict=True) if counts[code] > 1)
     found = {name: firsts.setdefault(identify(items[name]), name) for name in suspects}
     return {name: first for name, first in found.items() if name != first}
 

@@ -103,15 +103,22 @@ def advise_decoding(wanted: str, names: Iterable[str]) -> str:
     return f"the layer is quantized: {way}"
 
 
-def group_by_layer(tensors: Mapping[str, Tensor]) -> Iterable[list[str]]:
-    """List the names, with the parts of each quantized layer in one list, and others alone."""
-    if not (parts := quantizer_tensors(tensors)):
-        return ([name] for name in tensors)
-    groups: dict[object, list[str]] = {}
-    for place, name in enumerate(tensors):
-        key = name[: _leaf_start(name, tensors)] if name in parts else place
-        groups.setdefault(key, []).append(name)
-    return list(groups.values())
+def group_by_layer(
+    tensors: Mapping[str, Tensor], most_bytes: int
+) -> Iterator[tuple[list[str], int]]:
+    """Yield the names with their bytes: together if they are a quantized layer that fits, else alone."""
+    parts = quantizer_tensors(tensors)
+    layers: dict[str, list[str]] = {}
+    for name in parts:
+        layers.setdefault(name[: _leaf_start(name, tensors)], []).append(name)
+    by_first = {names[0]: names for names in layers.values()}
+    for name, tensor in tensors.items():
+        if name not in parts:
+            yield [name], tensor.nbytes
+        elif names := by_first.get(name):
+            alone = [([part], tensors[part].nbytes) for part in names]
+            total = sum(nbytes for _, nbytes in alone)
+            yield from [(names, total)] if total <= most_bytes else alone
 
 
 def quantizer_tensors(tensors: Mapping[str, Tensor], method: str | None = None) -> dict[str, str]:

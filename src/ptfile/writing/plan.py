@@ -83,13 +83,15 @@ def _check_layout(options: WriteOptions) -> None:
 def _check_tensors(entries: Mapping[str, object], format: str) -> dict[str, Tensor]:
     """Return the entries that are tensors or arrays as tensors, and refuse any that is not dense."""
     tensors = {}
-    for name, array in entries.items():
-        if not isinstance(array, Tensor) and kind_of(array) != LEAF:
-            continue
-        try:
-            tensor = tensors[name] = as_tensor(array)
-        except Error as error:
-            raise error._at(tensor=name) from None
+    for name, tensor in entries.items():
+        if not isinstance(tensor, Tensor):
+            if kind_of(tensor) != LEAF:
+                continue
+            try:
+                tensor = as_tensor(tensor)
+            except Error as error:
+                raise error._at(tensor=name) from None
+        tensors[name] = tensor
         if tensor._is_meta:
             advice = f"use the zip format, or convert with {option('exclude')} to leave it out"
             raise cannot_hold(format, name, "a meta tensor", advice)

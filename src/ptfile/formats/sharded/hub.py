@@ -214,16 +214,12 @@ def split(tensors: Mapping[str, Tensor], most_bytes: int, file_name: str) -> dic
 
     groups: list[list[str]] = [[]]
     size = 0
-    for layer in group_by_layer(tensors):
-        pieces = [(layer, sum([tensors[name].nbytes for name in layer]))]
-        if pieces[0][1] > most_bytes:
-            pieces = [([name], tensors[name].nbytes) for name in layer]
-        for names, nbytes in pieces:
-            if groups[-1] and size + nbytes > most_bytes:
-                groups.append([])
-                size = 0
-            groups[-1] += names
-            size += nbytes
+    for names, nbytes in group_by_layer(tensors, most_bytes):
+        if groups[-1] and size + nbytes > most_bytes:
+            groups.append([])
+            size = 0
+        groups[-1] += names
+        size += nbytes
     stem, suffix = os.path.splitext(file_name)
     return {
         f"{stem}-{i:05}-of-{len(groups):05}{suffix}": names for i, names in enumerate(groups, 1)
