@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import ptfile
-from ptfile.operations.match import tunings
+from ptfile.operations.match import by_values, tunings
+from tests.support import flipped, written
 
 
 @pytest.fixture(autouse=True)
@@ -22,15 +23,26 @@ def test_tuned_experts_are_set_aside_and_reported_as_a_search_reports_them(monke
     base, noise = make_experts(0), make_experts(1)
     tuned = {n: t + noise[n] / 10 if n.endswith("up") else t for n, t in base.items()}
     tuned["experts.3.up"], tuned["experts.5.up"] = base["experts.3.up"], base["experts.7.down"]
+    tuned["experts.9.up"] = base["experts.9.up"].astype("f2")
+    base["twin"] = base["experts.1.up"].copy()
+    tuned["frozen.1.up"], tuned["copy"] = base["twin"].copy(), base["experts.2.up"].T
+    tuned["joined"] = np.concatenate([base["experts.1.down"], base["experts.2.down"]])
     set_aside, find = [], tunings.find_tuned
     monkeypatch.setattr(
-        "ptfile.operations.match.find_tuned",
-        lambda *given: set_aside.append(find(*given)) or dict(set_aside[-1]),
+        by_values, "find_tuned", lambda *given: set_aside.extend(find(*given)) or set_aside
     )
     quick = ptfile.match(base, tuned)
-    assert len(set_aside[0]) == len(quick.unexplained) == 18
+    assert len(set_aside) == len(quick.unexplained) == 17
+    set_aside.clear()
     monkeypatch.setattr(tunings, "FEWEST_ALIKE", 1000)
     assert quick == ptfile.match(base, tuned)
+
+
+def test_damage_in_a_tuned_expert_is_found():
+    base, noise = make_experts(0), make_experts(1)
+    tuned = {name: tensor + noise[name] / 10 for name, tensor in base.items()}
+    with pytest.raises(ptfile.CorruptError):
+        ptfile.match(base, flipped(written(tuned), tuned["experts.1.up"]))
 
 
 @pytest.mark.parametrize("change", [lambda t: t * 1.25, lambda t: t.astype("f2")])

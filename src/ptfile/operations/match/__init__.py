@@ -32,7 +32,6 @@ from ptfile.operations.match.derivations import Derivation, Explanation, Tensors
 from ptfile.operations.match.report import By, MatchReport, Origin
 from ptfile.operations.match.rules import Rule, build_rules
 from ptfile.operations.match.sparse import replace_large_sparse
-from ptfile.operations.match.tunings import find_tuned
 from ptfile.sources.jobs import Progress, thread_count
 from ptfile.sources.locations import Location, StorageOptions
 from ptfile.sources.places import write_small_file
@@ -134,9 +133,7 @@ def match(
             for side, checkpoint in zip(stored, (first, second), strict=True):
                 check_amplification([t._dense() for t in side.values()], checkpoint._limits)
             with collector.Resumed(), collector.frozen(len(new)):
-                found = find_tuned(stored[0], stored[1], threads)
-                stored = [_leave_out(side, found) for side in stored]
-                found |= ValueMatcher(stored[0], stored[1], threads, progress).explain()
+                found = ValueMatcher(stored[0], stored[1], threads, progress).explain()
             found = {name: found.get(name, Explanation("unexplained")) for name in new}
         constants -= _find_exported(constants, found)
         for name in constants:

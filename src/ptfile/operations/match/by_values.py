@@ -26,13 +26,13 @@ from ptfile.operations.match.fingerprints import (
 )
 from ptfile.operations.match.name_similarity import NameSimilarity
 from ptfile.operations.match.reorderings import find_reordering
+from ptfile.operations.match.tunings import NEAR, find_tuned
 from ptfile.operations.match.verifier import Verifier
 from ptfile.sources.jobs import Progress
 
 FEWEST_BYTES = 12  # of a slice: fewer can be found in a large tensor by chance
 FEWEST_INTEGERS = 16  # of a slice: a short count is in every longer count
 MOST_TRIES = 256  # candidates for one target, where names give no lead
-NEAR = 0.5  # relative error; unrelated weights are 1.4 apart
 
 
 class ValueMatcher:
@@ -63,6 +63,7 @@ class ValueMatcher:
         take_fingerprints(every, self._threads, lambda done, _: self._advance(done - self._done))
         self._holders |= _group_by_fingerprint(self._old.items())
         self._propose_wholes()
+        tuned = self._set_tuned_aside()
         if self._list_pending():
             self._propose_slices()
             self._propose_joins()
@@ -75,9 +76,10 @@ class ValueMatcher:
         for name in self._list_pending():
             self._found[name] = Explanation("unexplained", self._find_nearest(name))
             self._advance(self._targets[name].nbytes)
+        self._found |= tuned
         self._found |= dict(self._doubts.review(self._found, self._find_equal_slices))
         self._advance(self._total - self._done)
-        return {name: self._found[name] for name in self._targets}
+        return {name: self._found[name] for name in self._new}
 
     @cached_property
     def _similarity(self) -> NameSimilarity:
@@ -131,6 +133,20 @@ class ValueMatcher:
                 pool = CandidatePool(fitting) if len(fitting) == 1 else pool
             self._pools[name] = pool
             self._accept_if_sole(name)
+
+    def _set_tuned_aside(self) -> dict[str, Explanation]:
+        """Take tuned targets out of the later searches, and their namesakes that no target equals."""
+        tuned, unmatched = {}, self._list_without_candidates()
+        for name, error in find_tuned(unmatched, self._sources, self._targets, self._threads):
+            tuned[name] = Explanation("unexplained", Derivation((name,), error=error))
+            del self._pools[name]
+            self._advance(self._targets[name].nbytes)
+        if tuned:
+            self._targets = {n: t for n, t in self._targets.items() if n not in tuned}
+            keys = {self._new[name].get_fingerprints()[0] for name in self._targets}
+            idle = tuned.keys() - {name for key in keys for name in self._holders.get(key, ())}
+            self._sources = {n: t for n, t in self._sources.items() if n not in idle}
+        return tuned
 
     def _accept_sole_candidates(self) -> None:
         for name in self._list_pending():
@@ -196,7 +212,8 @@ class ValueMatcher:
         """Add candidates for the targets that are concatenated or stacked from sources."""
         missing = list(filter(self._is_worth_a_slice_search, self._list_without_candidates()))
         roundings = dict.fromkeys(get_rounding(self._targets[name]) for name in missing)
-        holders = {key: sorted(names) for key, names in self._holders.items()}
+        searched = sorted(self._sources) if missing else ()
+        holders = _group_by_fingerprint((name, self._old[name]) for name in searched)
         finders = {rounding: slices.SliceFinder(holders, rounding) for rounding in roundings}
         constants = {name for name, each in self._old.items() if each.is_constant}
         for name in missing:
