@@ -97,6 +97,22 @@ def test_large_sparse_tensors_are_matched_by_their_entries(layout, dtype):
     assert ptfile.diff("out.pt", made).ok
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning:.*test_ordinary")
+def test_match_takes_many_sparse_tensors_and_doubts_twins_and_zeros_of_any_size():
+    def list_origins(size, count):
+        def matrix(value):
+            return torch.sparse_coo_tensor([[0], [1]], [float(value)], (size, size))
+
+        graphs = {f"graph.{number}": matrix(number + 2) for number in range(count)}
+        torch.save(graphs | {"enc.adj": matrix(1), "dec.mask": matrix(1), "z": matrix(0)}, "a.pt")
+        torch.save(graphs | {"encoder.adj": matrix(1), "empty": matrix(0)}, "b.pt")
+        return [(each.status, each.sources) for each in ptfile.match("a.pt", "b.pt").tensors]
+
+    doubted = [("ambiguous", ("enc.adj",)), ("ambiguous", ("z",))]
+    assert list_origins(8, 1)[-2:] == doubted
+    assert list_origins(1000, 300) == [("exact", (f"graph.{n}",)) for n in range(300)] + doubted
+
+
 def test_the_coordinates_of_an_onnx_sparse_tensor_are_paid_for():
     def model(rank):
         values = onnx.numpy_helper.from_array(np.ones(1_000_000, "u1"), "s")

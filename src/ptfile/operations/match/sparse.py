@@ -9,14 +9,14 @@ from hashlib import sha256
 
 import numpy as np
 
-from ptfile.dtypes import DTYPES, INT64
+from ptfile.dtypes import FLOAT32, INT64
 from ptfile.operations.match.derivations import Tensors
 from ptfile.sources.reader import Reader
 from ptfile.tensors.sparse import SparseTensor
 from ptfile.tensors.strided import ArrayTensor
 from ptfile.tensors.ties import tie_groups
 
-MOST_DENSE = 1 << 20  # elements
+MOST_DENSE = 1 << 14  # elements; thousands of such tensors are within `view_bytes` when dense
 
 
 def replace_large_sparse(tensors: Tensors) -> Tensors:
@@ -39,6 +39,9 @@ def _digest(tensor: SparseTensor) -> SparseTensor:
     state = sha256(repr((tensor.dtype.name, tensor.layout, tensor.shape)).encode())
     for array in (places, values):
         state.update(array[values != 0].tobytes())
-    digest = np.frombuffer(state.digest(), np.int8)
+    dtype = FLOAT32 if tensor.dtype.kind == "f" else INT64  # only equal floats raise doubts
+    digest = np.frombuffer(state.digest(), np.int8).astype(dtype.name)
+    if not values.any():  # zeros prove nothing, and so neither may their digest vary
+        digest[:] = int.from_bytes(state.digest()[:7], "little")
     indices = ArrayTensor(np.arange(digest.size, dtype=np.int64)[None], INT64)
-    return SparseTensor("sparse_coo", [indices], ArrayTensor(digest, DTYPES["int8"]), digest.shape)
+    return SparseTensor("sparse_coo", [indices], ArrayTensor(digest, dtype), digest.shape)
