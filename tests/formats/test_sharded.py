@@ -85,6 +85,15 @@ def test_a_missing_or_damaged_chunk_is_named(run):
     assert "model.uneven" in ptfile.convert("dcp", "rest.pt", salvage=True).lost
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_rank_file_that_is_cut_short_or_missing_is_one_problem():
+    dcp.save({name: torch.ones(10_000) for name in "abc"}, checkpoint_id="m", no_dist=True)
+    os.truncate("m/__0_0.distcp", 60_000)
+    assert [problem.tensors for problem in ptfile.verify("m").problems] == [("b", "c")]
+    os.remove("m/__0_0.distcp")
+    assert [problem.tensors for problem in ptfile.verify("m").problems] == [("a", "b", "c")]
+
+
 def test_the_files_of_all_ranks_join_in_any_order(run):
     tree = ptfile.load([run / f"rank_{rank}.pt" for rank in (2, 0, 3, 1)])
     assert_same(tree["model"], WHOLE)

@@ -56,7 +56,9 @@ class Damage:
             affected.setdefault(str(error), (error, []))
         file = self._checkpoint._file
         found: list[tuple[Error, tuple[str, ...]]] = [
-            (error._again(), ()) for error in self._checkpoint._opener.damage
+            (error._again(), ())
+            for error in self._checkpoint._opener.damage
+            if str(error) not in affected
         ]
         found += [
             (error._again()._at(tensor="".join(names[:1]), file=file), tuple(names))

@@ -97,6 +97,7 @@ class _ChunkFiles:
         self._folder, self._opening, self._places = folder, opening, places
         self._files: dict[str, Source | Error] = {}
         self._first_names: dict[object, str] = {}  # an index can spell one file in many ways
+        self._needed: dict[Source, int] = {}  # the end of the first chunk that a file lacks
         self._unclaimed = 0  # the bytes of the files, less those of the chunks' values
         self._opener = _ChunkOpener(opening.read_later())
         self.values: list[Contents] = []
@@ -128,7 +129,10 @@ class _ChunkFiles:
             if not transform.startswith("stream.zstd/"):
                 raise UnsupportedError(f"its chunks went through the extension {quoted(transform)}")
         offset = checked_index(place["offset"], "position")
-        return _Range(source, offset, checked_index(place["length"], "length"))
+        length = checked_index(place["length"], "length")
+        if (end := offset + length) > source.size:  # one fault, however many chunks are cut off
+            raise source.truncated(self._needed.setdefault(source, end))
+        return _Range(source, offset, length)
 
     def _note(self, error: CorruptError) -> None:
         if str(error) not in self.damage:
