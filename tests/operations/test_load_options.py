@@ -231,6 +231,12 @@ def test_the_parts_of_a_nested_tensor_are_spared_together_and_never_transposed()
         ptfile.load(data, transpose="n.*")
 
 
+def test_the_overflow_of_a_nested_tensor_with_one_part_is_listed_once():
+    data = saved({"n": torch.nested.nested_tensor([torch.tensor([1e9, 1])])})
+    report = ptfile.convert(data, "half.pt", dtype="half", accept="overflow")
+    assert [change.name for change in report.changes if change.kind == "overflow"] == ["n.0"]
+
+
 def test_verify_checks_all_of_a_storage_that_is_read_in_part():
     flat = torch.full((1 << 20,), 7.0)
     data = saved({"a": flat[:8], "b": flat[8:]})

@@ -70,6 +70,7 @@ class Rounding:
             (name, cast.dtype, self._counts[key].values())
             for name, cast in casts
             if (key := cast._identity()) in self._counts and name not in unwritten
+            if name or not self._find_name(cast)  # a nested tensor's buffer may be its one part
         ]
         return [
             Change(kind, name, _describe_loss(detail, count, dtype))
