@@ -102,7 +102,7 @@ def _find_exemption(
     if entry.role.kind == "optimizer" and not _has_range_of(dtype, entry.dtype):
         return "optimizer", f"it is an optimizer's state, and {dtype} has a smaller range"
     if id(entry.leaf) in float32:
-        return "float32", "transformers holds it in float32 under any dtype"
+        return "float32", "it must not be rounded, since transformers loads it as float32"
     return None
 
 
