@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ptfile
-from ptfile.operations.match import by_values, tunings
+from ptfile.operations.match import by_values, name_similarity, tunings
 from tests.support import flipped, written
 
 
@@ -49,3 +49,19 @@ def test_damage_in_a_tuned_expert_is_found():
 def test_experts_that_a_factor_or_a_cast_explains_are_still_searched(change):
     base = make_experts(0)
     assert ptfile.match(base, {name: change(tensor) for name, tensor in base.items()}).ok
+
+
+def test_equal_tensors_are_settled_alike_if_few_experts_names_are_learned(monkeypatch):
+    a = {f"layers.{n}.{name}": t for n in range(3) for name, t in make_experts(n).items()}
+    a |= {f"layers.{n}.norm": np.ones(4, "f4") for n in range(3)}
+    a["layers.1.experts.4.up"] = a["layers.1.experts.5.up"].copy()
+    a["shared"] = a["layers.2.experts.7.up"].copy()
+    b = {name.replace("layers", "h"): tensor.T for name, tensor in a.items()}
+    learned, learn = [], name_similarity.NameSimilarity.learn
+    wanted = ptfile.match(a, b)
+    monkeypatch.setattr(name_similarity, "MOST_LEARNED", 10)
+    monkeypatch.setattr(
+        name_similarity.NameSimilarity, "learn", lambda *given: learned.append(learn(*given))
+    )
+    assert ptfile.match(a, b) == wanted
+    assert len(learned) == len(b) - 38  # of the first layer's 40, one up and one down

@@ -24,7 +24,7 @@ from ptfile.operations.match.fingerprints import (
     get_rounding,
     take_fingerprints,
 )
-from ptfile.operations.match.name_similarity import NameSimilarity
+from ptfile.operations.match.name_similarity import NameSimilarity, find_repeats
 from ptfile.operations.match.reorderings import find_reordering
 from ptfile.operations.match.tunings import NEAR, find_tuned
 from ptfile.operations.match.verifier import Verifier
@@ -246,8 +246,9 @@ class ValueMatcher:
         has_examples = any(each.derivation and not each.derivation.is_whole for each in found)
         if not any(has_examples or self._pools[name].candidates for name in pending):
             return  # there is nothing to choose from, and names cost time and memory
+        self._leave_out_repeats(pending)
         for name, explanation in self._found.items():
-            if explanation.derivation:
+            if explanation.derivation and name in self._targets:
                 self._learn(name, explanation.derivation)
         chooser = CandidateChooser(self._similarity, self._list_candidates, self._confirm)
         # Zeros and ones come last, since they follow their neighbours.
@@ -258,6 +259,17 @@ class ValueMatcher:
         for name, chosen, rivals in chain.from_iterable(map(chooser.choose, turns)):
             is_tie = chosen.is_whole and self._doubts.are_tied([chosen.source, *rivals])
             self._accept_choice(name, chosen, () if is_tie else rivals)
+
+    def _leave_out_repeats(self, pending: list[str]) -> None:
+        """Go on without the explained targets whose names teach nothing, and without their sources."""
+        if repeats := find_repeats(self._found, pending):
+            made = {n: e.derivation for n, e in self._found.items() if e.derivation}
+            idle = {source for name in repeats for source in made.pop(name).sources}
+            pools = {self._pools[name] for name in pending}
+            for each in chain(made.values(), *(pool.candidates for pool in pools)):
+                idle.difference_update(each.sources)
+            self._targets = {n: t for n, t in self._targets.items() if n not in repeats}
+            self._sources = {n: t for n, t in self._sources.items() if n not in idle}
 
     def _list_candidates(self, name: str) -> Iterator[Derivation]:
         """Yield a target's candidates: its own, and those that its neighbours suggest."""

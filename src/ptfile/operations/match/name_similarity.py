@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 from itertools import islice, takewhile
 from typing import Any, NamedTuple, TypeVar
@@ -18,7 +18,9 @@ DEEPEST = 24  # steps of a name
 SAME_NAME, SIBLING, TAKEN, RANKS, REGION = 100, 8, 6, 5, 4
 HINT = 0.1  # too little to decide by, and only for the order of guesses
 LONGEST_NAME = 1000  # characters that count
+MOST_LEARNED = 10_000  # pairs of names, at 3 kB each, before repeats are left out
 T = TypeVar("T")
+_LAST_NUMBER = re.compile("(?<![0-9])[0-9]++(?=[^0-9]*+$)")
 # What comes "post_attention" is no part of the attention.
 _WORD = re.compile("(?i:post_[a-z]+)|[A-Z]+(?![a-z])|[A-Z]?[^\\W\\d_A-Z]+")
 _NUMBERED_WORD = re.compile("(?<![A-Za-z])[A-Za-z]++_?[0-9]+")
@@ -48,6 +50,23 @@ def list_parents(name: str) -> list[str]:
     """List the prefixes of a name that end with a separator, from "" on."""
     separator = "[./]" if re.search("[./]", name) else "_"
     return ["", *(name[: cut.end()] for cut in islice(re.finditer(separator, name), DEEPEST))]
+
+
+def find_repeats(explained: Collection[str], pending: Collection[str]) -> set[str]:
+    """Find among very many names those that differ from an earlier one only in their last number.
+
+    A numbered list, such as the experts of one layer, stays whole if a pending name lies in it.
+    """
+    if len(explained) <= MOST_LEARNED:
+        return set()
+    near = {n[: found.start()] for n in pending for found in islice(NUMBER.finditer(n), DEEPEST)}
+    firsts: dict[tuple[str, ...], str] = {}
+    repeats = set()
+    for name in explained:
+        around = tuple(_LAST_NUMBER.split(name))
+        if around[0] not in near and firsts.setdefault(around, name) != name:
+            repeats.add(name)
+    return repeats
 
 
 def split_words(text: str) -> list[str]:
