@@ -178,6 +178,12 @@ def test_sparse_nested_block_coded_and_computed_tensors_count_by_their_values():
     assert digest(saved({"n": nested})) == digest({"n": [dense[0], dense[1, :1]]})
 
 
+def test_a_sparse_tensor_that_is_too_large_to_hash_is_named():
+    graph = torch.sparse_coo_tensor([[0], [1]], [1.0], (10**6, 10**6))
+    with pytest.raises(ptfile.LimitError, match=r"'graph'.*view_bytes"):
+        ptfile.hash(written({"bias": torch.ones(2), "graph": graph}))
+
+
 def test_what_has_no_values_or_no_end_has_no_digest():
     meta = FIXTURES / "torch-2.13" / "meta.pt"
     with pytest.raises(ptfile.UnsupportedError, match=r"'meta'.*exclude"):

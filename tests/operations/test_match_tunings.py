@@ -27,15 +27,34 @@ def test_tuned_experts_are_set_aside_and_reported_as_a_search_reports_them(monke
     base["twin"] = base["experts.1.up"].copy()
     tuned["frozen.1.up"], tuned["copy"] = base["twin"].copy(), base["experts.2.up"].T
     tuned["joined"] = np.concatenate([base["experts.1.down"], base["experts.2.down"]])
-    set_aside, find = [], tunings.find_tuned
+    set_aside, find = [], tunings.find_retrained
     monkeypatch.setattr(
-        by_values, "find_tuned", lambda *given: set_aside.extend(find(*given)) or set_aside
+        by_values, "find_retrained", lambda *given: set_aside.extend(find(*given)) or set_aside
     )
     quick = ptfile.match(base, tuned)
     assert len(set_aside) == len(quick.unexplained) == 17
     set_aside.clear()
     monkeypatch.setattr(tunings, "FEWEST_ALIKE", 1000)
     assert quick == ptfile.match(base, tuned)
+
+
+def test_unrelated_experts_are_set_aside_and_reported_as_a_search_reports_them(monkeypatch):
+    base, other = make_experts(0), make_experts(1)
+    with ptfile.open(written(base)) as a, ptfile.open(written(other)) as b:
+        assert dict(tunings.find_retrained(list(b), a, b, 1)).keys() == set(b)
+    quick = ptfile.match(base, other)
+    monkeypatch.setattr(tunings, "FEWEST_ALIKE", 1000)
+    assert quick == ptfile.match(base, other)
+
+
+@pytest.mark.parametrize(("factor", "noise"), [(1.25, 0), (1, 0.1)])
+def test_experts_in_another_order_are_still_searched(factor, noise):
+    base, change = make_experts(0), make_experts(1)
+    origins = dict(zip(base, reversed(base), strict=True))
+    moved = {name: base[old] * factor + change[name] * noise for name, old in origins.items()}
+    report = ptfile.match(base, moved)
+    assert {origin.name: origin.sources[0] for origin in report.tensors} == origins
+    assert report.ok == (not noise)
 
 
 def test_damage_in_a_tuned_expert_is_found():

@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import TYPE_CHECKING, NoReturn, TextIO
 
 from ptfile.errors import Error, FileWarning
@@ -137,16 +138,18 @@ def show_warning(message: Warning | str, *details: object, **more: object) -> No
 
 
 def print_json(data: object, *, one_line: bool = False) -> None:
+    """Print JSON in parts, since a large report's text would take as much memory as the job."""
     import json
 
-    if one_line:
-        text = json.dumps(data, allow_nan=False)
-    elif isinstance(data, list) and data and isinstance(data[0], dict):
-        text = "[\n" + ",\n".join(map(json.JSONEncoder(allow_nan=False).encode, data)) + "\n]"
-    else:  # `dumps` would first list the pieces, which take ten times the memory of the text
-        json.dump(data, pieces := io.StringIO(), indent=2, allow_nan=False)
-        text = pieces.getvalue()
-    _write(text, sys.stdout)
+    if not one_line and isinstance(data, list) and data and isinstance(data[0], dict):
+        rows = ",\n".join(map(json.JSONEncoder(allow_nan=False).encode, data))
+        pieces = iter(["[\n", rows, "\n]"])
+    else:
+        pieces = json.JSONEncoder(indent=None if one_line else 2, allow_nan=False).iterencode(data)
+    with _reader_may_leave(sys.stdout):
+        while part := "".join(islice(pieces, 10_000)):
+            sys.stdout.write(part)
+    _write("", sys.stdout)
 
 
 def _cells(text: str) -> int:

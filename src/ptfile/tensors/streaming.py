@@ -286,8 +286,8 @@ def blaming(tensor: Tensor, read: Callable[..., T], *args: object) -> T:
 
 def check_amplification(tensors: Iterable[Tensor], limits: Limits) -> None:
     """Refuse to stream far more bytes than are stored: stride 0 and aliases cost a file nothing."""
-    pending = list(tensors)
-    wanted, stored = sum([tensor.nbytes for tensor in pending]), 0
+    given = list(tensors)
+    wanted, stored, pending = sum([tensor.nbytes for tensor in given]), 0, given.copy()
 
     def count_packed() -> int:
         """What was decompressed may be streamed once, but only the file's own bytes buy more."""
@@ -319,4 +319,5 @@ def check_amplification(tensors: Iterable[Tensor], limits: Limits) -> None:
             is_unpaid = is_too_much()
     if is_unpaid:
         problem = f"{count_packed():,} stored bytes would become {wanted:,}"
-        raise exceeded(limits, "view_bytes", problem)
+        largest = max(given, key=lambda tensor: tensor.nbytes)
+        raise largest._blame(exceeded(limits, "view_bytes", problem))

@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from math import isnan
+from sys import intern
 from typing import NamedTuple
 
 from ptfile import budget, lazy
@@ -117,7 +118,8 @@ def fold_layers(seen: Mapping[str, Seen]) -> tuple[Seen, ...]:
 def _generalize(names: list[str]) -> Template:
     first, *words = NUMBER.split(names[0])[::2]
     texts, places = [first], list[str]()
-    columns = zip(*map(NUMBER.findall, names), strict=True)
+    rows = (tuple(map(intern, NUMBER.findall(name))) for name in names)  # few numbers differ
+    columns = zip(*rows, strict=True)
     for word, column in zip(words, columns, strict=True):
         if len(set(column)) == 1:
             texts[-1] += column[0] + word

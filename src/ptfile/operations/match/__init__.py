@@ -140,18 +140,27 @@ def match(
             found.pop(name, None)
         made = {n: e.derivation for n, e in found.items() if e.derivation and e.is_explained}
         folded = list(map_entries.fold_entries(map_entries.build_entries(made, old, new)))
-        rules = build_rules(folded)
         entries = () if write is None else tuple(map_entries.choose_entries(folded, first))
-        del folded  # it takes as much memory as all that follows
+        rules = build_rules(folded)
+        del folded  # here and below, since each step's memory then serves the next
         used = {source for derivation in made.values() for source in derivation.operands}
         decoded = {name for name, _ in decodings[0].weights.values()}
+        needs_densify = any(
+            name in decoded or (each.error and not is_plain(old[name]))
+            for each in made.values()
+            for name in each.operands
+        )
+        unexplained = tuple(name for name in found if name not in made)
+        guessed = [name for name in made if found[name].rivals]
+        del made
+        origins = tuple(_build_origin(name, found.pop(name), old, new) for name in list(found))
         example = record_example(first, used, by_values=by == "values")
         if write is not None:
             document = Document(
                 entries,
                 "drop",
-                missing=tuple(literal(name) for name in found if name not in made),
-                guessed=tuple(literal(name) for name in made if found[name].rivals),
+                missing=tuple(map(literal, unexplained)),
+                guessed=tuple(map(literal, guessed)),
                 example=fold_layers(example),
             )
             write_small_file(write, as_text(document).encode(), storage_options, replace=force)
@@ -160,16 +169,12 @@ def match(
         other=second._file,
         by=by,
         rules=rules,
-        tensors=tuple(_build_origin(name, each, old, new) for name, each in found.items()),
-        unexplained=tuple(name for name in found if name not in made),
+        tensors=origins,
+        unexplained=unexplained,
         unused=tuple(name for name in old if name not in used),
         constants=tuple(sorted(constants, key=natural_order)),
         assumed=tuple(name for name, seen in example.items() if seen.value is not None),
-        needs_densify=any(
-            name in decoded or (each.error and not is_plain(old[name]))
-            for each in made.values()
-            for name in each.operands
-        ),
+        needs_densify=needs_densify,
     )
 
 

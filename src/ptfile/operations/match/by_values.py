@@ -24,9 +24,9 @@ from ptfile.operations.match.fingerprints import (
     get_rounding,
     take_fingerprints,
 )
-from ptfile.operations.match.name_similarity import NameSimilarity, find_repeats
+from ptfile.operations.match.name_similarity import NameSimilarity, find_repeated_names
 from ptfile.operations.match.reorderings import find_reordering
-from ptfile.operations.match.tunings import NEAR, find_tuned
+from ptfile.operations.match.tunings import NEAR, find_retrained
 from ptfile.operations.match.verifier import Verifier
 from ptfile.sources.jobs import Progress
 
@@ -76,7 +76,8 @@ class ValueMatcher:
         for name in self._list_pending():
             self._found[name] = Explanation("unexplained", self._find_nearest(name))
             self._advance(self._targets[name].nbytes)
-        self._found |= tuned
+        for name, error in tuned.items():
+            self._found[name] = Explanation("unexplained", Derivation((name,), error=error))
         self._found |= dict(self._doubts.review(self._found, self._find_equal_slices))
         self._advance(self._total - self._done)
         return {name: self._found[name] for name in self._new}
@@ -134,18 +135,26 @@ class ValueMatcher:
             self._pools[name] = pool
             self._accept_if_sole(name)
 
-    def _set_tuned_aside(self) -> dict[str, Explanation]:
-        """Take tuned targets out of the later searches, and their namesakes that no target equals."""
-        tuned, unmatched = {}, self._list_without_candidates()
-        for name, error in find_tuned(unmatched, self._sources, self._targets, self._threads):
-            tuned[name] = Explanation("unexplained", Derivation((name,), error=error))
+    def _set_tuned_aside(self) -> dict[str, float]:
+        """Take tuned targets out of the later searches, and their namesakes that no target equals.
+
+        Return the error of each such target.
+        """
+        unmatched = self._list_without_candidates()
+        tuned = dict(find_retrained(unmatched, self._sources, self._targets, self._threads))
+        if not tuned:
+            return {}
+        for name in tuned:
             del self._pools[name]
             self._advance(self._targets[name].nbytes)
-        if tuned:
-            self._targets = {n: t for n, t in self._targets.items() if n not in tuned}
-            keys = {self._new[name].get_fingerprints()[0] for name in self._targets}
-            idle = tuned.keys() - {name for key in keys for name in self._holders.get(key, ())}
-            self._sources = {n: t for n, t in self._sources.items() if n not in idle}
+        self._targets = {n: t for n, t in self._targets.items() if n not in tuned}
+        keys = (self._new[name].get_fingerprints()[0] for name in self._targets)
+        wanted = {name for key in keys for name in self._holders.get(key, ())}
+        self._sources = {n: t for n, t in self._sources.items() if n in wanted or n not in tuned}
+        # A source that was set aside still counts as the twin of one that stays.
+        for key in list(self._holders):
+            if self._sources.keys().isdisjoint(self._holders[key]):
+                del self._holders[key]
         return tuned
 
     def _accept_sole_candidates(self) -> None:
@@ -232,6 +241,7 @@ class ValueMatcher:
             if self._new[name].values.dtype.kind == "f"
         ]
         if names:
+            self._leave_out_repeats(self._list_pending())
             pools = {id(pool): pool.candidates for pool in self._pools.values()}.values()
             sole = [each[0] for each in pools if len(each) == 1]
             sole += filter(None, (each.derivation for each in self._found.values()))
@@ -261,8 +271,8 @@ class ValueMatcher:
             self._accept_choice(name, chosen, () if is_tie else rivals)
 
     def _leave_out_repeats(self, pending: list[str]) -> None:
-        """Go on without the explained targets whose names teach nothing, and without their sources."""
-        if repeats := find_repeats(self._found, pending):
+        """Go on without the explained targets that repeat another, and without their sources."""
+        if repeats := find_repeated_names(self._found, pending):
             made = {n: e.derivation for n, e in self._found.items() if e.derivation}
             idle = {source for name in repeats for source in made.pop(name).sources}
             pools = {self._pools[name] for name in pending}

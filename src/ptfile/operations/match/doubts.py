@@ -10,7 +10,6 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property
 
 from ptfile.editing.maps.document import Recipe, Step
 from ptfile.editing.maps.templates import literal
@@ -33,7 +32,6 @@ from ptfile.operations.match.formulas import list_layer_formulas
 from ptfile.operations.match.name_similarity import list_parents, mask_numbers
 from ptfile.tensors.base import Shape
 from ptfile.tensors.computed import CastTensor
-from ptfile.tensors.ties import aliases
 
 MOST_COMPARED = 8  # tensors that have the fingerprint of one source
 FEW = 1 / 4  # of B's tensors; in a fresh model, more are constant
@@ -62,13 +60,9 @@ class DoubtFinder:
         self._sources, self._targets, self._threads = sources, targets, threads
         (self._old, self._new), self._holders = fingerprints, holders
 
-    @cached_property
-    def _aliases(self) -> Mapping[str, str]:
-        return aliases(self._sources)
-
     def are_tied(self, names: list[str]) -> bool:
         """Whether equal sources are one tensor, or an embedding that was also saved as the head."""
-        if len({self._aliases.get(name, name) for name in names}) == 1:
+        if len({self._sources[name]._identity() for name in names}) == 1:
             return True
         is_matrix = self._sources[names[0]].ndim == 2 and not self._old[names[0]].is_constant
         has_layers = any(mask_numbers(name) != name for name in names)
@@ -88,7 +82,7 @@ class DoubtFinder:
             for name, derivation in made.items()
             if (rival := self._find_rival(name, derivation) or next(find_equal_slices(name), None))
         }
-        varied = {name: made.get(name) for name in floats if name not in rivals}
+        varied = {name: made.get(name) for name in floats if name not in rivals} if rivals else {}
         prefixes = self._find_prefixes(varied) if self._are_few(rivals, varied) else {}
         for name, rival in rivals.items():
             if name not in neutral and not self._is_carried_over(name, made[name], prefixes):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_left
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import combinations, product
 from typing import NamedTuple
 
@@ -71,9 +71,9 @@ def _split_name(name: str) -> tuple[str, str]:
     return name[:cut], name[cut:]
 
 
-def _group_by_layer(tensors: Tensors) -> dict[str, list[str]]:
+def _group_by_layer(names: Iterable[str]) -> dict[str, list[str]]:
     layers: dict[str, list[str]] = {}
-    for name in tensors:
+    for name in names:
         layers.setdefault(_split_name(name)[0], []).append(name)
     return layers
 
@@ -112,13 +112,13 @@ def _find_batch_norm(names: list[str], tensors: Tensors) -> _BatchNorm | None:
 
 def _list_folds(tensors: Tensors, loose: Tensors) -> Iterator[Formula]:
     """Yield the weight and bias that each BatchNorm makes of the layers nearest to it."""
-    if not any(tensor.ndim == 1 for tensor in loose.values()):
+    layers = _group_by_layer(name for name, tensor in tensors.items() if tensor.ndim == 1)
+    found = (_find_batch_norm(names, tensors) for names in layers.values())
+    if not (norms := [norm for norm in found if norm and norm.variance in loose]):
         return
-    layers, positions = _group_by_layer(tensors), {name: at for at, name in enumerate(tensors)}
+    positions = {name: at for at, name in enumerate(tensors)}
     weights = [name for name, tensor in loose.items() if tensor.ndim > 1]
-    for names in layers.values():
-        if not (norm := _find_batch_norm(names, tensors)) or norm.variance not in loose:
-            continue
+    for norm in norms:
         channels = tensors[norm.mean].size
         middle = bisect_left(weights, positions[norm.mean], key=positions.__getitem__)
         around = weights[max(middle - REACH, 0) : middle + REACH]
@@ -133,7 +133,7 @@ def _list_folds(tensors: Tensors, loose: Tensors) -> Iterator[Formula]:
             )
         for weight in sorted(distances, key=distances.__getitem__)[:MOST_LAYERS]:
             yield from (Formula(weight, recipe) for recipe in folds[weight])
-            for bias in layers[_split_name(weight)[0]][:MOST_TERMS]:
+            for bias in layers.get(_split_name(weight)[0], [])[:MOST_TERMS]:
                 if tensors[bias].shape == (channels,) and bias not in terms:
                     yield Formula(bias, _combine((bias, *terms), step))
 

@@ -22,10 +22,19 @@ _HOLE = Template(("",))
 class LiteralEntry(NamedTuple):
     """A map entry without placeholders, and what the report says of it."""
 
-    entry: MapEntry
+    form: MapEntry  # with holes for its names, so that like entries share it
+    names: tuple[str, ...]  # in the order of `_list_names`
     is_recast: bool  # the cast changes a dtype, in the given pair of checkpoints
     loss: str = ""  # B's encoding, if that lost something
     error: float | None = None
+
+    def to_entry(self) -> MapEntry:
+        names = map(literal, self.names)
+        return _rename_all(self.form, lambda _: next(names))
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return self.names[: -len(self.form.outputs)]
 
 
 class EntryPattern(NamedTuple):
@@ -60,12 +69,11 @@ def build_entries(
         for alike in cuts.values()
         for names, steps in _plan_splits(alike, sources[derivations[alike[0].name].source].shape)
     }
-    casts: dict[Steps, Steps] = {}  # so that all entries share a few
+    forms: dict[MapEntry, MapEntry] = {}
     for name, derivation in derivations.items():
         target, names = targets[name], [name]
         is_dense = all(is_plain(sources[each]) for each in derivation.sources) or derivation.error
         cast: Steps = (Step("cast", target.dtype.name),) if is_plain(target) and is_dense else ()
-        cast = casts.setdefault(cast, cast)
         if derivation.target_slices:
             recipe = _build_join(derivation, cast, target.shape)
         elif derivation.source_slice is None or name in splits:
@@ -78,7 +86,9 @@ def build_entries(
         encoding = target.encoding or sources[derivation.source].encoding
         loss = (encoding or target.dtype.name) if derivation.error else ""
         entry = MapEntry(recipe, tuple(map(literal, names)))
-        yield LiteralEntry(entry, is_recast, loss, derivation.error)
+        form = _rename_all(entry, lambda _: _HOLE)
+        texts = tuple(each.texts[0] for each in _list_names(entry))
+        yield LiteralEntry(forms.setdefault(form, form), texts, is_recast, loss, derivation.error)
 
 
 def _add_steps(recipe: Recipe, steps: Steps) -> Recipe:
@@ -153,12 +163,11 @@ def fold_entries(items: Iterable[LiteralEntry]) -> Iterator[EntryPattern]:
     """
     groups: dict[object, list[LiteralEntry]] = {}
     for item in items:
-        words = tuple(tuple(NUMBER.split(name.texts[0])[::2]) for name in _list_names(item.entry))
-        form = _rename_all(item.entry, lambda _: _HOLE)
-        groups.setdefault((words, form, item.is_recast, item.loss), []).append(item)
+        words = tuple(tuple(NUMBER.split(name)[::2]) for name in item.names)
+        groups.setdefault((words, item.form, item.is_recast, item.loss), []).append(item)
     for group in groups.values():
         columns = _list_columns(group)
-        sources = sum(len(NUMBER.findall(n.texts[0])) for n in group[0].entry.recipe.names())
+        sources = sum(len(NUMBER.findall(name)) for name in group[0].sources)
         shared = set(columns[:sources]) & set(columns[sources:])
         apart = [column for column in dict.fromkeys(columns) if column not in shared]
         parts: dict[object, list[LiteralEntry]] = {}
@@ -185,12 +194,12 @@ def choose_entries(found: Sequence[EntryPattern], names: Iterable[str]) -> list[
     return [
         entry
         for pattern, is_kept in zip(found, kept, strict=True)
-        for entry in ([pattern.entry] if is_kept else [item.entry for item in pattern.items])
+        for entry in ([pattern.entry] if is_kept else map(LiteralEntry.to_entry, pattern.items))
     ]
 
 
 def _get_sources(pattern: EntryPattern) -> set[str]:
-    return {name.texts[0] for item in pattern.items for name in item.entry.recipe.names()}
+    return {name for item in pattern.items for name in item.sources}
 
 
 def _is_exact(pattern: EntryPattern, index: Index) -> bool:
@@ -208,7 +217,7 @@ def _list_names(entry: MapEntry) -> list[Template]:
 
 def _list_columns(group: list[LiteralEntry]) -> list[tuple[str, ...]]:
     """List, for each number in the entries' names, the value that it has in each entry."""
-    texts = (" ".join([name.texts[0] for name in _list_names(item.entry)]) for item in group)
+    texts = (" ".join(item.names) for item in group)
     rows = (tuple(map(intern, NUMBER.findall(text))) for text in texts)  # few numbers differ
     return list(zip(*rows, strict=True))
 
@@ -239,7 +248,7 @@ def _add_placeholders(group: list[LiteralEntry]) -> MapEntry:
                 texts.append(word)
         return Template(tuple(texts), tuple(own))
 
-    return _rename_all(group[0].entry, rename)
+    return _rename_all(group[0].to_entry(), rename)
 
 
 def _fold_series(entry: MapEntry) -> MapEntry:

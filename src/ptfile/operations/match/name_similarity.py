@@ -52,7 +52,7 @@ def list_parents(name: str) -> list[str]:
     return ["", *(name[: cut.end()] for cut in islice(re.finditer(separator, name), DEEPEST))]
 
 
-def find_repeats(explained: Collection[str], pending: Collection[str]) -> set[str]:
+def find_repeated_names(explained: Collection[str], pending: Collection[str]) -> set[str]:
     """Find among very many names those that differ from an earlier one only in their last number.
 
     A numbered list, such as the experts of one layer, stays whole if a pending name lies in it.
