@@ -21,6 +21,7 @@ from ptfile.operations.match.doubts import DoubtFinder, names_embedding
 from ptfile.operations.match.fingerprints import (
     Fingerprint,
     Fingerprinter,
+    FingerprintIndex,
     get_rounding,
     take_fingerprints,
 )
@@ -46,7 +47,6 @@ class ValueMatcher:
         self._verifier = Verifier(sources, targets, threads)
         self._pools: dict[str, CandidatePool] = {}
         self._confirm = self._verifier.confirm
-        self._holders: dict[Fingerprint, list[str]] = {}
         self._has_quantized_sources = any(tensor.encoding for tensor in sources.values())
         self._done = 0
         self._total = sum(t.nbytes for t in (*sources.values(), *[*targets.values()] * 2))
@@ -54,6 +54,7 @@ class ValueMatcher:
         self._old = {name: Fingerprinter(tensor, roundings) for name, tensor in sources.items()}
         alone = {rounding: [rounding] for rounding in roundings}
         self._new = {name: Fingerprinter(t, alone[get_rounding(t)]) for name, t in targets.items()}
+        self._holders = FingerprintIndex(self._old)
         fingerprints = self._old, self._new
         self._doubts = DoubtFinder(sources, targets, fingerprints, self._holders, threads)
 
@@ -61,7 +62,6 @@ class ValueMatcher:
         """Run every search, and return an explanation for each target, in B's order."""
         every = [*self._old.values(), *self._new.values()]
         take_fingerprints(every, self._threads, lambda done, _: self._advance(done - self._done))
-        self._holders |= _group_by_fingerprint(self._old.items())
         self._propose_wholes()
         tuned = self._set_tuned_aside()
         if self._list_pending():
@@ -124,12 +124,14 @@ class ValueMatcher:
         """Give each target the sources that have its fingerprint, and accept a sole one at once."""
         shared: dict[Fingerprint, CandidatePool] = {}
         for name, target in self._new.items():
-            holders = self._holders.get(key := target.get_fingerprints()[0], [])
-            pool = shared.get(key) or CandidatePool(Derivation((each,)) for each in holders)
-            if len(holders) > 1:
+            key = target.get_fingerprints()[0]
+            pool = shared.get(key) or CandidatePool(
+                Derivation((n,)) for n in self._holders.find(key)
+            )
+            if len(pool.candidates) > 1:
                 shared[key] = pool
             # Among 100,000 tensors, two share one by chance. Settling that by names costs far more.
-            if len(holders) == 2 and not target.is_constant:
+            if len(pool.candidates) == 2 and not target.is_constant:
                 fitting = [each for each in pool.candidates if self._confirm(name, each)]
                 pool = CandidatePool(fitting) if len(fitting) == 1 else pool
             self._pools[name] = pool
@@ -148,13 +150,13 @@ class ValueMatcher:
             del self._pools[name]
             self._advance(self._targets[name].nbytes)
         self._targets = {n: t for n, t in self._targets.items() if n not in tuned}
-        keys = (self._new[name].get_fingerprints()[0] for name in self._targets)
-        wanted = {name for key in keys for name in self._holders.get(key, ())}
-        self._sources = {n: t for n, t in self._sources.items() if n in wanted or n not in tuned}
-        # A source that was set aside still counts as the twin of one that stays.
-        for key in list(self._holders):
-            if self._sources.keys().isdisjoint(self._holders[key]):
-                del self._holders[key]
+        targets = FingerprintIndex({name: self._new[name] for name in self._targets})
+
+        def is_wanted(source: str) -> bool:
+            keys = self._old[source].get_fingerprints()
+            return source not in tuned or any(True for key in keys for _ in targets.find(key))
+
+        self._sources = {name: t for name, t in self._sources.items() if is_wanted(name)}
         return tuned
 
     def _accept_sole_candidates(self) -> None:

@@ -10,6 +10,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from itertools import islice
 
 from ptfile.editing.maps.document import Recipe, Step
 from ptfile.editing.maps.templates import literal
@@ -27,7 +28,12 @@ from ptfile.operations.match.derivations import (
     list_operands,
     to_dense,
 )
-from ptfile.operations.match.fingerprints import Fingerprint, Fingerprinter, get_rounding
+from ptfile.operations.match.fingerprints import (
+    Fingerprint,
+    Fingerprinter,
+    FingerprintIndex,
+    get_rounding,
+)
 from ptfile.operations.match.formulas import list_layer_formulas
 from ptfile.operations.match.name_similarity import list_parents, mask_numbers
 from ptfile.tensors.base import Shape
@@ -54,7 +60,7 @@ class DoubtFinder:
         sources: Tensors,
         targets: Tensors,
         fingerprints: tuple[Mapping[str, Fingerprinter], Mapping[str, Fingerprinter]],
-        holders: Mapping[Fingerprint, list[str]],
+        holders: FingerprintIndex,
         threads: int | None,
     ) -> None:
         self._sources, self._targets, self._threads = sources, targets, threads
@@ -94,7 +100,7 @@ class DoubtFinder:
         for source in derivation.operands:
             keys = self._old[source].get_fingerprints()
             key = next((key for key in keys if key.rounding is rounding), keys[0])
-            others = [other for other in self._holders[key][: MOST_COMPARED + 1] if other != source]
+            others = [n for n in islice(self._holders.find(key), MOST_COMPARED + 1) if n != source]
             twins = (other for other in others if not self.are_tied([source, other]))
             if key.size and (
                 twin := next((t for t in twins if self._is_equal(source, t, key)), None)
@@ -113,7 +119,8 @@ class DoubtFinder:
 
     def _find_neutral_terms(self, made: Mapping[str, Derivation]) -> dict[str, Explanation]:
         """Find the targets that may be a sum, of their source and a negligible, unused term."""
-        unused = self._sources.keys() - {name for each in made.values() for name in each.operands}
+        unused = set(self._sources)
+        unused.difference_update(name for each in made.values() for name in each.operands)
         terms = {  # zeros come last, and so win
             self._get_place(name): name
             for name in sorted(unused, key=lambda name: (self._old[name].is_zeros, name))

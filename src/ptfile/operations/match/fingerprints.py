@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from functools import cache
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, cached_property
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -83,6 +83,29 @@ class Fingerprinter:
 
         if self.values.size:
             yield from reading.map([self.values], measure, add, any_order=True)
+
+
+class FingerprintIndex:
+    """Finds tensors by their fingerprints, in a twentieth of the memory that a dict would take."""
+
+    def __init__(self, named: Mapping[str, Fingerprinter]) -> None:
+        self._named = named
+
+    @cached_property
+    def _table(self) -> tuple[Array, list[str]]:
+        """The sorted hashes of all the fingerprints, and the name of each one's tensor."""
+        keys = (key for each in self._named.values() for key in each.get_fingerprints())
+        codes = np.fromiter(map(hash, keys), np.int64)
+        names = [name for name, each in self._named.items() for _ in each._roundings]
+        order = codes.argsort(kind="stable")
+        return codes[order], [names[at] for at in order]
+
+    def find(self, key: Fingerprint) -> Iterator[str]:
+        """Yield the names that have a fingerprint, in their order."""
+        codes, names = self._table
+        for at in range(codes.searchsorted(hash(key)), codes.searchsorted(hash(key), "right")):
+            if key in self._named[names[at]].get_fingerprints():
+                yield names[at]
 
 
 @cache

@@ -107,6 +107,9 @@ class Verifier:
         self._last_found: dict[object, Rearrangement] = {}
         self._orders: dict[object, set[Shape]] = {}  # of the axes: by kind, and by their number
         self._results: dict[tuple[str, Derivation], Derivation | None] = {}
+        self._steps: dict[
+            tuple[Steps, ...], tuple[Steps, ...]
+        ] = {}  # so that like tensors share them
         self._source_loss = cache(lambda name: estimate_quantization_error(sources[name]))
         self._target_loss = cache(lambda name: estimate_quantization_error(targets[name]))
 
@@ -141,8 +144,9 @@ class Verifier:
             if fit.alternatives and not (is_namesake and not fit.steps):
                 alternatives = (*candidate.alternatives, *fit.alternatives)
         pairs = zip(candidate.formulas, fits, strict=False)
+        steps = tuple(fit.steps for fit in fits)
         return candidate._replace(
-            steps=tuple(fit.steps for fit in fits),
+            steps=self._steps.setdefault(steps, steps),
             error=max(fit.error for fit in fits) or None,
             alternatives=alternatives,
             formulas=tuple(formula and fit.recipe for formula, fit in pairs),
