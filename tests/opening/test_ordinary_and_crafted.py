@@ -113,6 +113,13 @@ def test_match_takes_many_sparse_tensors_and_doubts_twins_and_zeros_of_any_size(
     assert list_origins(1000, 300) == [("exact", (f"graph.{n}",)) for n in range(300)] + doubted
 
 
+def test_a_large_sparse_tensor_is_not_taken_for_a_sum_with_an_unused_bias():
+    weight = torch.sparse_coo_tensor([[0], [1]], [2.0], (200, 200))
+    torch.save({"fc.weight": weight, "fc.bias": torch.zeros(32)}, "a.pt")
+    torch.save({"fc.weight": weight}, "b.pt")
+    assert ptfile.match("a.pt", "b.pt").ok
+
+
 def test_the_coordinates_of_an_onnx_sparse_tensor_are_paid_for():
     def model(rank):
         values = onnx.numpy_helper.from_array(np.ones(1_000_000, "u1"), "s")

@@ -57,6 +57,27 @@ def test_experts_in_another_order_are_still_searched(factor, noise):
     assert report.ok == (not noise)
 
 
+def test_a_slice_that_an_unrelated_expert_would_give_too_is_in_doubt():
+    a, b = make_experts(0), make_experts(1)
+    a["dense"] = np.concatenate([a["experts.3.up"][:4], b["experts.0.up"][:2] + 1])
+    b["half"] = a["experts.3.up"][:4]
+    assert ptfile.match(a, b).tensors[-1].status == "ambiguous"
+
+
+def test_experts_that_are_a_sum_are_still_searched():
+    weights, deltas = ({n: t for n, t in make_experts(s).items() if "up" in n} for s in (0, 1))
+    a = {f"{name}.weight": t for name, t in weights.items()}
+    a |= {f"{name}.delta": t for name, t in deltas.items()}
+    assert ptfile.match(a, {f"{name}.weight": t + deltas[name] for name, t in weights.items()}).ok
+
+
+def test_a_scaled_expert_among_tuned_ones_is_found():
+    base, noise = make_experts(0), make_experts(1)
+    tuned = {name: tensor + noise[name] / 10 for name, tensor in base.items()}
+    tuned["experts.1.up"] = base["experts.1.up"] * 4
+    assert set(tuned) - set(ptfile.match(base, tuned).unexplained) == {"experts.1.up"}
+
+
 def test_damage_in_a_tuned_expert_is_found():
     base, noise = make_experts(0), make_experts(1)
     tuned = {name: tensor + noise[name] / 10 for name, tensor in base.items()}

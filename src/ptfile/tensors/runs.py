@@ -56,17 +56,17 @@ def read_run(
             if job.produce:
                 job.produce()
     found: dict[Tensor, bytes | memoryview] = {}
-    alike: dict[tuple[Any, int], list[Tensor]] = {}
+    alike: dict[tuple[Any, int], dict[Tensor, list[Record]]] = {}
     for tensor, (steps, records) in formulas.items():
         if len(stored) < len(wanted) and not all(record in stored for record in records):
             continue
         if type(steps) is str:
             found[tensor] = stored[records[0]]
         else:
-            alike.setdefault((steps, records[0].nbytes), []).append(tensor)
-    for (steps, _), tensors in alike.items():
-        operands = zip(*[formulas[tensor][1] for tensor in tensors], strict=True)
-        found.update(_compute(steps, tensors, [[stored[r] for r in each] for each in operands]))
+            alike.setdefault((steps, records[0].nbytes), {})[tensor] = records
+    for (steps, _), group in alike.items():
+        operands = [[stored[r] for r in each] for each in zip(*group.values(), strict=True)]
+        found.update(_compute(steps, list(group), operands))
     return found
 
 

@@ -142,7 +142,7 @@ def match(
         folded = list(map_entries.fold_entries(map_entries.build_entries(made, old, new)))
         entries = () if write is None else tuple(map_entries.choose_entries(folded, first))
         rules = build_rules(folded)
-        del folded  # here and below, since each step's memory then serves the next
+        del folded  # each large result is freed before the next is built
         used = {source for derivation in made.values() for source in derivation.operands}
         decoded = {name for name, _ in decodings[0].weights.values()}
         needs_densify = any(

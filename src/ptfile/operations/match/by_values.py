@@ -43,6 +43,7 @@ class ValueMatcher:
         self, sources: Tensors, targets: Tensors, threads: int | None, progress: Progress | None
     ) -> None:
         self._sources, self._targets, self._threads = sources, targets, threads
+        self._all_targets = targets  # with those that the searches have set aside
         self._progress, self._found = progress, dict[str, Explanation]()
         self._verifier = Verifier(sources, targets, threads)
         self._pools: dict[str, CandidatePool] = {}
@@ -63,7 +64,7 @@ class ValueMatcher:
         every = [*self._old.values(), *self._new.values()]
         take_fingerprints(every, self._threads, lambda done, _: self._advance(done - self._done))
         self._propose_wholes()
-        tuned = self._set_tuned_aside()
+        retrained = self._set_retrained_aside()
         if self._list_pending():
             self._propose_slices()
             self._propose_joins()
@@ -76,11 +77,11 @@ class ValueMatcher:
         for name in self._list_pending():
             self._found[name] = Explanation("unexplained", self._find_nearest(name))
             self._advance(self._targets[name].nbytes)
-        for name, error in tuned.items():
+        for name, error in retrained.items():
             self._found[name] = Explanation("unexplained", Derivation((name,), error=error))
         self._found |= dict(self._doubts.review(self._found, self._find_equal_slices))
         self._advance(self._total - self._done)
-        return {name: self._found[name] for name in self._new}
+        return {name: self._found[name] for name in self._all_targets}
 
     @cached_property
     def _similarity(self) -> NameSimilarity:
@@ -137,27 +138,26 @@ class ValueMatcher:
             self._pools[name] = pool
             self._accept_if_sole(name)
 
-    def _set_tuned_aside(self) -> dict[str, float]:
-        """Take tuned targets out of the later searches, and their namesakes that no target equals.
-
-        Return the error of each such target.
-        """
+    def _set_retrained_aside(self) -> dict[str, float]:
+        """Take a tuned or unrelated model's experts out of the later searches, and return their errors."""
         unmatched = self._list_without_candidates()
-        tuned = dict(find_retrained(unmatched, self._sources, self._targets, self._threads))
-        if not tuned:
+        errors = dict(find_retrained(unmatched, self._sources, self._targets, self._threads))
+        if not errors:
             return {}
-        for name in tuned:
+        for name in errors:
             del self._pools[name]
             self._advance(self._targets[name].nbytes)
-        self._targets = {n: t for n, t in self._targets.items() if n not in tuned}
+        self._targets = {n: t for n, t in self._targets.items() if n not in errors}
         targets = FingerprintIndex({name: self._new[name] for name in self._targets})
 
         def is_wanted(source: str) -> bool:
             keys = self._old[source].get_fingerprints()
-            return source not in tuned or any(True for key in keys for _ in targets.find(key))
+            return source not in errors or any(True for key in keys for _ in targets.find(key))
 
-        self._sources = {name: t for name, t in self._sources.items() if is_wanted(name)}
-        return tuned
+        # Their namesakes go too, unless B has a new tensor, which may be made from any of them.
+        if all(map(self._has_namesake, unmatched)):
+            self._sources = {name: t for name, t in self._sources.items() if is_wanted(name)}
+        return errors
 
     def _accept_sole_candidates(self) -> None:
         for name in self._list_pending():
@@ -182,11 +182,11 @@ class ValueMatcher:
         is_distinctive = tensor.nbytes >= FEWEST_BYTES and (
             tensor.dtype.kind in "fc" or tensor.size >= FEWEST_INTEGERS
         )
-        return is_plain(tensor) and is_distinctive and not self._is_retrained(name)
+        return is_plain(tensor) and is_distinctive and not self._has_namesake(name)
 
-    def _is_retrained(self, name: str) -> bool:
+    def _has_namesake(self, name: str) -> bool:
         """Whether A has a tensor of a target's name and shape."""
-        return name in self._sources and self._sources[name].shape == self._targets[name].shape
+        return name in self._sources and self._sources[name].shape == self._all_targets[name].shape
 
     def _propose_slices(self) -> None:
         """Add candidates for the targets that are a slice of a source."""
@@ -243,12 +243,11 @@ class ValueMatcher:
             if self._new[name].values.dtype.kind == "f"
         ]
         if names:
-            self._leave_out_repeats(self._list_pending())
             pools = {id(pool): pool.candidates for pool in self._pools.values()}.values()
             sole = [each[0] for each in pools if len(each) == 1]
             sole += filter(None, (each.derivation for each in self._found.values()))
             used = {source for each in sole if not each.source_slice for source in each.sources}
-            namesakes = set(filter(self._is_retrained, self._targets))
+            namesakes = set(filter(self._has_namesake, self._all_targets))
             found = self._close_search.search(names, used, namesakes)
             self._pools |= {name: CandidatePool(each) for name, each in found.items()}
 
@@ -273,7 +272,7 @@ class ValueMatcher:
             self._accept_choice(name, chosen, () if is_tie else rivals)
 
     def _leave_out_repeats(self, pending: list[str]) -> None:
-        """Go on without the explained targets that repeat another, and without their sources."""
+        """Go on without the explained targets whose names teach nothing, and without their sources."""
         if repeats := find_repeated_names(self._found, pending):
             made = {n: e.derivation for n, e in self._found.items() if e.derivation}
             idle = {source for name in repeats for source in made.pop(name).sources}
@@ -345,7 +344,7 @@ class ValueMatcher:
     def _find_nearest(self, name: str) -> Derivation | None:
         """Find the source nearest to an unexplained target, which is most often its namesake."""
         target, closest = self._targets[name], None
-        if self._is_retrained(name) and is_plain(self._sources[name]):
+        if self._has_namesake(name) and is_plain(self._sources[name]):
             error = measure_error(self._sources[name], target, self._threads)
             closest = Derivation((name,), error=error)
         if self._new[name].is_constant or (closest and (closest.error or 0) <= NEAR):

@@ -82,7 +82,9 @@ class CloseSearch:
         if not left or (len(left) > MOST_UNRELATED and not (used or taken)):
             return _prefer_own_biases(found)
         spare -= taken
-        self._add_formulas(list_sums({n: t for n, t in unused.items() if n not in taken}), spare)
+        shapes = {self._tensors[name].shape for name in spare}  # a sum has a spare term
+        terms = {n: t for n, t in unused.items() if n not in taken and t.shape in shapes}
+        self._add_formulas(list_sums(terms), spare)
         found |= {name: self._choose_best(name, self._find_near(name)) for name in left}
         if left := [
             name for name in left if not (found[name] or name in tuned or name in namesakes)
@@ -230,9 +232,8 @@ def _prefer_own_biases(found: Candidates) -> Candidates:
     """
 
     def locate(fold: Derivation) -> tuple[str, str]:
-        return list_parents(fold.source)[-1], fold.operands[
-            -1
-        ]  # the layer, and the norm's variance
+        """Return a fold's layer, and its norm's variance."""
+        return list_parents(fold.source)[-1], fold.operands[-1]
 
     every = chain.from_iterable(found.values())
     folded = {locate(each) for each in every if "fold_weight" in each.get_recipe(0).verbs()}

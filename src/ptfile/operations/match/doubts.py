@@ -129,7 +129,8 @@ class DoubtFinder:
         found = {}
         for name, each in made.items() if terms else ():
             term = terms.get(self._get_place(each.source))
-            if term and self._may_hide(name, each.source, term):
+            is_dense = self._sources[each.source].layout == "strided"
+            if term and is_dense and self._may_hide(name, each.source, term):
                 found[name] = Explanation("ambiguous", each, (f"(its sum with {term})",))
         return found
 

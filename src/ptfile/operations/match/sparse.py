@@ -41,7 +41,7 @@ def _digest(tensor: SparseTensor) -> SparseTensor:
         state.update(array[values != 0].tobytes())
     dtype = FLOAT32 if tensor.dtype.kind == "f" else INT64  # only equal floats raise doubts
     digest = np.frombuffer(state.digest(), np.int8).astype(dtype.name)
-    if not values.any():  # zeros prove nothing, and so neither may their digest vary
+    if not values.any():  # zeros get a constant digest, so that they are doubted as zeros are
         digest[:] = int.from_bytes(state.digest()[:7], "little")
     indices = ArrayTensor(np.arange(digest.size, dtype=np.int64)[None], INT64)
     return SparseTensor("sparse_coo", [indices], ArrayTensor(digest, dtype), digest.shape)

@@ -21,7 +21,7 @@ NEAR = 0.5  # relative error; unrelated weights are 1.4 apart
 def find_retrained(
     unmatched: list[str], sources: Tensors, targets: Tensors, threads: int | None
 ) -> Iterator[tuple[str, float]]:
-    """Yield the targets that training has moved away from their namesakes, with the error.
+    """Yield the targets that are tuned from their namesakes or unrelated to them, with the error.
 
     That is taken to be so for thousands of like names, if no factor or quantizer explains any of a
     sample of them. The `unmatched` targets equal no source, not even after a cast.
@@ -33,9 +33,11 @@ def find_retrained(
     large = [names for names in kinds.values() if len(names) >= FEWEST_ALIKE]
     samples = [names[:: len(names) // SAMPLE] for names in large]
     sampled = _Sample({n: targets[n] for names in samples for n in names}, sources, threads)
+    # So many tensors that B lacks may be terms of its sums, or layers that it has renumbered.
+    has_spares = sum(name not in targets for name in sources) >= FEWEST_ALIKE
     for names, sample in zip(large, samples, strict=True):
-        if not any(map(sampled.has_source, sample)):
-            is_tuning = all(sampled.errors[name] <= NEAR for name in sample)
+        is_tuning = all(sampled.errors[name] <= NEAR for name in sample)
+        if (is_tuning or not has_spares) and not any(map(sampled.has_source, sample)):
             for name in names:
                 error = measure_error(sources[name], targets[name], threads)
                 if error <= NEAR or not is_tuning:
@@ -51,7 +53,7 @@ class _Sample:
         self.errors = {n: measure_error(sources[n], t, threads) for n, t in targets.items()}
 
     def has_source(self, name: str) -> bool:
-        """Whether a target is calculated from its namesake, or comes from a tensor near that."""
+        """Whether a target is calculated from its namesake, or comes from a tensor stored nearby."""
         if self._is_calculated(name, name):
             return True
         if self.errors[name] <= NEAR or not (other := self._search.find_nearest(name, NEAR)):

@@ -107,9 +107,7 @@ class Verifier:
         self._last_found: dict[object, Rearrangement] = {}
         self._orders: dict[object, set[Shape]] = {}  # of the axes: by kind, and by their number
         self._results: dict[tuple[str, Derivation], Derivation | None] = {}
-        self._steps: dict[
-            tuple[Steps, ...], tuple[Steps, ...]
-        ] = {}  # so that like tensors share them
+        self._steps: dict[object, tuple[Steps, ...]] = {}  # so that like tensors share them
         self._source_loss = cache(lambda name: estimate_quantization_error(sources[name]))
         self._target_loss = cache(lambda name: estimate_quantization_error(targets[name]))
 
