@@ -24,7 +24,7 @@ def test_a_tuning_in_place_of_the_base_gets_no_command_that_mixes_two_models():
     save_pair()
     ptfile.save(BASE | {"b.weight": BASE["b.weight"] + NOISE / 50}, "tuned.safetensors")
     said = run("match", "tuned.safetensors", "port.pt", "--write", "m.json", status=1)[0]
-    assert "A looks like a tuning of B's model" in said and "ptfile convert" not in said
+    assert "one looks like a tuning of the other" in said and "ptfile convert" not in said
     words = ["tuned.safetensors", "o.pt", "--map=m.json", "--like=port.pt", "--accept=incomplete"]
     told = run("convert", *words)[1]
     assert "wrote o.pt (zip): 4 tensors" in told

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import ptfile
+from ptfile.dtypes import FLOAT32
+from ptfile.kernels.hashes import hashes
 from ptfile.operations.match import by_values, name_similarity, tunings
 from tests.support import flipped, written
 
@@ -76,6 +78,27 @@ def test_a_scaled_expert_among_tuned_ones_is_found():
     tuned = {name: tensor + noise[name] / 10 for name, tensor in base.items()}
     tuned["experts.1.up"] = base["experts.1.up"] * 4
     assert set(tuned) - set(ptfile.match(base, tuned).unexplained) == {"experts.1.up"}
+
+
+def test_tensors_that_share_a_fingerprint_by_chance_are_no_rivals():
+    rows = np.random.default_rng(0).standard_normal((300_000, 6), np.float32)
+    totals = hashes(rows, FLOAT32, None).sum(1, np.uint32)
+    order = totals.argsort()
+    at = np.flatnonzero(np.diff(totals[order]) == 0)[0]
+    up, down = rows[order[at]].reshape(2, 3), rows[order[at + 1]].reshape(3, 2)
+    assert ptfile.match({"up": up, "down": down}, {"w1": up, "w2": down}).ok
+    assert not ptfile.match({"up": up, "down": up.T.copy()}, {"w1": up}).ok
+
+
+def test_zeros_are_guessed_to_have_the_factor_of_the_other_layers():
+    def port(model):
+        return {name.replace("layers", "h"): tensor / 8 for name, tensor in model.items()}
+
+    trained = {f"layers.{n}.bias": make_experts(n)["experts.0.up"][0] for n in range(4)}
+    example = trained | {"layers.1.bias": np.zeros(12, "f4")}
+    assert not ptfile.match(example, port(example), write="map.json").ok
+    made = ptfile.load(written(trained), map="map.json", accept="guess")
+    np.testing.assert_equal(dict(made), port(trained))
 
 
 def test_damage_in_a_tuned_expert_is_found():

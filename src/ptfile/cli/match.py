@@ -147,7 +147,9 @@ def _advise(report: MatchReport, source: list[str], given: dict[str, Any]) -> No
     is_mostly_lacking = 2 * sum(sizes[name] for name in report.unexplained) > sum(sizes.values())
     unexplained = [origin for origin in report.tensors if origin.status == "unexplained"]
     if report.by == "values" and any(0 < (origin.error or 0) <= NEAR for origin in unexplained):
-        terminal.say("A looks like a tuning of B's model; as A, give the base that B was made from")
+        terminal.say(
+            "one looks like a tuning of the other; as A, give the weights that B was made from"
+        )
     elif report.by == "values" and is_mostly_lacking:
         terminal.say("if B has other values, as a fresh or retrained model does, try --by names")
     if any(origin.rivals for origin in unexplained):

@@ -228,7 +228,7 @@ writing = together(
     click.option(
         "--max-shard-size",
         metavar="SIZE",
-        help="Write a model folder, in files of at most this size, such as 5GB.",
+        help="Write a model folder, with at most this size of tensors in a file, such as 5GB.",
     ),
     click.option(
         "--objects",

@@ -112,7 +112,7 @@ def merge(
         dtype: The floating type to round to. By default, each tensor's in the first source.
         keep_dtype: Globs for tensors that keep the first source's type.
         tied: In a format without sharing, "copy" a tensor under each name, or "drop" the later.
-        max_shard_size: Write shards of at most this size, such as "5GB", and their index.
+        max_shard_size: Write shards with at most this size of tensors, such as "5GB", and an index.
         objects: Turn objects into "plain" data, or "keep" them as they were read.
         metadata: Strings for the header of a safetensors file.
         config: Rules, each "KEY=VALUE" or a pair, for the config.json of a model folder.

@@ -77,7 +77,7 @@ def save(
         dtype: A floating type, or its name, to which floating tensors are cast. An overflow is
             refused, and what the cast would break, such as a quantizer's scales, is spared.
         keep_dtype: Globs for further tensors or subtrees to spare.
-        max_shard_size: Write shards of at most this size, such as "5GB", and their index.
+        max_shard_size: Write shards with at most this size of tensors, such as "5GB", and an index.
         tied: In a format without sharing, "copy" a tensor under each name, or "drop" the later.
         layout: For zip, legacy and tar: views, byte order, pickle protocol, zip64, compression
             and device tag.

@@ -91,7 +91,7 @@ def convert(
             refused, and what the cast would break, such as a quantizer's scales, is spared.
         keep_dtype: Globs on the new names, for further tensors or subtrees to spare.
         tied: In a format without sharing, "copy" a tensor under each name, or "drop" the later.
-        max_shard_size: Write shards of at most this size, such as "5GB", and their index.
+        max_shard_size: Write shards with at most this size of tensors, such as "5GB", and an index.
         objects: Turn objects into "plain" data, or "keep" them as they were read.
         metadata: Strings for the header of a safetensors file.
         config: Rules, each "KEY=VALUE" or a pair, for the config.json of a model folder.

@@ -15,7 +15,7 @@ from ptfile.operations.match.derivations import (
     Tensors,
     is_plain,
 )
-from ptfile.operations.match.name_similarity import NameSimilarity, find_common_prefix
+from ptfile.operations.match.name_similarity import NameSimilarity, find_common_prefix, mask_numbers
 from ptfile.operations.match.rearrangements import Rearrangement
 from ptfile.tensors.base import Shape
 
@@ -29,6 +29,7 @@ class NeighbourAnalogies:
         self._sources, self._targets, self._similarity = sources, targets, similarity
         self._examples: dict[str, list[tuple[str, Derivation]]] = {}  # by parent in B
         self._shuffles: dict[str, tuple[Shape, Steps]] = {}  # by parent in B
+        self._steps: dict[str, set[Steps]] = {}  # by the name in B, with its numbers masked
         self._names = sorted(sources)
         self._by_size: dict[int, CandidatePool] = {}
         for name, tensor in sources.items():
@@ -39,6 +40,7 @@ class NeighbourAnalogies:
     def learn(self, name: str, derivation: Derivation) -> None:
         """Keep a target's accepted derivation as an example for its neighbours."""
         steps, parents = derivation.steps[0], self._similarity.new[name].parents
+        self._steps.setdefault(mask_numbers(name), set()).add(steps)
         if [step.verb for step in steps[:2]] == ["reshape", "permute"]:
             self._shuffles[parents[-1]] = self._sources[derivation.source].shape, steps
         for parent in parents:
@@ -65,6 +67,15 @@ class NeighbourAnalogies:
                 shape = self._sources[other.source].shape
                 for axis in _find_like_axes(example.source_slice, first.shape, shape):
                     yield other._replace(source_slice=example.source_slice._replace(axis=axis))
+
+    def scale_like_other_layers(self, name: str, derivation: Derivation) -> Derivation:
+        """Give zeros the factor that the same tensor has in all other layers."""
+        known = self._steps.get(mask_numbers(name), set())
+        if len(known) != 1 or not derivation.is_whole:
+            return derivation
+        (steps,) = known
+        moves = tuple(step for step in steps if step.verb != "scale")
+        return derivation._replace(steps=(steps,)) if moves == derivation.steps[0] else derivation
 
     def shuffle_like_sibling(self, name: str, derivation: Derivation) -> Derivation:
         """Shuffle a constant bias as the rows of its weight were, which its values cannot show."""

@@ -300,6 +300,8 @@ class ValueMatcher:
 
     def _accept_choice(self, name: str, chosen: Derivation, rivals: tuple[str, ...]) -> None:
         """Accept what names chose, noting as rivals whatever else the values would allow."""
+        if self._new[name].is_zeros:
+            chosen = self._analogies.scale_like_other_layers(name, chosen)
         if self._new[name].is_constant:
             chosen = self._analogies.shuffle_like_sibling(name, chosen)
         rivals += chosen.alternatives

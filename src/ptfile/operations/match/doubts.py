@@ -33,6 +33,7 @@ from ptfile.operations.match.fingerprints import (
     Fingerprinter,
     FingerprintIndex,
     get_rounding,
+    sum_squared_hashes,
 )
 from ptfile.operations.match.formulas import list_layer_formulas
 from ptfile.operations.match.name_similarity import list_parents, mask_numbers
@@ -110,10 +111,12 @@ class DoubtFinder:
         return UNVARIED if self._targets[name].size and any(v.is_unvaried for v in values) else None
 
     def _is_equal(self, name: str, other: str, key: Fingerprint) -> bool:
-        """Whether two sources with one fingerprint are equal, and do not just hold the same numbers."""
+        """Whether two sources with one fingerprint are equal, or in two shapes hold the same numbers."""
         pair = [to_dense(self._sources[each]) for each in (name, other)]
-        if pair[0].shape != pair[1].shape or self._old[name].is_constant:
+        if self._old[name].is_constant:
             return True
+        if pair[0].shape != pair[1].shape:
+            return len({sum_squared_hashes(t, key.rounding, self._threads) for t in pair}) == 1
         first, second = (CastTensor(each, key.rounding) if key.rounding else each for each in pair)
         return not measure_error(first, second, self._threads, must_be_equal=True)
 

@@ -156,6 +156,18 @@ def sum_along_axes(tensor: Tensor, rounding: Rounding, threads: int | None) -> d
     return tables
 
 
+def sum_squared_hashes(tensor: Tensor, rounding: Rounding, threads: int | None) -> int:
+    """Take a second fingerprint, since among 100,000 tensors two share the first by chance."""
+    reading, sums = make_unchecked_pass([tensor], threads), list[int]()
+
+    def measure(box: Box) -> int:
+        hashed = hashes(reading.values(tensor, box), tensor.dtype, rounding)
+        return int(np.square(hashed, dtype=np.uint64).sum())
+
+    reading.run(reading.map([tensor], measure, sums.append, any_order=True))
+    return sum(sums) % (1 << 64)
+
+
 def make_unchecked_pass(tensors: Sequence[Tensor], threads: int | None) -> Pass:
     """Make a pass that skips CRCs, which would cost a read of a whole tensor for each slice."""
     reading = Pass(tensors, threads)

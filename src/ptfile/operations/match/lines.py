@@ -145,7 +145,8 @@ class LineIndex:
             some = enumerate(unread[start : start + JOINED_AT_ONCE], first + start)
             for kind, table in self._read_tables(some, self._names[size]).items():
                 added.setdefault(kind, []).append(table)
-        for kind, parts in added.items():
+        while added:  # each kind's parts are freed before the next are joined
+            kind, parts = added.popitem()
             tables[kind] = _join([tables[kind], *parts] if kind in tables else parts)
         return tables
 

@@ -129,6 +129,8 @@ class Verifier:
             laid = apply_steps(old, order.to_steps(old.shape, new.shape))
             if (error := measure_error(laid, new, self._threads)) <= most:
                 return Derivation((source,), error=error)
+            if likely.is_conclusive():
+                break
         return None
 
     def _verify(self, name: str, candidate: Derivation) -> Derivation | None:

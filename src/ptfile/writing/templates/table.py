@@ -55,10 +55,10 @@ def find_needed_template(
     try:
         with opened(location, limits=limits, storage_options=storage_options) as checkpoint:
             choose_format(checkpoint, Accepted())
-            is_flat = all(len(path) == 1 for path in checkpoint.paths.values())
-            is_plain = checkpoint.format in ("safetensors", "zip", "npz") and is_flat
             if not checkpoint._is_one_file():
                 return "folder"
+            is_flat = all(len(path) == 1 for path in checkpoint.paths.values())
+            is_plain = checkpoint.format in ("safetensors", "zip", "npz") and is_flat
             return None if is_plain and not find_decoding(checkpoint).weights else "file"
     except (Error, OSError):
         return None
