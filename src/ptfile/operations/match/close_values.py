@@ -50,12 +50,10 @@ class CloseSearch:
         self._tensors = {n: t for n, t in sources.items() if to_dense(t).dtype.kind == "f"}
         self._floats = {n: t for n, t in self._tensors.items() if is_plain(t)}
         # By the keys of `_tensors`, which are the sources' names and one for each formula.
-        self._candidates = {
+        self._candidates = candidates = {
             name: Derivation((name,), formulas=(None,), is_close=True) for name in self._tensors
         }
-        self._loss = cache(
-            lambda key: estimate_quantization_error(sources[self._candidates[key].source])
-        )
+        self._loss = cache(lambda key: estimate_quantization_error(sources[candidates[key].source]))
         self._target_loss = cache(lambda name: estimate_quantization_error(targets[name]))
         self._index = LineIndex(self._tensors, self._loss)
         self._cut_up: set[Formula] = set()  # whose parts are in the index
