@@ -17,7 +17,7 @@ from ptfile.formats.sharded import hub
 from ptfile.formats.torch import pickler
 from ptfile.pickling.writer import Stencil
 from ptfile.sources.output import StreamOutput
-from ptfile.tensors import sharing
+from ptfile.tensors import runs, sharing
 from ptfile.trees import pruning
 from tests.oracle import bits, saved
 from tests.support import flipped, quiet
@@ -133,7 +133,7 @@ def test_runs_give_the_bytes_and_the_report_of_single_tensors(origin, target, dt
     monkeypatch.setattr(segments, "read_run", counted)
     fast = convert()
     assert sum(counts) > 50
-    monkeypatch.setattr(segments, "find_formula", lambda tensor: None)
+    monkeypatch.setattr(runs, "_list_steps", lambda tensor, records: None)
     monkeypatch.setattr(objects, "_is_settled", lambda tree: False)
     assert fast == convert()
 
@@ -200,7 +200,7 @@ def test_a_merge_in_runs_gives_the_bytes_of_single_tensors(
     monkeypatch.setattr(segments, "read_run", counted)
     fast = merge()
     assert sum(counts) == in_runs
-    monkeypatch.setattr(segments, "find_formula", lambda tensor: None)
+    monkeypatch.setattr(runs, "_list_steps", lambda tensor, records: None)
     assert fast == merge()
 
 

@@ -10,8 +10,10 @@ import pytest
 import torch
 
 import ptfile
+from ptfile.operations.diff import pairs
+from ptfile.tensors import runs
 from tests.oracle import saved
-from tests.support import STATE, quiet, run, written
+from tests.support import STATE, flipped, quiet, run, written
 
 W = torch.ones(2)
 
@@ -210,3 +212,44 @@ def test_shared_and_deep_values_are_compared_within_the_limits():
     assert not ptfile.diff(written(deep[0]), written(deep[1])).ok
     shared = {"lr": 1}
     assert ptfile.diff({"a": shared, "b": shared}, {"a": {"lr": 1}, "b": {"lr": 1}}).ok
+
+
+def small_tensors(seed):
+    """Every third is the same for any seed, and a few cannot be read in a run."""
+    random, tree = torch.Generator().manual_seed(seed), {}
+    dtypes = (torch.float32, torch.bfloat16, torch.int64, torch.bool, torch.complex64)
+    for i in range(60):
+        values = 9 * torch.randn(3, 1 + i % 4, generator=random) if i % 3 else torch.ones(2)
+        tree[f"w{i}"] = values.to(dtypes[i % 5])
+    tree["w10"] = tree["w10"].t()
+    tree["w20"] = tree["w20"].to_sparse()
+    tree["w25"] = torch.quantize_per_tensor(tree["w25"], 0.5, 0, torch.qint8)
+    tree["w35"] = tree["w35"].half() if seed else tree["w35"]
+    tree["w40"] = torch.ones(2 + seed)
+    return tree | {"tied": tree["w1"], "large": torch.full((1 << 16,), seed), "none": torch.ones(0)}
+
+
+@pytest.mark.parametrize("options", [{}, {"atol": 5, "ignore_dtype": True}])
+def test_runs_of_small_tensors_give_the_report_of_single_ones(options, monkeypatch):
+    with quiet():
+        old, new = small_tensors(0), small_tensors(1)
+    sides, read_run, counts = (saved(old), saved(new)), pairs.read_run, []
+
+    def counted(*args):
+        counts.append(len(found := read_run(*args)))
+        return found
+
+    monkeypatch.setattr(pairs, "read_run", counted)
+    fast = ptfile.diff(*sides, unchanged=True, **options)
+    assert sum(counts) > 100
+    row = next(row for row in fast.changed if row.name == "w5")
+    assert row.max_abs == (old["w5"].double() - new["w5"]).abs().max()
+    monkeypatch.setattr(runs, "_list_steps", lambda tensor, records: None)
+    assert fast.to_dict() == ptfile.diff(*sides, unchanged=True, **options).to_dict()
+
+
+def test_a_damaged_tensor_in_a_run_is_named():
+    whole = saved({f"w{i}": torch.full((4,), 100.0 + i) for i in range(40)})
+    damaged = flipped(whole, whole.index(np.full(4, 120, "<f4").tobytes()))
+    with pytest.raises(ptfile.ChecksumError, match="w20"):
+        ptfile.diff(whole, damaged)

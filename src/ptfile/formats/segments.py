@@ -8,15 +8,15 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from ptfile.errors import UnsupportedError
-from ptfile.sources.jobs import BATCH_BYTES, Job, Progress
+from ptfile.sources.jobs import Job, Progress
 from ptfile.sources.output import Output
 from ptfile.tensors.base import Array, Tensor, whole
-from ptfile.tensors.runs import Formula, find_formula, read_run
+from ptfile.tensors.runs import Formula, Run, find_formula, gather_runs, read_run
 from ptfile.tensors.streaming import Pass
 from ptfile.tensors.strided import ArrayTensor
 from ptfile.text import quoted
@@ -96,13 +96,6 @@ class Layouts(NamedTuple):
 Segment: TypeAlias = Part | Summed | Compressed | Framed | Spliced | Postponed | Amendment | Layouts
 
 
-class _Run(NamedTuple):
-    """Small tensors with nothing between them, and how each is made."""
-
-    size: int
-    formulas: dict[Tensor, Formula]
-
-
 def cannot_hold(
     format: str, path: str, what: str, advice: str = "use the zip format"
 ) -> UnsupportedError:
@@ -168,8 +161,8 @@ def write(
         found = read_run(formulas, reading.reader)
         return [found.get(tensor) or whole_bytes(tensor) for tensor in tensors]
 
-    def joined(run: _Run) -> bytes:
-        return b"".join(read_small(run.formulas, run.formulas))
+    def joined(run: Run[Any]) -> bytes:
+        return b"".join(read_small(run.items, run.formulas))
 
     def framed(segment: Framed) -> bytes:
         formulas = {t: f for t in segment.tensors if (f := find_formula(t))} if stored else {}
@@ -189,8 +182,8 @@ def write(
         output.amend(segment.back, segment.make())
 
     def all_jobs(listed: Sequence[Segment]) -> Iterator[Job]:
-        for segment in _gather_runs(listed):
-            if isinstance(segment, _Run):
+        for segment in gather_runs(listed, _list_bare_tensor):
+            if isinstance(segment, Run):
                 yield Job(segment.size, partial(joined, segment), output.write)
             elif isinstance(segment, Layouts):
                 yield from all_jobs(segment.amended() if output.can_amend() else segment.streamed)
@@ -256,22 +249,9 @@ class _Squeezer:
         self._output.write(data)
 
 
-def _gather_runs(segments: Iterable[Segment]) -> Iterator[Segment | _Run]:
-    """Replace the small tensors that follow one another with runs of them."""
-    formulas: dict[Tensor, Formula] = {}
-    size = 0
-    for segment in segments:
-        formula = find_formula(segment) if isinstance(segment, Tensor) else None
-        if formulas and (formula is None or size >= BATCH_BYTES or segment in formulas):
-            yield _Run(size, formulas)
-            formulas, size = {}, 0
-        if formula and isinstance(segment, Tensor):
-            formulas[segment] = formula
-            size += segment.nbytes
-        else:
-            yield segment
-    if formulas:
-        yield _Run(size, formulas)
+def _list_bare_tensor(segment: Segment) -> Sequence[Tensor]:
+    """List the segment itself if it is a tensor. Only those can be joined with nothing between."""
+    return (segment,) if isinstance(segment, Tensor) else ()
 
 
 def _little_endian_arrays(tensors: Sequence[Tensor]) -> dict[Tensor, Array]:

@@ -8,12 +8,13 @@ caller reads it alone. That gives the error or the count under its name.
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from ptfile.dtypes import DTYPES
 from ptfile.errors import Error
+from ptfile.sources.jobs import BATCH_BYTES
 from ptfile.sources.reader import SMALL_RECORD, Reader
 from ptfile.sources.records import Record
 from ptfile.tensors.base import Array, Tensor
@@ -22,6 +23,43 @@ from ptfile.tensors.strided import StridedTensor, fills_record
 # How a tensor is made from whole records: its steps, and those records. The steps are the name of a
 # record's dtype, or else a tensor's `_row_step` and then the steps of each of its parts.
 Formula: TypeAlias = tuple[Any, list[Record]]
+T = TypeVar("T")
+
+
+class Run(Generic[T]):
+    """Items of work that follow one another, with the formulas and the size of their tensors."""
+
+    def __init__(self) -> None:
+        self.items: list[T] = []
+        self.formulas: dict[Tensor, Formula] = {}
+        self.size = 0
+
+
+def gather_runs(
+    items: Iterable[T], get_tensors: Callable[[T], Sequence[Tensor]]
+) -> Iterator[T | Run[T]]:
+    """Replace neighbouring items whose tensors all have formulas with runs. The order is kept."""
+    run: Run[T] = Run()
+    for item in items:
+        formulas: dict[Tensor, Formula] = {}
+        size = 0
+        for tensor in get_tensors(item):
+            if not (formula := find_formula(tensor)):
+                formulas.clear()
+                break
+            formulas[tensor] = formula
+            size += tensor.nbytes
+        if run.items and (not formulas or run.size >= BATCH_BYTES):
+            yield run
+            run = Run()
+        if formulas:
+            run.items.append(item)
+            run.formulas |= formulas
+            run.size += size
+        else:
+            yield item
+    if run.items:
+        yield run
 
 
 def find_formula(tensor: Tensor) -> Formula | None:

@@ -14,7 +14,14 @@ from ptfile.limits import Limits
 from ptfile.models.dense import Decoding, decode, guess_dense_name
 from ptfile.models.whole import WholeModelOpener, refuse_placeholders
 from ptfile.opening.inputs import Input, both_opened
-from ptfile.operations.diff.pairs import DiffCriteria, TensorPair, find_prefixes, strip_and_filter
+from ptfile.operations.diff.pairs import (
+    DiffCriteria,
+    Rows,
+    TensorPair,
+    find_prefixes,
+    make_comparing_jobs,
+    strip_and_filter,
+)
 from ptfile.operations.diff.report import DiffReport, TensorDifference, ValueDifference
 from ptfile.operations.diff.values import (
     Trees,
@@ -149,13 +156,9 @@ def diff(
         data = [tensor for pair in pairs for tensor in (*pair.data, *pair.integers)]
         check_amplification(data, limits)
         reading = Pass(data, threads)
-        rows: list[TensorDifference | None] = []
+        rows: Rows = []
         # Each pair is let go once it has its row.
-        work = (
-            job
-            for _ in range(len(pairs))
-            for job in pairs.popleft().make_jobs(reading, rows.append)
-        )
+        work = make_comparing_jobs((pairs.popleft() for _ in range(len(pairs))), reading, rows)
         with collector.Resumed(), collector.frozen(len(data)):
             reading.run(work, progress, sum(tensor.nbytes for tensor in data))
     report = DiffReport(

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+from ptfile.kernels.arrays import array_of
 from ptfile.kernels.distances import Distances, compare
 from ptfile.operations.diff.report import TensorDifference
 from ptfile.sources.jobs import Job
-from ptfile.tensors.base import Box, Tensor
+from ptfile.tensors.base import Array, Box, Tensor, whole
 from ptfile.tensors.quantized import QuantizedTensor
 from ptfile.tensors.rounded import unrounded
+from ptfile.tensors.runs import Run, gather_runs, read_run
 from ptfile.tensors.sparse import SparseTensor, align_entries
 from ptfile.tensors.streaming import Pass
 from ptfile.trees.patterns import Filters
 
+Rows: TypeAlias = list[TensorDifference | None]  # one for each pair, and None if it is alike
 _NO_DISTANCES = Distances()
 
 
@@ -114,12 +117,20 @@ class TensorPair:
                 f"{self.name}.zero_point", old._zero_point, new._zero_point, DiffCriteria()
             )
 
-    def make_jobs(
-        self, reading: Pass, report: Callable[[TensorDifference | None], object]
-    ) -> Iterator[Job]:
+    def get_plain_data(self) -> Sequence[Tensor]:
+        """Return the two tensors if their elements are all there is to compare, or else none."""
+        return () if self._by_entries or self.integers else self.data
+
+    def compare_whole(self, old: Array, new: Array) -> TensorDifference | None:
+        """Compare all the elements of the plain data at once, and return how the tensors differ."""
+        dtypes = self.data[0].dtype, self.data[1].dtype
+        self._found = compare(old, new, dtypes, *self._criteria[:2])
+        return self._get_difference()
+
+    def make_jobs(self, reading: Pass, rows: Rows) -> Iterator[Job]:
         """Yield the jobs that compare the values, and the stored integers of quantized tensors.
 
-        The last one hands the result to `report`.
+        The last one adds the result to `rows`.
         """
 
         def distances(sides: Sequence[Tensor], box: Box) -> Distances:
@@ -137,7 +148,7 @@ class TensorPair:
             for sides, add in ((self.data, self._add), (self.integers, self._add_integers)):
                 if sides:
                     yield from reading.map(sides, partial(distances, sides), add, any_order=True)
-        yield Job(0, None, lambda _: report(self._get_difference()))
+        yield Job(0, None, lambda _: rows.append(self._get_difference()))
 
     def _add_integers(self, found: Distances) -> None:
         self._differing_integers += found.differing
@@ -157,6 +168,26 @@ class TensorPair:
         numbers = measured if self.data else (None,) * 4
         dtypes, shapes = _pair(old.dtype.name, new.dtype.name), _pair(old.shape, new.shape)
         return TensorDifference(self.name, dtypes, shapes, *numbers)
+
+
+def make_comparing_jobs(pairs: Iterable[TensorPair], reading: Pass, rows: Rows) -> Iterator[Job]:
+    """Yield the jobs that add a row for each pair, in order. Small pairs are read in runs."""
+    for each in gather_runs(pairs, TensorPair.get_plain_data):
+        if isinstance(each, Run):
+            yield Job(each.size, partial(_compare_run, each, reading), rows.extend)
+        else:
+            yield from each.make_jobs(reading, rows)
+
+
+def _compare_run(run: Run[TensorPair], reading: Pass) -> Rows:
+    found = read_run(run.formulas, reading.reader)
+
+    def read(tensor: Tensor) -> Array:
+        if tensor in found:
+            return array_of(found[tensor], tensor.dtype)
+        return reading.values(tensor, whole(tensor.shape)).reshape(-1)
+
+    return [pair.compare_whole(*map(read, pair.data)) for pair in run.items]
 
 
 @lru_cache
