@@ -188,9 +188,17 @@ def test_a_glob_for_an_absent_part_is_answered_with_the_parts(pipeline):
     assert "the parts are 'unet', 'vae'" in refusal("convert p o/ --dtype bf16 --keep-dtype te/*")
 
 
-def test_a_part_whose_shards_lack_their_index_is_not_called_weightless(pipeline):
-    pipeline.rename("p/unet/model-00001-of-00001.safetensors")
-    assert "'model.safetensors.index.json' is missing" in run("verify", "p", status=1)[0]
+@pytest.mark.parametrize(
+    ("shard", "index"),
+    [
+        ("model-00001-of-00001.safetensors", "model.safetensors.index.json"),
+        ("model.fp16-00001-of-00001.safetensors", "model.safetensors.index.fp16.json"),
+        ("model-00001-of-00001.fp16.safetensors", "model.safetensors.index.fp16.json"),
+    ],
+)
+def test_a_part_whose_shards_lack_their_index_is_not_called_weightless(pipeline, shard, index):
+    pipeline.rename(f"p/unet/{shard}")
+    assert f"'{index}' is missing" in run("verify", "p", status=1)[0]
 
 
 def test_salvage_does_not_advise_keeping_what_is_damaged(pipeline):

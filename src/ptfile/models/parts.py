@@ -35,7 +35,8 @@ _WITH_WEIGHTS = ("model_type", "in_features")
 # Of a part whose whole subfolder is missing, only the name tells whether it had weights.
 _PIPELINE_HELPER = r"tokenizer|scheduler|processor|extractor|guider|watermark"
 _MODULE_WITH_WEIGHTS = r"Transformer|Dense|Embedding|LayerNorm|LSTM|CNN"
-_SHARD = re.compile(r"([^/.]+)-\d+-of-\d+(\.safetensors|\.bin)")
+# A variant, such as `.fp16`, comes before the numbers, or in older models after them.
+_SHARD = re.compile(r"([^/.]+)(\.\w+)?-\d+-of-\d+(\.\w+)?(\.safetensors|\.bin)")
 _PART_CONFIGS = (
     CONFIG, "scheduler_config.json", "preprocessor_config.json", "tokenizer_config.json",
 )  # fmt: skip
@@ -141,8 +142,12 @@ class Parts(NamedTuple):
 def find_lost_index(folder: Folder) -> str:
     """Name the index without which loaders do not find a folder's shards, if it is missing."""
     files = folder.files()
-    indexes = (f"{found[1]}{found[2]}.index.json" for f in files if (found := _SHARD.fullmatch(f)))
-    return next((name for name in indexes if name not in files), "")
+    for found in filter(None, map(_SHARD.fullmatch, files)):
+        whole, variant = found[1] + found[4], found[2] or found[3] or ""
+        index, older = f"{whole}.index{variant}.json", f"{whole}{variant}.index.json"
+        if index not in files and older not in files:
+            return index
+    return ""
 
 
 def find_part_config(names: Collection[str]) -> str:

@@ -12,9 +12,10 @@ from collections.abc import Collection
 
 from ptfile import lazy
 from ptfile.editing.adapters.base import TIE, Base
-from ptfile.editing.adapters.names import is_embedding, is_head, is_shared
+from ptfile.editing.adapters.names import is_shared
 from ptfile.editing.draft import Draft
 from ptfile.errors import UnsupportedError
+from ptfile.models.layer_names import is_embedding, is_head
 from ptfile.text import quoted
 from ptfile.wording import option
 
