@@ -147,6 +147,7 @@ def ptfile_shards(source, out, work):
         "--lora": ("convert", (base, target), {"lora": f"{source}/adapter"}),
         "merge": ("merge", ([base, f"{source}/tuned"], target), {}),
         "diff": ("diff", (base, f"{source}/tuned"), {}),
+        "stats": ("stats", (base,), {}),
         "match": ("match", (base, f"{source}/renamed"), {}),
     }[work]
     if target in arguments:
@@ -189,6 +190,13 @@ def torch_diff_shards(source, out):
 
     pairs = _load_shard_pairs(source)
     return lambda: [_compare(t, tuned[n]) for _, base, tuned in pairs for n, t in base.items()]
+
+
+def torch_stats_shards(source, out):
+    from safetensors.torch import load_file
+
+    shards = sorted(Path(source, "base").glob("*.safetensors"))
+    return lambda: [_measure(t) for shard in shards for t in load_file(shard).values()]
 
 
 def ptfile_transpose(source, out):
@@ -249,15 +257,16 @@ def ptfile_stats(source, out):
     return lambda: stats(source)
 
 
+def _measure(x):
+    x = x.double()
+    counts = (x == 0).sum(), x.isnan().sum(), x.isinf().sum()
+    return [each.item() for each in (x.min(), x.max(), x.mean(), x.std(), x.norm(), *counts)]
+
+
 def torch_stats(source, out):
     import torch
 
-    def measure(x):
-        x = x.double()
-        counts = (x == 0).sum(), x.isnan().sum(), x.isinf().sum()
-        return x.min(), x.max(), x.mean(), x.std(), x.norm(), counts
-
-    return lambda: [measure(tensor) for tensor in torch.load(source, mmap=True).values()]
+    return lambda: [_measure(tensor) for tensor in torch.load(source, mmap=True).values()]
 
 
 def ptfile_diff(source, out):

@@ -73,7 +73,7 @@ ROWS = [
     cast_row("bfloat16", "float8_e4m3fn"),
     ("convert, 50,000 tensors", "experts50000.pt", "ptfile_convert", CONVERT_PEER),
     ("--dtype, 100,000 tensors in 160 shards", "shards160", "ptfile_shards cast", {"load_file + half + save_file": "torch_cast_shards"}),
-    *[(f"{work}, 100,000 tensors in 160 shards", "shards160", f"ptfile_shards {work}", {"a torch script": f"torch_{work}_shards"}) for work in ("merge", "diff")],
+    *[(f"{work}, 100,000 tensors in 160 shards", "shards160", f"ptfile_shards {work}", {"a torch script": f"torch_{work}_shards"}) for work in ("merge", "diff", "stats")],
     *[(f"{work}, 100,000 tensors in 160 shards", "shards160", f"ptfile_shards {work}", {"ptfile, plain convert": "ptfile_shards convert"}) for work in ("--lora", "match")],
     ("convert, 1 GB transposed", "transposed.pt", "ptfile_transpose", CONVERT_PEER | {"cp": "cp", NUMPY: "ptfile_transpose" + REFERENCE}),
     ("convert, 1 GB transposed, bfloat16 of odd lengths", "transposed-bfloat16.pt", "ptfile_transpose", CONVERT_PEER | {"cp": "cp"}),

@@ -10,7 +10,6 @@ import pytest
 import torch
 
 import ptfile
-from ptfile.operations.diff import pairs
 from ptfile.tensors import runs
 from tests.oracle import saved
 from tests.support import STATE, flipped, quiet, run, written
@@ -233,13 +232,13 @@ def small_tensors(seed):
 def test_runs_of_small_tensors_give_the_report_of_single_ones(options, monkeypatch):
     with quiet():
         old, new = small_tensors(0), small_tensors(1)
-    sides, read_run, counts = (saved(old), saved(new)), pairs.read_run, []
+    sides, read_run, counts = (saved(old), saved(new)), runs.read_run, []
 
     def counted(*args):
         counts.append(len(found := read_run(*args)))
         return found
 
-    monkeypatch.setattr(pairs, "read_run", counted)
+    monkeypatch.setattr(runs, "read_run", counted)
     fast = ptfile.diff(*sides, unchanged=True, **options)
     assert sum(counts) > 100
     row = next(row for row in fast.changed if row.name == "w5")

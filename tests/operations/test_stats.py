@@ -13,9 +13,9 @@ import torch
 
 import ptfile
 from ptfile.cli.runs import _InOrder
-from ptfile.tensors import streaming
+from ptfile.tensors import runs, streaming
 from tests.oracle import saved
-from tests.support import put, run, written
+from tests.support import flipped, put, run, written
 
 STEPS = {80: 1, 900: -300, 1000: np.inf, 1100: np.nan, 12000: np.nan}
 FILES = [str(Path(f"run/step_{step}.pt")) for step in STEPS]
@@ -187,3 +187,30 @@ def test_in_a_run_a_pattern_need_match_in_only_one_file():
     assert "no NaN or Inf in the 2 files" in run(*files, "--exclude=mask")[0]
     assert "first Inf: model.pt" in run(*files, "--include=mask", status=1)[0]
     assert "matches nothing in any file" in run(*files, "--include=typo", status=2)[1]
+
+
+def test_runs_of_small_tensors_give_the_statistics_of_single_ones(monkeypatch):
+    random = torch.Generator().manual_seed(0)
+    dtypes = (torch.float32, torch.bfloat16, torch.int64, torch.bool, torch.complex64)
+    tree = {f"w{i}": (9 * torch.randn(3, 4, generator=random)).to(dtypes[i % 5]) for i in range(40)}
+    tree["w5"][0, :2] = torch.tensor([torch.nan, torch.inf])
+    tree |= {"w10": tree["w10"].t(), "w20": torch.tensor(2.0).expand(3, 4), "tied": tree["w1"]}
+    source, read_run, counts = saved(tree), runs.read_run, []
+
+    def counted(*args):
+        counts.append(len(found := read_run(*args)))
+        return found
+
+    monkeypatch.setattr(runs, "read_run", counted)
+    fast = ptfile.stats(source)
+    assert sum(counts) == 39
+    assert fast.tensors[0].mean == pytest.approx(tree["w0"].double().mean().item())
+    assert fast.tensors[20].histogram == (1, 0, 0, 0, 0, 0, 0, 0)
+    monkeypatch.setattr(runs, "_list_steps", lambda tensor, records: None)
+    assert fast == ptfile.stats(source)
+
+
+def test_a_damaged_tensor_in_a_run_is_named():
+    whole = saved({f"w{i}": torch.full((4,), 100.0 + i) for i in range(40)})
+    with pytest.raises(ptfile.ChecksumError, match="w20"):
+        ptfile.stats(flipped(whole, whole.index(np.full(4, 120, "<f4").tobytes())))

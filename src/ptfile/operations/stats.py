@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, TypeAlias, get_args
@@ -22,7 +22,8 @@ from ptfile.opening.inputs import Input, opened
 from ptfile.reports import Report, sorted_by
 from ptfile.sources.jobs import Job, Progress
 from ptfile.sources.locations import StorageOptions
-from ptfile.tensors.base import Tensor
+from ptfile.tensors.base import Array, Tensor
+from ptfile.tensors.runs import Run, gather_runs, read_arrays
 from ptfile.tensors.sparse import SparseTensor
 from ptfile.tensors.streaming import Pass, check_amplification
 from ptfile.tensors.strided import without_repeats
@@ -152,7 +153,7 @@ def stats(
         accumulators = [_StatsAccumulator(tensors[names[0]]) for names in groups]
         reading = Pass(tensors.values(), threads)
         check_amplification([each.data for each in accumulators], checkpoint._limits)
-        work = (job for each in accumulators for job in each.make_jobs(reading))
+        work = _make_jobs(accumulators, reading)
         reading.run(work, progress, sum(each.data.nbytes for each in accumulators))
     by_name = {n: each for names, each in zip(groups, accumulators, strict=True) for n in names}
     rows = [by_name[name].get_stats(name) for name in tensors]
@@ -195,28 +196,32 @@ class _StatsAccumulator:
 
     def make_jobs(self, reading: Pass) -> Iterator[Job]:
         """Yield the jobs that measure the tensor, and a last job that makes its histogram."""
-        data, every = self.data, max(self.data.size // SAMPLE, 1) | 1
-        add = self._moments.add
+        data, add = self.data, self._moments.add
         if isinstance(data, SparseTensor):
             yield Job(data.nbytes, partial(_measure_sparse, data, reading), add)
         else:
             yield from reading.map(
-                (data,),
-                lambda box: measure(reading.values(data, box), data.dtype, every),
-                add,
-                any_order=True,
+                (data,), lambda box: self._measure(reading.values(data, box)), add, any_order=True
             )
-        yield Job(0, None, self._bin_sample)
+        yield Job(0, None, lambda _: self._bin_sample())
 
-    def _bin_sample(self, _: None) -> None:
+    def measure_whole(self, values: Array) -> None:
+        """Measure all of the data at once, and make its histogram."""
+        self._moments.add(self._measure(values))
+        self._bin_sample()
+
+    def _measure(self, values: Array) -> Moments:
+        return measure(values, self.data.dtype, every=max(self.data.size // SAMPLE, 1) | 1)
+
+    def _bin_sample(self) -> None:
         """Count the sampled values into equal bins, and drop the sample."""
         found = self._moments
         if found.sample and found.count:
             least, most = (math.ldexp(end, -found.exponent) for end in (found.least, found.most))
             with np.errstate(all="ignore"):
                 sample = np.ldexp(np.concatenate(found.sample), -found.exponent)
-                places = np.nan_to_num((sample - least) / ((most - least) / BINS))
-            bins = places.clip(0, BINS - 1).astype(np.intp)
+                places = (sample - least) / ((most - least) / BINS)  # NaN if all are equal
+                bins = np.fmin(np.fmax(places, 0), BINS - 1).astype(np.intp)
             self._histogram, found.sample = tuple(np.bincount(bins, minlength=BINS).tolist()), []
 
     def get_stats(self, name: str) -> TensorStats:
@@ -238,6 +243,21 @@ class _StatsAccumulator:
             inf=found.inf * times,
             histogram=self._histogram,
         )
+
+
+def _make_jobs(accumulators: Iterable[_StatsAccumulator], reading: Pass) -> Iterator[Job]:
+    """Yield the jobs that measure every tensor. Small ones are read in runs."""
+    for each in gather_runs(accumulators, lambda accumulator: (accumulator.data,)):
+        if isinstance(each, Run):
+            yield Job(each.size, partial(_measure_run, each, reading))
+        else:
+            yield from each.make_jobs(reading)
+
+
+def _measure_run(run: Run[_StatsAccumulator], reading: Pass) -> None:
+    arrays = read_arrays(run, reading)
+    for accumulator in run.items:
+        accumulator.measure_whole(arrays[accumulator.data])
 
 
 def _measure_sparse(tensor: SparseTensor, reading: Pass) -> Moments:

@@ -1,8 +1,8 @@
 """Reads and computes many small tensors at once, since one by one they cost more calls than bytes.
 
-Tensors of one size that are computed alike become the rows of one array. Nothing here raises for a
-tensor. One that is damaged, or whose values need a closer look, is left out of the result, and the
-caller reads it alone. That gives the error or the count under its name.
+Tensors of one size that are computed alike become the rows of one array. A tensor that is damaged, or
+whose values need a closer look, is left out of its run and then read alone. That gives the error or
+the count under its name.
 """
 
 from __future__ import annotations
@@ -17,7 +17,8 @@ from ptfile.errors import Error
 from ptfile.sources.jobs import BATCH_BYTES
 from ptfile.sources.reader import SMALL_RECORD, Reader
 from ptfile.sources.records import Record
-from ptfile.tensors.base import Array, Tensor
+from ptfile.tensors.base import Array, Tensor, whole
+from ptfile.tensors.streaming import Pass
 from ptfile.tensors.strided import StridedTensor, fills_record
 
 # How a tensor is made from whole records: its steps, and those records. The steps are the name of a
@@ -79,10 +80,25 @@ def _list_steps(tensor: Tensor, records: list[Record]) -> Any:
     return steps if None not in steps and sys.byteorder == "little" else None
 
 
+def read_arrays(run: Run[Any], reading: Pass) -> dict[Tensor, Array]:
+    """Return the values of all of a run's tensors, each as a flat array."""
+    from ptfile.kernels.arrays import array_of
+
+    found = read_run(run.formulas, reading.reader)
+    arrays = {tensor: array_of(data, tensor.dtype) for tensor, data in found.items()}
+    for tensor in run.formulas:
+        if tensor not in arrays:
+            arrays[tensor] = reading.values(tensor, whole(tensor.shape)).reshape(-1)
+    return arrays
+
+
 def read_run(
     formulas: Mapping[Tensor, Formula], reader: Reader
 ) -> dict[Tensor, bytes | memoryview]:
-    """Return the bytes of tensors, with one read for neighbours and one computation for like ones."""
+    """Return the bytes of tensors, with one read for neighbours and one computation for like ones.
+
+    It raises for no tensor. The caller reads those alone that are not in the result.
+    """
     stored: dict[Record, bytes] = {}
 
     def deliver(record: Record, block: bytes, at: int) -> None:

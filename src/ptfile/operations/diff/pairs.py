@@ -7,14 +7,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
-from ptfile.kernels.arrays import array_of
 from ptfile.kernels.distances import Distances, compare
 from ptfile.operations.diff.report import TensorDifference
 from ptfile.sources.jobs import Job
-from ptfile.tensors.base import Array, Box, Tensor, whole
+from ptfile.tensors.base import Array, Box, Tensor
 from ptfile.tensors.quantized import QuantizedTensor
 from ptfile.tensors.rounded import unrounded
-from ptfile.tensors.runs import Run, gather_runs, read_run
+from ptfile.tensors.runs import Run, gather_runs, read_arrays
 from ptfile.tensors.sparse import SparseTensor, align_entries
 from ptfile.tensors.streaming import Pass
 from ptfile.trees.patterns import Filters
@@ -180,14 +179,8 @@ def make_comparing_jobs(pairs: Iterable[TensorPair], reading: Pass, rows: Rows) 
 
 
 def _compare_run(run: Run[TensorPair], reading: Pass) -> Rows:
-    found = read_run(run.formulas, reading.reader)
-
-    def read(tensor: Tensor) -> Array:
-        if tensor in found:
-            return array_of(found[tensor], tensor.dtype)
-        return reading.values(tensor, whole(tensor.shape)).reshape(-1)
-
-    return [pair.compare_whole(*map(read, pair.data)) for pair in run.items]
+    arrays = read_arrays(run, reading)
+    return [pair.compare_whole(*(arrays[side] for side in pair.data)) for pair in run.items]
 
 
 @lru_cache
