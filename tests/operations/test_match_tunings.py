@@ -101,6 +101,17 @@ def test_zeros_are_guessed_to_have_the_factor_of_the_other_layers():
     np.testing.assert_equal(dict(made), port(trained))
 
 
+def test_zeros_are_doubted_if_the_other_layers_have_different_factors():
+    source, target = {}, {}
+    for n in range(4):
+        weight = make_experts(n)["experts.0.up"]
+        bias = np.zeros(12, "f4") if n == 1 else make_experts(n)["experts.1.up"][0]
+        source |= {f"layers.{n}.weight": weight, f"layers.{n}.bias": bias}
+        target |= {f"h.{n}.weight": weight, f"h.{n}.bias": bias / (n + 2)}
+    report = ptfile.match(source, target)
+    assert [each.name for each in report.tensors if each.status == "ambiguous"] == ["h.1.bias"]
+
+
 def test_damage_in_a_tuned_expert_is_found():
     base, noise = make_experts(0), make_experts(1)
     tuned = {name: tensor + noise[name] / 10 for name, tensor in base.items()}

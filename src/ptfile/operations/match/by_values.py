@@ -77,7 +77,7 @@ class ValueMatcher:
         for name in self._list_pending():
             self._found[name] = Explanation("unexplained", self._find_nearest(name))
             self._advance(self._targets[name].nbytes)
-        vars(self).pop("_close_search", None)  # its memory then serves what follows
+        vars(self).pop("_close_search", None)  # frees the cached property for what follows
         for name, error in retrained.items():
             self._found[name] = Explanation("unexplained", Derivation((name,), error=error))
         self._found |= dict(self._doubts.review(self._found, self._find_equal_slices))

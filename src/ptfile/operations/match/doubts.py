@@ -91,8 +91,11 @@ class DoubtFinder:
         }
         varied = {name: made.get(name) for name in floats if name not in rivals} if rivals else {}
         prefixes = self._find_prefixes(varied) if self._are_few(rivals, varied) else {}
+        # What was changed in other layers is not known to be a copy in this one.
+        changed = {mask_numbers(n) for n, each in varied.items() if each and not _is_copy(each)}
         for name, rival in rivals.items():
-            if name not in neutral and not self._is_carried_over(name, made[name], prefixes):
+            is_sure = self._is_carried_over(name, made[name], prefixes)
+            if name not in neutral and (not is_sure or mask_numbers(name) in changed):
                 yield name, Explanation("ambiguous", made[name], found[name].rivals or (rival,))
 
     def _find_rival(self, name: str, derivation: Derivation) -> str | None:
@@ -111,7 +114,7 @@ class DoubtFinder:
         return UNVARIED if self._targets[name].size and any(v.is_unvaried for v in values) else None
 
     def _is_equal(self, name: str, other: str, key: Fingerprint) -> bool:
-        """Whether two sources with one fingerprint are equal, or in two shapes hold the same numbers."""
+        """Whether two sources with one fingerprint are equal. If their shapes differ, in any order."""
         pair = [to_dense(self._sources[each]) for each in (name, other)]
         if self._old[name].is_constant:
             return True
