@@ -192,6 +192,8 @@ def test_a_glob_for_an_absent_part_is_answered_with_the_parts(pipeline):
     ("shard", "index"),
     [
         ("model-00001-of-00001.safetensors", "model.safetensors.index.json"),
+        ("model.safetensors-00001-of-00001.safetensors", "model.safetensors.index.json"),
+        ("model.non-ema-00001-of-00001.safetensors", "model.safetensors.index.non-ema.json"),
         ("model.fp16-00001-of-00001.safetensors", "model.safetensors.index.fp16.json"),
         ("model-00001-of-00001.fp16.safetensors", "model.safetensors.index.fp16.json"),
     ],

@@ -187,6 +187,24 @@ def test_a_saved_embedding_leaves_a_causal_model_its_old_head(is_bare):
     assert_folds_as_loaded(model)
 
 
+@pytest.mark.parametrize("task", [None, "CAUSAL_LM"])
+@pytest.mark.parametrize("outputs", [3, SIZES["vocab_size"]])
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_second_head_leaves_a_model_its_own(is_tied, outputs, task):
+    model = llama(is_tied)
+    model.save_pretrained("base")
+    model.extra = torch.nn.Sequential()
+    model.extra.output = torch.nn.Linear(16, outputs, bias=False)
+    trained(model, target_modules=["q_proj"], modules_to_save=["extra"], task_type=task)
+    expected = merged_by_peft(model)
+    ptfile.convert("base", "out/", lora="adapter")
+    found, report = type(model).from_pretrained("out", output_loading_info=True)
+    assert not report["missing_keys"]
+    torch.testing.assert_close(logits(found), logits(expected), atol=1e-4, rtol=1e-4)
+    written = load_file("out/model.safetensors")["extra.output.weight"]
+    assert torch.equal(written, expected.extra.output.weight)
+
+
 def test_an_untied_t5_still_scales_its_logits():
     model = t5()
     model.save_pretrained("base")

@@ -25,7 +25,6 @@ from ptfile.models.layer_counts import (
     list_sections,
     match_counts,
 )
-from ptfile.models.layer_names import is_main_embedding
 from ptfile.models.vocabulary import VOCABULARY_FILES, read_tokens
 from ptfile.sources.folders import Folder
 from ptfile.sources.records import Record
@@ -34,6 +33,10 @@ from ptfile.text import counted, listing, quoted, shorten
 from ptfile.wording import option
 
 TIE = "tie_word_embeddings"
+_EMBEDDING = re.compile(
+    r"(?<![^.])(embed_tokens|wte|word_embeddings?|shared|embed_in|tok_embeddings|token_embedding"
+    r"|backbone\.embeddings)\.weight$"
+)
 _SURE_COUNT = re.compile(
     r"num_(hidden_|decoder_|single_)?layers|n_layers?|(en|de)coder_layers|layers_block_type|depth"
 )
@@ -96,9 +99,13 @@ def is_model_config(config: Mapping[str, Any]) -> bool:
     return "model_type" in config or "_class_name" in config
 
 
+def is_embedding(name: str) -> bool:
+    return bool(_EMBEDDING.search(name)) and not LAYER_NUMBER.search(name)
+
+
 def find_embeddings(tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
     """Find the tables of token embeddings that are not packed, with their shapes."""
-    named = filter(is_main_embedding, tensors)
+    named = filter(is_embedding, tensors)
     return {
         n: tensors[n].shape for n in named if tensors[n].ndim == 2 and tensors[n].dtype.kind == "f"
     }

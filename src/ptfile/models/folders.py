@@ -25,7 +25,7 @@ CONFIG, ADAPTER_CONFIG = table.CONFIG, table.ADAPTER_CONFIG
 PIPELINE, MODULES, ROUTER = table.PIPELINE, table.MODULES, "router_config.json"
 _STEMS = "|".join(sorted({name.partition(".")[0] for name in table.MODEL_FILES}))
 # With a variant such as fp16, which libraries put before or after a shard's number.
-_WEIGHTS = re.compile(rf"({_STEMS})([.-].*)?\.(safetensors|bin|npz)(\.index(\.\w+)?\.json)?")
+_WEIGHTS = re.compile(rf"({_STEMS})([.-].*)?\.(safetensors|bin|npz)(\.index(\.[\w-]+)?\.json)?")
 _MODEL_KEYS = ("model_type", "architectures", "_class_name")
 _ARCHIVES = ("zip archive", "tar archive")
 MOST_LINKED_PARTS = 16

@@ -36,7 +36,10 @@ _WITH_WEIGHTS = ("model_type", "in_features")
 _PIPELINE_HELPER = r"tokenizer|scheduler|processor|extractor|guider|watermark"
 _MODULE_WITH_WEIGHTS = r"Transformer|Dense|Embedding|LayerNorm|LSTM|CNN"
 # A variant, such as `.fp16`, comes before the numbers, or in older models after them.
-_SHARD = re.compile(r"([^/.]+)(\.\w+)?-\d+-of-\d+(\.\w+)?(\.safetensors|\.bin)")
+_SHARD = re.compile(
+    r"(?P<stem>[^/.]+)(?P<variant>\.[\w-]+)?-\d+-of-\d+(?P<late_variant>\.[\w-]+)?"
+    r"(?P<suffix>\.safetensors|\.bin)"
+)
 _PART_CONFIGS = (
     CONFIG, "scheduler_config.json", "preprocessor_config.json", "tokenizer_config.json",
 )  # fmt: skip
@@ -143,7 +146,9 @@ def find_lost_index(folder: Folder) -> str:
     """Name the index without which loaders do not find a folder's shards, if it is missing."""
     files = folder.files()
     for found in filter(None, map(_SHARD.fullmatch, files)):
-        whole, variant = found[1] + found[4], found[2] or found[3] or ""
+        whole, variant = found["stem"] + found["suffix"], found["variant"] or found["late_variant"]
+        if variant in (None, found["suffix"]):  # some shards have the suffix before the numbers too
+            variant = ""
         index, older = f"{whole}.index{variant}.json", f"{whole}{variant}.index.json"
         if index not in files and older not in files:
             return index

@@ -84,7 +84,7 @@ def list_names_in_other_shards(checkpoint: Checkpoint) -> list[str]:
 def _find_index(checkpoint: Checkpoint, folder: Folder, name: str) -> str:
     """Find the index that lists this file and others. A remote folder is not listed for that."""
     if isinstance(folder, Directory) or folder.is_archive:
-        indexes = [n for n in folder.top_files() if re.search(r"\.index\.(\w+\.)?json$", n)]
+        indexes = [n for n in folder.top_files() if re.search(r"\.index\.([\w-]+\.)?json$", n)]
     else:
         suffix = os.path.splitext(name)[1]
         indexes = [n + table.INDEX for n in table.MODEL_FILES if n.endswith(suffix)]

@@ -13,7 +13,14 @@ from ptfile.dtypes import DType
 from ptfile.losses import Accepted, Loss
 from ptfile.models import config as configs
 from ptfile.models.config import MODEL_DTYPES, Edited
-from ptfile.models.consistency import TIE, find_embeddings, find_misfits, is_model_config, is_untied
+from ptfile.models.consistency import (
+    TIE,
+    find_embeddings,
+    find_misfits,
+    is_embedding,
+    is_model_config,
+    is_untied,
+)
 from ptfile.models.layer_counts import (
     LAYER_NUMBER,
     LayerList,
@@ -24,7 +31,6 @@ from ptfile.models.layer_counts import (
     trace_layers,
 )
 from ptfile.models.layer_keys import follow_layers, renumber_modules
-from ptfile.models.layer_names import is_embedding, is_in_layer
 from ptfile.sources.records import Record
 from ptfile.tensors.base import Tensor
 from ptfile.text import counted, listing, quoted
@@ -241,7 +247,7 @@ def _follow_ties(weights: WrittenWeights, config: Mapping[str, Any]) -> dict[str
 
 
 def _ties_head(pair: tuple[str, str]) -> bool:
-    return sum(map(is_embedding, pair)) == 1 and not any(map(is_in_layer, pair))
+    return sum(map(is_embedding, pair)) == 1 and not any(map(LAYER_NUMBER.search, pair))
 
 
 def _find_lost_ties(weights: WrittenWeights, config: Mapping[str, Any]) -> list[Loss]:

@@ -6,10 +6,9 @@ from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any
 
-from ptfile.editing.adapters.names import NamePairing, is_shared
+from ptfile.editing.adapters.names import NamePairing, is_embedding, is_head, is_in_layer, is_shared
 from ptfile.editing.draft import Draft
 from ptfile.errors import UnsupportedError
-from ptfile.models.layer_names import is_embedding, is_head, is_in_layer
 from ptfile.tensors.base import Tensor
 from ptfile.tensors.comparing import same_bytes
 from ptfile.text import listing, quoted

@@ -13,6 +13,7 @@ from ptfile.editing.adapters import folder, survival
 from ptfile.editing.adapters.adapter import read_adapter
 from ptfile.editing.adapters.classifier import follow_classifier
 from ptfile.editing.adapters.combining import Weighted, combine, parse_adapters
+from ptfile.editing.adapters.names import is_embedding
 from ptfile.editing.adapters.peft_fold import PeftFold
 from ptfile.editing.adapters.placing import SingleFile
 from ptfile.editing.adapters.sentence_modules import TrainedModule, require_modules
@@ -25,7 +26,6 @@ from ptfile.editing.options import Options
 from ptfile.editing.roles import WEIGHT
 from ptfile.errors import Error, UsageError
 from ptfile.models.config import MODEL_DTYPES
-from ptfile.models.layer_names import is_embedding
 from ptfile.tensors.base import Tensor
 from ptfile.text import listing
 from ptfile.wording import option

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from ptfile import lazy
+from ptfile.editing.adapters.names import is_embedding
 from ptfile.editing.adapters.settings import CONFIG, MOST_RANK, WRITTEN_BY_MLX
 from ptfile.errors import CorruptError, UnsupportedError
-from ptfile.models.layer_names import is_embedding
 from ptfile.tensors.base import Tensor
 from ptfile.text import quoted
 

@@ -12,12 +12,23 @@ from functools import cached_property
 
 from ptfile.errors import UsageError
 from ptfile.models.layer_counts import LAYER_NUMBER
-from ptfile.models.layer_names import is_embedding, is_head, is_in_layer
 from ptfile.text import listing, quoted
 from ptfile.wording import option
 
 MOST_ALIKE = 8  # names that differ only in their wrappers; among more, none is singled out
 MOST_PREFIXES = 100  # that are tried
+# transformers leaves a tied tensor out of the file, and only a name tells which it was. A match
+# here decides where weights go, so names that other layers have too, such as `output`, are left out.
+_EMBEDDING = re.compile(
+    r"(.*\.)?(embed_tokens|wte|word_embeddings|shared|embed_in|tok_embeddings"
+    r"|(backbone|model)\.embeddings)\.weight",
+    re.DOTALL,
+)
+_HEAD = re.compile(
+    r"(.*\.)?(lm_head(\.decoder)?|embed_out|predictions\.decoder|vocab_projector|proj_out"
+    r"|output_projection)\.weight",
+    re.DOTALL,
+)
 _WRAPPER = re.compile(r"(?<![^.])((?:[a-z]+_)?model)\.")  # a step that only holds a model
 # Steps of a mixture of experts as transformers names them, and as some files do.
 _BLOCK = (".mlp.", ".block_sparse_moe.")
@@ -30,13 +41,25 @@ _IN_BLOCK = (
 )
 
 
+def is_embedding(name: str) -> bool:
+    return bool(_EMBEDDING.fullmatch(name))
+
+
 def is_shared(name: str) -> bool:
     """Tell whether this is the embedding that an encoder and its decoder both use."""
     return f".{name}".endswith(".shared.weight")
 
 
+def is_head(name: str) -> bool:
+    return bool(_HEAD.fullmatch(name)) and not is_in_layer(name)
+
+
 def is_about_vocabulary(name: str) -> bool:
     return is_embedding(beside(name, "weight")) or is_head(beside(name, "weight"))
+
+
+def is_in_layer(name: str) -> bool:
+    return any(step.isdigit() for step in name.split("."))
 
 
 def beside(name: str, last_step: str) -> str:

@@ -12,8 +12,8 @@ from functools import cached_property
 from ptfile.editing.adapters.adapter import Adapter
 from ptfile.editing.adapters.base import Base
 from ptfile.editing.adapters.methods.update import Update
+from ptfile.editing.adapters.names import is_head, is_in_layer
 from ptfile.errors import UnsupportedError
-from ptfile.models.layer_names import is_head, is_in_layer
 from ptfile.tensors.base import Shape
 from ptfile.text import quoted
 

@@ -18,13 +18,18 @@ from ptfile.editing.adapters.base import Base
 from ptfile.editing.adapters.combining import Folded
 from ptfile.editing.adapters.experts import Experts, Placed
 from ptfile.editing.adapters.mismatch import Mismatches
-from ptfile.editing.adapters.names import beside, is_about_vocabulary
+from ptfile.editing.adapters.names import (
+    beside,
+    is_about_vocabulary,
+    is_embedding,
+    is_head,
+    is_in_layer,
+)
 from ptfile.editing.adapters.orientation import Orientations
 from ptfile.editing.adapters.settings import CONFIG
 from ptfile.editing.adapters.untying import list_left_out
 from ptfile.editing.draft import Draft
 from ptfile.errors import CorruptError, UnsupportedError, UsageError
-from ptfile.models.layer_names import is_embedding, is_head, is_in_layer
 from ptfile.reports import Change
 from ptfile.tensors.base import Tensor
 from ptfile.tensors.comparing import same_bytes

@@ -14,11 +14,10 @@ from ptfile.checkpoint import Checkpoint
 from ptfile.editing.adapters.combining import Folded
 from ptfile.editing.adapters.layer_names import DENOISER, flatten_path
 from ptfile.editing.adapters.methods.update import Computed
-from ptfile.editing.adapters.names import is_about_vocabulary
+from ptfile.editing.adapters.names import is_about_vocabulary, is_in_layer
 from ptfile.editing.adapters.single_file import Layer, read_configs, read_layers
 from ptfile.editing.draft import Draft
 from ptfile.errors import UnsupportedError, UsageError
-from ptfile.models.layer_names import is_in_layer
 from ptfile.reports import Change
 from ptfile.tensors.base import Shape
 from ptfile.text import counted, listing, quoted

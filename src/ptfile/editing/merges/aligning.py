@@ -8,13 +8,17 @@ from typing import TypeAlias
 
 from ptfile.editing.draft import Draft, Entry
 from ptfile.errors import UsageError
-from ptfile.models.consistency import find_embeddings, is_model_config, is_untied
-from ptfile.models.layer_names import is_head, is_main_embedding
+from ptfile.models.consistency import find_embeddings, is_embedding, is_model_config, is_untied
+from ptfile.models.layer_counts import LAYER_NUMBER
 from ptfile.tensors.ties import find_repeats, group_aliases
 from ptfile.text import counted, listing, quoted
 from ptfile.wording import option
 
 MOST_LISTED = 10
+_HEAD = re.compile(
+    r"(?<![^.])(lm_head(\.decoder)?|embed_out|predictions\.decoder|vocab_projector|proj_out"
+    r"|output_projection|output)\.weight$"
+)
 _PREDICTS_TOKENS = re.compile("(Causal|Masked)LM|LMHead|Generation|PreTraining|Heads|MTModel")
 
 Entries: TypeAlias = dict[str, Entry]  # of one source, by name
@@ -76,9 +80,14 @@ def _find_tied_by_config(own: Entries, lacking: Entries) -> Iterator[tuple[str, 
             yield name, bias
 
 
+def is_head(name: str) -> bool:
+    """Tell whether a name is that of a language model's output layer."""
+    return bool(_HEAD.search(name)) and not LAYER_NUMBER.search(name)
+
+
 def is_token_table(name: str) -> bool:
     """Tell whether a tensor has a row for each token: an embedding, or the output layer."""
-    return is_main_embedding(name) or is_head(name)
+    return is_embedding(name) or is_head(name)
 
 
 def find_unlike(sources: Sequence[Entries]) -> dict[str, int]:

@@ -14,6 +14,7 @@ from ptfile.editing.merges.aligning import (
     Entries,
     describe_unlike,
     find_unlike,
+    is_head,
     is_token_table,
     list_weights,
 )
@@ -24,8 +25,7 @@ from ptfile.editing.options import Options
 from ptfile.editing.pipeline import Edit
 from ptfile.errors import UnsupportedError, UsageError
 from ptfile.models.config import MODEL_DTYPES, dtype_keys
-from ptfile.models.consistency import TIE, is_model_config, is_untied
-from ptfile.models.layer_names import is_head, is_main_embedding
+from ptfile.models.consistency import TIE, is_embedding, is_model_config, is_untied
 from ptfile.tensors.base import Tensor
 from ptfile.tensors.comparing import same_bytes
 from ptfile.tensors.merged import Merged
@@ -134,7 +134,7 @@ def _require_alike(drafts: Drafts, columns: Columns, unlike: Collection[str]) ->
     unmerged = [*unlike, *(name for draft in drafts.all for name in draft.excluded)]
     if any(map(is_token_table, columns)) or not any(map(is_token_table, unmerged)):
         likeness.require_same_numbering(contexts)
-    elif any(map(is_main_embedding, unlike)):
+    elif any(map(is_embedding, unlike)):
         # Tunings add tokens at the end. Vocabularies that differ early come from different bases.
         likeness.require_same_numbering(contexts, whole=False)
     _require_same_integers(contexts, columns)
@@ -159,7 +159,7 @@ def _join_copies(main: Draft, columns: Columns) -> None:
     """Treat an output layer as the embedding itself, if the model ties them and each source agrees."""
     if not _ties_head(main):
         return
-    tables = [column for name, column in columns.items() if is_main_embedding(name)]
+    tables = [column for name, column in columns.items() if is_embedding(name)]
     for name in filter(is_token_table, columns):
         columns[name] = next((t for t in tables if _are_copies(columns[name], t)), columns[name])
 
@@ -178,13 +178,13 @@ def _follow_ties(main: Draft, drafts: Drafts, first: Entries, columns: Columns) 
 def _untie_config(main: Draft, drafts: Drafts, columns: Columns) -> None:
     """Make the config say so, if the merged output layer is no longer the embedding."""
     config = main.context.config
-    tables = {_identify(c): c[0].shape for n, c in columns.items() if is_main_embedding(n)}
+    tables = {_identify(c): c[0].shape for n, c in columns.items() if is_embedding(n)}
     heads = [column for name, column in columns.items() if is_head(name)]
     is_apart = any(
         _identify(head) not in tables and head[0].shape in tables.values() for head in heads
     )
     if config.get("is_encoder_decoder"):  # there the key also ties each side's embedding
-        has_own_tables = sum(map(is_main_embedding, main.entries)) > 1
+        has_own_tables = sum(map(is_embedding, main.entries)) > 1
         is_apart &= has_own_tables and any(is_untied(d.context.config) for d in drafts.all)
     if is_apart and _ties_head(main):
         has_text = isinstance(config.get("text_config"), dict)

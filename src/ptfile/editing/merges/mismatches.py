@@ -6,10 +6,9 @@ from collections.abc import Mapping, Sequence
 
 from ptfile.editing.draft import Draft, Entry
 from ptfile.editing.merges import configs, likeness
-from ptfile.editing.merges.aligning import Entries, are_alike, is_token_table
+from ptfile.editing.merges.aligning import Entries, are_alike, is_head, is_token_table
 from ptfile.errors import UnsupportedError, UsageError
 from ptfile.models.consistency import is_model_config
-from ptfile.models.layer_names import is_head
 from ptfile.text import quoted
 from ptfile.wording import option
 from ptfile.writing.folder_config import list_needed
