@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from collections import OrderedDict
 from pathlib import Path
 
@@ -12,7 +13,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import ptfile
-from tests.editing.test_lora_experts import qwen
+from tests.editing.test_lora import logits, maker
+from tests.editing.test_lora_experts import MOE, qwen
 from tests.support import run
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -192,3 +194,51 @@ def test_lokr_and_factors_inside_a_model_are_refused():
     model = {**lokr, "q.weight": torch.ones(4, 4)}
     with pytest.raises(ptfile.Error, match="not the sum of their updates"):
         ptfile.merge([model, model], "out.safetensors")
+
+
+def write_plain_adapter(folder, weights, pattern, rank):
+    """Write an adapter as PEFT did before transformers fused experts, and return its updates."""
+    factors, updates = {}, {}
+    for name in filter(re.compile(pattern).search, weights):
+        outputs, inputs = weights[name].shape
+        down, up = torch.randn(rank, inputs) / 4, torch.randn(outputs, rank) / 4
+        layer, updates[name] = "base_model.model." + name.removesuffix("weight"), 2 * up @ down
+        factors |= {f"{layer}lora_A.weight": down, f"{layer}lora_B.weight": up}
+    Path(folder).mkdir()
+    save_file(factors, f"{folder}/adapter_model.safetensors")
+    targets = sorted({name.split(".")[-2] for name in updates})
+    settings = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "target_modules": targets}
+    Path(folder, "adapter_config.json").write_text(json.dumps(settings))
+    return updates
+
+
+@pytest.mark.parametrize(
+    "second", ["q_proj", r"\.gate\.|_attn.*proj", r"layers\.0.*experts", "experts"]
+)
+@pytest.mark.parametrize("kind", ["Qwen3Moe", "Mixtral"])
+def test_peft_finds_the_experts_of_a_joined_adapter_in_a_fused_model(kind, second):
+    torch.manual_seed(0)
+    sizes = {"num_hidden_layers": 3, "num_local_experts": 3, "moe_intermediate_size": 12}
+    model = maker(f"{kind}ForCausalLM", **MOE | sizes)()
+    model.save_pretrained("base")
+    weights = load_file("base/model.safetensors")
+    for folder, pattern, rank in (("a", r"experts|\.gate\.|v_proj", 2), ("b", second, 3)):
+        for name, update in write_plain_adapter(folder, weights, pattern, rank).items():
+            weights[name] += update / 2
+    ptfile.merge(["a", "b"], "joined/")
+    model.config.save_pretrained("expected")
+    save_file(weights, "expected/model.safetensors")
+    expected = type(model).from_pretrained("expected")
+    loaded = PeftModel.from_pretrained(type(model).from_pretrained("base"), "joined")
+    torch.testing.assert_close(logits(loaded), logits(expected), atol=1e-5, rtol=1e-4)
+    for name, folded in ptfile.load("base", lora="joined").items():
+        torch.testing.assert_close(torch.tensor(folded), weights[name])
+
+
+def test_adapters_of_all_linear_layers_and_the_router_are_joined():
+    model = qwen()
+    for folder, rank in (("a", 2), ("b", 3)):
+        train(model, folder, "all-linear", r=rank)
+    ptfile.merge(["a", "b"], "joined/", weights=[0.5, 2])
+    expected = 0.5 * change(model, "a") + 2 * change(model, "b")
+    torch.testing.assert_close(change(model, "joined"), expected)

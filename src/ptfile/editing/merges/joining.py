@@ -19,7 +19,7 @@ from ptfile.editing.adapters.methods import JOINED, LOHA, LOKR, LORA, MLX, parse
 from ptfile.editing.adapters.methods.lora import LowRank
 from ptfile.editing.adapters.methods.update import Computed
 from ptfile.editing.adapters.placing import is_same_layer
-from ptfile.editing.adapters.settings import CONFIG, AdapterConfig, describe_ranks
+from ptfile.editing.adapters.settings import CONFIG, AdapterConfig
 from ptfile.editing.adapters.single_file import (
     METADATA_KEY,
     Layer,
@@ -28,6 +28,7 @@ from ptfile.editing.adapters.single_file import (
     read_layers,
 )
 from ptfile.editing.draft import Draft
+from ptfile.editing.merges.joined_settings import make_settings
 from ptfile.editing.merges.joining_stacks import join_stacks, may_have_stacks
 from ptfile.editing.merges.likeness import require_same_numbering
 from ptfile.editing.merges.methods import Method
@@ -367,26 +368,14 @@ def _describe(draft: Draft, first: _Source, joined: Sequence[Layer]) -> None:
             for path, update in paths.items()
         }
         is_same = {layer.spelled for layer in joined} == {layer.spelled for layer in first.layers}
-        draft.config_changes |= _make_settings(own, keeps_targets=is_same)
+        draft.config_changes |= make_settings(own, keeps_targets=is_same)
     elif first.configs:
         configs: dict[str, Any] = {}
         for prefix, own in by_prefix.items():
             prefix = "" if "" in first.configs else prefix
-            settings = {**first.configs.get(prefix, {}), **_make_settings(own, keeps_targets=False)}
+            settings = {**first.configs.get(prefix, {}), **make_settings(own, keeps_targets=False)}
             configs |= {prefix + key: value for key, value in settings.items()}
         draft.metadata[METADATA_KEY] = json.dumps(configs, indent=2, sort_keys=True)
     ranks = {len(update.down) for update in updates}
     for key in draft.metadata.keys() & {"ss_network_dim", "ss_network_alpha"}:  # kohya's
         draft.metadata[key] = str(min(ranks)) if len(ranks) == 1 else "Dynamic"
-
-
-def _make_settings(updates: Mapping[str, LowRank], *, keeps_targets: bool) -> dict[str, Any]:
-    """Make PEFT's settings for these modules, each with an alpha that equals its rank."""
-    ranks = {module: len(update.down) for module, update in updates.items()}
-    has_bias = any(update.bias is not None for update in updates.values())
-    settings = describe_ranks(ranks) | {"lora_bias": has_bias}
-    if keeps_targets:
-        return settings
-    # A name also picks the modules that end in it. PEFT's usual start leaves those unchanged.
-    narrowing = dict.fromkeys(("exclude_modules", "layers_to_transform", "layers_pattern"))
-    return {**settings, **narrowing, "target_modules": sorted(ranks), "init_lora_weights": True}

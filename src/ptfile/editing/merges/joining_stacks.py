@@ -84,6 +84,8 @@ def _read(draft: Draft, config: Mapping[str, Any]) -> _Source:
         settings = AdapterConfig(config, draft.context.accepted)
         for module, downs in by_module.items():
             names = settings.list_parameters(module) or [module]
+            if f"{module}.weight" in names:  # a router, which a bare `down_proj` does not mean
+                names = [f"{module}.weight"]
             stated = [settings.rank_and_scale(name) for name in names]
             source.ranks.update(zip(names, (rank for rank, _ in stated), strict=True))
             # The keys do not name their parameters, but all of those have as many experts.
