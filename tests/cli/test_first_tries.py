@@ -208,3 +208,24 @@ def test_salvage_does_not_advise_keeping_what_is_damaged(pipeline):
     pipeline.write_bytes(written(tensors, format="safetensors")[:-4])
     assert "fetch the source again, or --accept incomplete" in refusal("convert p o/ --salvage")
     run("convert", "p", "o/", "--salvage", "--accept", "incomplete", status=1)
+
+
+def test_a_folder_of_ranks_is_answered_with_join():
+    Path("run").mkdir()
+    for rank in range(2):
+        ptfile.save({f"w{rank}": np.ones(2)}, f"run/rank_{rank}.pt")
+    assert "with --join" in refusal("convert run out/")
+
+
+def test_a_diff_that_passes_by_a_tolerance_says_so():
+    for name, value in (("a.pt", 1.0), ("b.pt", 1.5)):
+        ptfile.save({"w": np.full(2, value)}, name)
+    assert "no differences beyond the tolerance" in run("diff", "a.pt", "b.pt", "--atol", "1")[1]
+
+
+def test_a_check_of_many_tensors_ends_with_those_that_failed():
+    tensors = {f"w{n}": np.full(2, n) for n in range(5)}
+    ptfile.save(tensors, "a.pt")
+    Path("SUMS").write_text(run("hash", "a.pt", "--per-tensor")[0])
+    ptfile.save(tensors | {"w1": np.zeros(2, int)}, "a.pt")
+    assert "a.pt: 1 tensor failed: 'w1'" in run("hash", "--check", "SUMS", status=1)[1]

@@ -104,3 +104,40 @@ def test_training_state_beside_a_model_hides_no_misfit():
     write_folder(config={"vocab_size": 12})
     torch.save({"state": {0: {"exp_avg": torch.ones(10, 4)}}}, "m/optimizer.pt")
     assert ["'vocab_size' is 12" in p.message for p in ptfile.verify("m").problems] == [True] * 2
+
+
+def write_mixture(stated, experts, *, is_stacked=False, **settings):
+    tensors = {}
+    for layer, numbers in enumerate(experts):
+        path = f"model.layers.{layer}.mlp.experts"
+        if is_stacked:
+            tensors[f"{path}.down_proj"] = torch.ones(len(numbers), 2, 2)
+        else:
+            tensors |= {f"{path}.{n}.down_proj.weight": torch.ones(2, 2) for n in numbers}
+    Path("m").mkdir()
+    save_file(tensors, "m/model.safetensors")
+    config = {"model_type": "qwen3_moe", "num_experts": stated, **settings}
+    Path("m/config.json").write_text(json.dumps(config))
+
+
+@pytest.mark.parametrize("is_stacked", [False, True])
+@pytest.mark.parametrize(
+    ("stated", "experts", "settings", "message"),
+    [
+        (3, [[0, 1, 2]] * 2, {}, ""),
+        (2, [[0, 1, 2]] * 2, {}, "'num_experts' is 2, and 'model.layers.0.mlp' has 3 experts"),
+        (3, [[0, 1, 2], [0, 2]], {}, "'model.layers.1.mlp' has 2 experts"),
+        (3, [[0, 1, 2], [0, 1]], {"auto_map": {}}, ""),
+        (3, [[0, 1]] * 2, {"auto_map": {}}, "has 2 experts"),
+    ],
+)
+def test_experts_are_counted(stated, experts, settings, message, is_stacked):
+    write_mixture(stated, experts, is_stacked=is_stacked, **settings)
+    found = [message in problem.message for problem in ptfile.verify("m").problems]
+    assert found == ([True] if message else [])
+
+
+def test_a_config_is_not_given_another_number_of_experts():
+    write_mixture(3, [[0, 1, 2]])
+    with pytest.raises(ptfile.Error, match="has 3 experts"):
+        ptfile.convert("m", "out/", config={"num_experts": 2})

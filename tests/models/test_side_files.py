@@ -11,6 +11,8 @@ from pathlib import Path
 
 import fsspec
 import pytest
+import torch
+from torch.distributed import checkpoint as dcp
 
 import ptfile
 from ptfile.formats.table import OWN_WEIGHTS
@@ -281,3 +283,12 @@ def test_a_tokenizer_that_a_tar_holds_as_a_dead_link_is_refused():
     shutil.make_archive("a", "tar", ".", "m")
     with quiet(), pytest.raises(ptfile.UnsupportedError, match=r"'tokenizer\.model' cannot be"):
         ptfile.convert("a.tar", "out/")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_files_of_a_distributed_checkpoint_are_not_said_to_be_left_out():
+    dcp.save({"w": torch.ones(2)}, checkpoint_id="run", no_dist=True)
+    Path("run/config.json").write_text("{}")
+    Path("run/notes.txt").write_text("notes")
+    changes = ptfile.convert("run", "out/").changes
+    assert [change.name for change in changes if change.reason == "left out"] == ["notes.txt"]

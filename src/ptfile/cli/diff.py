@@ -74,7 +74,8 @@ def command(a: str, b: str | None, join: bool, as_json: bool, **rest: Any) -> in
     if report.ok:
         extent = "the names, dtypes and shapes of " if rest["shapes"] else ""
         compared = counted(report.compared, "tensor") if report.compared else "the chosen values"
-        terminal.note(f"no differences in {extent}{compared}")
+        beyond = " beyond the tolerance" if rest["atol"] or rest["rtol"] else ""
+        terminal.note(f"no differences{beyond} in {extent}{compared}")
     else:
         _show_report(report, rest["sort"])
     if report.added and report.removed and len(report.added + report.removed) > report.compared / 2:

@@ -21,7 +21,7 @@ from ptfile.operations.hash.report import HashReport
 from ptfile.reports import Problem, Report
 from ptfile.sources.locations import display_name
 from ptfile.sources.places import matches
-from ptfile.text import listing
+from ptfile.text import counted, listing
 
 EXAMPLES = """\b
 Examples:
@@ -154,6 +154,9 @@ def _show_verdict(report: HashReport | _Unread, entry: checksum_list.ListedFile)
     terminal.say_all(f"{''.join(spell(report.file, n))}: {said}" for n, said in verdicts.items())
     if isinstance(report, HashReport):
         _show_notes(report)
+        if failed := [*report.changed, *report.removed, *report.added]:
+            count = counted(len(failed), "tensor")
+            terminal.note(f"{report.file}: {count} failed: {listing(failed, 3)}", "red")
 
 
 def _show_notes(report: HashReport) -> None:

@@ -57,7 +57,7 @@ class Run:
     ) -> list[Any]:
         """Expand the arguments' globs, and with --recursive find the files that are `wanted`.
 
-        With `whole`, a missing shard is a problem, and `with_parts` a listed part without weights.
+        With `whole`, a missing shard is a problem, and `with_parts` a lost part or index.
         `may_skip` passes over other frameworks' files beside torch's that cannot be read here.
         """
         storage, found = self._options["storage_options"], list[Any]()

@@ -31,7 +31,7 @@ from ptfile.sources.locations import StorageOptions
 from ptfile.sources.reader import Reader
 from ptfile.sources.records import Record
 from ptfile.text import listing, natural_order, quoted
-from ptfile.wording import option
+from ptfile.wording import either, option
 
 PICKLE_COST, FILE_COST = 200, 800
 MOST_SAVES = 100_000
@@ -286,6 +286,9 @@ class FileOpener(ABC):
                     advice=f"give the path of one, or {advice}, such as {quoted(next(iter(names)))}",
                     file=file,
                 )
+            if all("rank_" in name for name in names):
+                joined = either(python="as a list", command="as a quoted glob, with --join")
+                advice = f"give the ranks of one run {joined}, or {advice}"
             raise UsageError(f"it holds {len(names)} checkpoints ({held}); {advice}", file=file)
         parts = {}
         for name in names:

@@ -54,8 +54,7 @@ class FolderSurvey:
         if thorough or named or not (claimed or singles):
             singles = singles + loose.possible
         if any(name.endswith(".distcp") for name in singles) and not claimed:
-            problem = "this distributed checkpoint lacks its index, the hidden file .metadata"
-            raise CorruptError(problem, file=self._folder.name)
+            raise describe_lost_metadata(self._folder)
         sets = _shard_sets(singles)
         if not named:
             sets = [each for each in sets if not self._are_separate(each) and self._is_usable(each)]
@@ -126,6 +125,12 @@ class FolderSurvey:
         folder = None if len(names) > MOST_LOOKS else self._folder
         names = [name for name in names if sniffing.find_weights(folder, name) != "none"]
         return [*(name for member in others for name in _weights_of(member)), *names]
+
+
+def describe_lost_metadata(folder: Folder) -> CorruptError:
+    """Make the error for a folder of `.distcp` files that no index lists."""
+    problem = "this distributed checkpoint lacks its index, the hidden file .metadata"
+    return CorruptError(problem, file=folder.name)
 
 
 def is_named_as_shard(name: str) -> bool:

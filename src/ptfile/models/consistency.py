@@ -58,6 +58,9 @@ _SHARING = ("num_kv_shared_layers", "indexer_types", "kv_source_layers")
 _WIDTH = re.compile(r"hidden_size|d_model|n_embd|dim")
 _OTHER_WIDTH = re.compile(r"embed\w*_(size|dim|rank)")  # of an embedding that is then projected
 
+_EXPERT_COUNT = re.compile(r"num_(local_)?experts|n_routed_experts|moe_num_experts")
+_EXPERT = re.compile(r"\.experts\.(?:(?P<number>[0-9]{1,9})\.|down_proj$)")
+
 
 class Misfit(NamedTuple):
     """A way in which a model's files contradict each other."""
@@ -89,6 +92,7 @@ def find_misfits(
     misfits = list(_check_tokenizer(tokenizer, embeddings))
     if is_model_config(config):
         misfits += _check_layers(config, tensors)
+        misfits += _check_experts(config, tensors)
         misfits += _check_embeddings(config, embeddings, tensors)
         misfits += _check_heads(config, embeddings, tensors)
     return misfits
@@ -197,6 +201,38 @@ def _check_slices(
             yield Misfit(
                 "mismatch", "slices", problem, f"remove layers with {option('drop_layers')}"
             )
+
+
+def _check_experts(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Iterator[Misfit]:
+    """Compare the number of experts in each layer with the numbers in the config."""
+    stated = {
+        path + key: value
+        for path, section in list_sections(config).items()
+        for key, value in section.items()
+        if type(value) is int and _EXPERT_COUNT.fullmatch(key)
+    }
+    if not stated:
+        return
+    counts = _count_experts(tensors)
+    odd = [path for path, count in counts.items() if count not in stated.values()]
+    # A model with its own code may give each layer its own number.
+    if odd and ("auto_map" not in config or len({*counts.values()}) == 1):
+        key, value = next(iter(stated.items()))
+        problem = f"{quoted(key)} is {value:,}, and {quoted(odd[0])} has {counts[odd[0]]:,} experts"
+        yield Misfit("mismatch", "experts", problem)
+
+
+def _count_experts(tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    """Count each layer's experts, which have numbers or are stacked in one tensor."""
+    numbers: dict[str, set[str]] = {}
+    stacked = {}
+    for found in filter(None, map(_EXPERT.search, tensors)):
+        path = found.string[: found.start()]
+        if found["number"]:
+            numbers.setdefault(path, set()).add(found["number"])
+        elif tensors[found.string].ndim == 3:
+            stacked[path] = len(tensors[found.string])
+    return stacked | {path: len(each) for path, each in numbers.items()}
 
 
 def _check_embeddings(

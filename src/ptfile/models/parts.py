@@ -24,6 +24,7 @@ from ptfile.models.folders import (
     weights_of,
     within,
 )
+from ptfile.models.indexes import list_lost_indexes
 from ptfile.models.loader_files import is_cut_short
 from ptfile.models.side_files import SideFiles
 from ptfile.sources.folders import Folder
@@ -35,11 +36,6 @@ _WITH_WEIGHTS = ("model_type", "in_features")
 # Of a part whose whole subfolder is missing, only the name tells whether it had weights.
 _PIPELINE_HELPER = r"tokenizer|scheduler|processor|extractor|guider|watermark"
 _MODULE_WITH_WEIGHTS = r"Transformer|Dense|Embedding|LayerNorm|LSTM|CNN"
-# A variant, such as `.fp16`, comes before the numbers, or in older models after them.
-_SHARD = re.compile(
-    r"(?P<stem>[^/.]+)(?P<variant>\.[\w-]+)?-\d+-of-\d+(?P<late_variant>\.[\w-]+)?"
-    r"(?P<suffix>\.safetensors|\.bin)"
-)
 _PART_CONFIGS = (
     CONFIG, "scheduler_config.json", "preprocessor_config.json", "tokenizer_config.json",
 )  # fmt: skip
@@ -71,7 +67,7 @@ class Parts(NamedTuple):
         for part in self.listed:
             unread = [name for name in found.other_weights() if parent_of(name) == f"{part}/"]
             if unread and part not in self.weights:
-                if find_lost_index(self.folder.subfolder(part)):
+                if list_lost_indexes(self.folder.subfolder(part)):
                     advice = f"fetch it too, or convert {quoted(part)} by its path"
                     raise UnsupportedError(
                         self._describe_weightless(part), advice=advice, file=folder.name
@@ -135,24 +131,11 @@ class Parts(NamedTuple):
         return bool(re.search(_MODULE_WITH_WEIGHTS, part))
 
     def _describe_weightless(self, part: str) -> str:
-        if index := find_lost_index(self.folder.subfolder(part)):
+        if index := next(iter(list_lost_indexes(self.folder.subfolder(part))), ""):
             return f"its part {quoted(part or '.')} has shards, and their index {quoted(index)} is missing"
         has_config = self.folder.has(within(part, CONFIG))
         state = "has a config, and no weights" if has_config else "is listed, and has no files"
         return f"its part {quoted(part or '.')} {state}"
-
-
-def find_lost_index(folder: Folder) -> str:
-    """Name the index without which loaders do not find a folder's shards, if it is missing."""
-    files = folder.files()
-    for found in filter(None, map(_SHARD.fullmatch, files)):
-        whole, variant = found["stem"] + found["suffix"], found["variant"] or found["late_variant"]
-        if variant in (None, found["suffix"]):  # some shards have the suffix before the numbers too
-            variant = ""
-        index, older = f"{whole}.index{variant}.json", f"{whole}{variant}.index.json"
-        if index not in files and older not in files:
-            return index
-    return ""
 
 
 def find_part_config(names: Collection[str]) -> str:

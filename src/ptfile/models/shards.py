@@ -16,10 +16,12 @@ from ptfile.formats.loader_choice import choose_weights
 from ptfile.formats.sharded import hub
 from ptfile.formats.survey import is_named_as_shard
 from ptfile.losses import Loss
+from ptfile.models.consistency import check_folder
 from ptfile.models.folders import folder_of, stem_of
 from ptfile.sources.folders import Directory, Folder
 from ptfile.sources.locations import child, display_name, is_url
 from ptfile.tensors.base import Tensor
+from ptfile.tensors.chunked import ChunkedTensor
 from ptfile.wording import either, option
 
 _SHARD = re.compile(r"-([0-9]{1,9})-of-0*(?!1\b)[1-9][0-9]{0,8}(?=\.|$)")
@@ -41,7 +43,9 @@ def find_missing_shards(checkpoint: Checkpoint) -> Loss | None:
     if contents.is_fragment:
         problem = "it says that it is only one of a model's files"
         return Loss("incomplete", problem, "give the folder that holds them all")
-    if checkpoint.format in ("huggingface", "tree") or (format and format.joins):
+    if checkpoint.format == "huggingface":
+        return _find_missing_last_rank(checkpoint)
+    if checkpoint.format == "tree" or (format and format.joins):
         return None
     model = folder_of(checkpoint)
     if model is None or not model.weights or model.weights in table.MODEL_FILES:
@@ -63,6 +67,15 @@ def find_missing_shards(checkpoint: Checkpoint) -> Loss | None:
             if name.endswith("_optim_states.pt"):  # ZeRO's
                 advice = f"give {folder.name}"
             return Loss("incomplete", "it is one rank of a distributed run", advice)
+    return None
+
+
+def _find_missing_last_rank(checkpoint: Checkpoint) -> Loss | None:
+    """Check joined ranks against their config. Their files record neither their number nor a shape."""
+    is_joined = any(isinstance(tensor, ChunkedTensor) for tensor in checkpoint.values())
+    model = folder_of(checkpoint) if is_joined else None
+    if model and (misfits := check_folder(model.folder, checkpoint)):
+        return Loss("incomplete", misfits[0], "see whether the last rank's file is missing")
     return None
 
 

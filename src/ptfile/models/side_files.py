@@ -50,6 +50,7 @@ from ptfile.wording import option
 
 LONGEST_PATH, LONGEST_NAME = 900, 255  # in bytes; macOS has room for paths of 1,024
 WEIGHTS, TRAINING, UNUSED = "other weights", "training state", "no loader reads it"
+_DCP_SUFFIXES = (".distcp", ".metadata")
 _PICKLE, _UNSAFE_NAME = "a pickle", "a name that is no safe path"
 _POINTER, _OUTSIDE = "a Git LFS pointer", "a link that leads out of the folder"
 _UNLIKE, _CUT_SHORT = "a link to a file that no loader reads", "empty or cut short"
@@ -86,6 +87,9 @@ def find_beside(checkpoint: Checkpoint, copy: Sequence[str]) -> tuple[SideFiles,
         return SideFiles({}, stray), name
     parts = [""] if is_model else []
     found = find_side_files(folder, parts, checkpoint._opener, [*copy, *own_config], read)
+    if checkpoint.format == "dcp":  # its chunks are opened later, so they are not in `read`
+        others = {n: why for n, why in found.left_out.items() if not n.endswith(_DCP_SUFFIXES)}
+        found = found._replace(left_out=others)
     unread = set() if model.weights else set(contents.passed_over)
     converted = [n for n in found.other_weights() if "/" not in n and n not in unread]
     return without_own_weights(found, [name] if model.weights else [name, *converted]), name

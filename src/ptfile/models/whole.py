@@ -11,9 +11,9 @@ from ptfile.errors import CorruptError, Error, UnsupportedError
 from ptfile.formats import members, sniffing
 from ptfile.formats.contract import Contents, parent_of
 from ptfile.formats.file_opener import several
-from ptfile.formats.loader_choice import choose_weights
 from ptfile.formats.members import Member
 from ptfile.formats.opener import Opener
+from ptfile.formats.survey import FolderSurvey, sharded_model
 from ptfile.models.folders import (
     CONFIG,
     components,
@@ -23,10 +23,11 @@ from ptfile.models.folders import (
     weights_of,
     within,
 )
-from ptfile.models.parts import Parts, find_lost_index, list_parts
+from ptfile.models.indexes import require_indexes
+from ptfile.models.parts import Parts, list_parts
 from ptfile.sources.folders import Folder
 from ptfile.tensors.base import Tensor
-from ptfile.text import listing, quoted
+from ptfile.text import listing
 from ptfile.trees.children import label_of
 from ptfile.trees.names import Names
 from ptfile.trees.surprises import placeholders
@@ -52,13 +53,8 @@ class WholeModelOpener(Opener):
         for error in parts.find_lost(self) if parts else ():
             self.damaged(error)
         try:
-            is_unloadable = not (choose_weights(folder) or parts) and folder.has(CONFIG)
-            if is_unloadable and stem_of(index := find_lost_index(folder)):
-                problem = (
-                    f"loaders do not find its shards, as their index {quoted(index)} is missing"
-                )
-                advice = "fetch it too, or convert the folder to another"
-                raise CorruptError(problem, advice=advice, file=folder.name)
+            if not parts:
+                require_indexes(folder)
         except Error as error:
             self.damaged(error)
         if not (unlisted := parts.find_unlisted() if parts else []):
@@ -143,14 +139,23 @@ def open_models(checkpoint: Checkpoint) -> Iterator[tuple[Folder, Checkpoint]]:
         homes += components(root, opener)  # which may be links, or on a server that lists nothing
     for folder in map(root.subfolder, dict.fromkeys(homes)):
         try:
-            if folder.has(CONFIG) and (name := weights_of(folder, picks_variant=False)):
-                contents = opener._read_member(folder, Member(name))
+            if folder.has(CONFIG) and (weights := _find_weights(folder, opener)):
+                contents = opener._read_member(folder, weights)
                 own = Checkpoint(contents, opener, folder.name, None, False)
                 own._within = folder
                 yield folder, own
         except Error as error:
             if isinstance(error, OSError):  # a network's fault may not have shown before
                 raise
+
+
+def _find_weights(folder: Folder, opener: Opener) -> Member | None:
+    """Find a model's weights: those that loaders take, or else its shards or its ranks' files."""
+    if name := weights_of(folder, picks_variant=False):
+        return Member(name)
+    if not any("-of-" in name for name in folder.top_files()):
+        return None
+    return sharded_model(FolderSurvey(folder, opener).choices(named=False, thorough=False).values())
 
 
 def refuse_placeholders(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> None:

@@ -112,7 +112,11 @@ def _report(checkpoint: Checkpoint, damage: Damage) -> VerifyReport:
         notes.append(f"ptfile cannot decode {counted(len(coded), 'tensor')}: {listing(coded)}")
     if partial := [name for name in unreadable if not checkpoint[name].encoding]:
         shards = f"{counted(len(partial), 'tensor')}: {listing(partial)}"
-        notes.append(f"it holds only a shard of {shards}")
+        if checkpoint.format not in ("ranks", "huggingface", "dcp"):  # one rank's file may be sound
+            notes.append(f"it holds only a shard of {shards}")
+        else:
+            problem = f"a rank's file is missing, so there is only a shard of {shards}"
+            problems += (Problem("CorruptError", f"{checkpoint._file}: {problem}"),)
     return VerifyReport(
         file=checkpoint._file,
         format=checkpoint.format,

@@ -19,9 +19,16 @@ class Numbering(NamedTuple):
     after: str
     width: int  # 0 for letters
 
+    def counts_ranks(self) -> bool:
+        """Whether the counter is a rank, which starts at 0."""
+        return bool(re.search(r"(?<![a-z])rank[_-]?$", self.before))
+
     def check_complete(self) -> None:
+        """Refuse a set with a gap, or with fewer files than its names say."""
         total = re.match(r"[-_]?of[-_]?([0-9]{1,9})", self.after)
-        first, present = min(self.numbers), set(self.numbers)
+        total = total or re.search(r"world_size_([0-9]{1,9})_rank_$", self.before)  # verl's
+        present = set(self.numbers)
+        first = 0 if self.counts_ranks() and "of" not in self.after[:3] else min(present)
         start = min(first, 1) if total else first
         stop = start + int(total[1]) if total else max(self.numbers)
         for number in range(start, stop):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from ptfile import collector
-from ptfile.errors import Error, UsageError, warn
+from ptfile.errors import CorruptError, Error, UsageError, warn
 from ptfile.formats.contract import (
     HEAD,
     Contents,
@@ -71,6 +71,7 @@ def read(
         shards = [opening.read(whole_file(source, "")) for source in sources]
     if whole := join(shards, opening, file):
         return whole
+    _require_ranks_with_own_tensors(shards, names, opening)
     return merged(shards, opening, file, concat, [source.name for source in sources])
 
 
@@ -83,6 +84,20 @@ def in_rank_order(names: Sequence[str], *, needs_all: bool) -> list[int]:
     if needs_all or "of" in counters.after[:3]:
         counters.check_complete()
     return sorted(range(len(names)), key=counters.numbers.__getitem__)
+
+
+def _require_ranks_with_own_tensors(
+    ranks: Sequence[Contents], files: Sequence[str], opening: ReaderContext
+) -> None:
+    """Refuse a gap among ranks that hold different names, as experts do. Nothing else shows it."""
+    counters = numbering(files)
+    if not (counters and counters.counts_ranks()):
+        return
+    try:
+        counters.check_complete()
+    except CorruptError:
+        if len({frozenset(_tensors_of(rank, opening)) for rank in ranks}) > 1:
+            raise
 
 
 def merged(

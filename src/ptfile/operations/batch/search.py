@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,7 +24,7 @@ from ptfile.formats.sniffing import (
     foreign_by_name,
     is_lost,
 )
-from ptfile.formats.survey import FolderSurvey
+from ptfile.formats.survey import FolderSurvey, describe_lost_metadata
 from ptfile.operations.batch.model_files import find_parts
 from ptfile.reports import Problem, problem_of
 from ptfile.sources.folders import Folder
@@ -80,7 +80,7 @@ class SearchResult(NamedTuple):
     skipped: list[str]
     gaps: dict[str, Problem]  # for the first of some numbered shards, the one that is missing
     optional: list[str]  # other frameworks' files beside torch's, which may be unreadable here
-    lost_parts: Sequence[VerifyReport] = ()  # for each model that lists a part without weights
+    lost_parts: Sequence[VerifyReport] = ()  # for each model that lacks a listed part or an index
 
 
 Wanted = Callable[[Candidate], bool]
@@ -130,6 +130,7 @@ def search(
                 foreign.update(member.fellows if is_shared else [member.name])
         gaps = held.gaps(sorted(taken, key=natural_order)) if whole else {}
         lost, linked = _check_parts(location, folder, opener) if with_parts else ([], [])
+        lost += _check_indexes(location, folder, taken) if with_parts else ()
         claimed.update(linked)
     finally:
         opener.open_files.close()
@@ -156,7 +157,6 @@ def _check_parts(
 ) -> tuple[list[VerifyReport], list[str]]:
     """Report on each model under a folder that has lost a part, and list the parts that are links."""
     from ptfile.models.parts import list_parts
-    from ptfile.operations.verify import VerifyReport
 
     reports, linked = [], []
     lists = (n for n in folder.files() if n.rpartition("/")[2] in (table.PIPELINE, table.MODULES))
@@ -169,9 +169,29 @@ def _check_parts(
         except CorruptError as error:
             errors = [error]
         if errors:
-            file = display_name(child(location, home.rstrip("/")) if home else location)
-            reports.append(VerifyReport(file, problems=tuple(map(problem_of, errors))))
+            reports.append(_report_on_folder(location, home, errors))
     return reports, linked
+
+
+def _check_indexes(location: str, folder: Folder, loose: Collection[str]) -> Iterator[VerifyReport]:
+    """Report on each folder whose files were found one by one, because their index is missing."""
+    from ptfile.models.indexes import require_indexes
+
+    chunk_homes = dict.fromkeys(parent_of(name) for name in loose if name.endswith(".distcp"))
+    for home in chunk_homes:
+        yield _report_on_folder(location, home, [describe_lost_metadata(folder.subfolder(home))])
+    for home in dict.fromkeys(parent_of(name) for name in loose if "-of-" in name):
+        try:
+            require_indexes(folder.subfolder(home))
+        except CorruptError as error:
+            yield _report_on_folder(location, home, [error])
+
+
+def _report_on_folder(location: str, home: str, errors: Iterable[Error]) -> VerifyReport:
+    from ptfile.operations.verify import VerifyReport
+
+    file = display_name(child(location, home.rstrip("/")) if home else location)
+    return VerifyReport(file, problems=tuple(map(problem_of, errors)))
 
 
 def is_model(file: Candidate) -> bool:
