@@ -58,7 +58,8 @@ _SHARING = ("num_kv_shared_layers", "indexer_types", "kv_source_layers")
 _WIDTH = re.compile(r"hidden_size|d_model|n_embd|dim")
 _OTHER_WIDTH = re.compile(r"embed\w*_(size|dim|rank)")  # of an embedding that is then projected
 
-_EXPERT_COUNT = re.compile(r"num_(local_)?experts|n_routed_experts|moe_num_experts")
+# ERNIE's `moe_num_experts` is not one of them, since it may count half of a layer's.
+_EXPERT_COUNT = re.compile(r"num_(local_)?experts|n_routed_experts")
 _EXPERT = re.compile(r"\.experts\.(?:(?P<number>[0-9]{1,9})\.|down_proj$)")
 
 
