@@ -205,6 +205,15 @@ def test_a_second_head_leaves_a_model_its_own(is_tied, outputs, task):
     assert torch.equal(written, expected.extra.output.weight)
 
 
+def test_a_second_head_is_refused_if_the_tied_one_has_no_known_name():
+    model = biogpt()
+    model.save_pretrained("base")
+    model.extra = torch.nn.Linear(16, SIZES["vocab_size"], bias=False)
+    trained(model, target_modules=["q_proj"], modules_to_save=["extra"])
+    with pytest.raises(ptfile.UnsupportedError, match="neither file names"):
+        ptfile.convert("base", "out/", lora="adapter")
+
+
 def test_an_untied_t5_still_scales_its_logits():
     model = t5()
     model.save_pretrained("base")

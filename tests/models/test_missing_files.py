@@ -52,6 +52,24 @@ def test_shards_without_their_index_are_a_finding(folder, command, stem, has_who
     assert (f"'{lost}' is missing" if lost else "ok") in said
 
 
+@pytest.mark.parametrize("stem", ["model.fp16", "pytorch_model.bin"])
+def test_an_index_may_list_shards_of_any_name(folder, stem):
+    write_shards(folder, stem)
+    mapped = {f"w{n}": f"{stem}-0000{n}-of-00002.safetensors" for n in (1, 2)}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": mapped}))
+    assert ptfile.verify(folder).ok
+
+
+@pytest.mark.parametrize("has_whole_variant", [False, True])
+def test_a_part_of_a_pipeline_needs_the_index_of_its_variant(folder, has_whole_variant):
+    index = {"_class_name": "P", "m": ["diffusers", "M"]}
+    Path("models/model_index.json").write_text(json.dumps(index))
+    write_shards(folder, "model.fp16")
+    for name in ("model", "model.fp16")[: 1 + has_whole_variant]:
+        save_file({"w": torch.ones(2)}, folder / f"{name}.safetensors")
+    assert ptfile.verify("models").ok == has_whole_variant
+
+
 def test_a_search_finds_that_a_distributed_checkpoint_lacks_its_metadata(folder):
     torch.save(torch.ones(2), folder / "__0_0.distcp")
     assert "the hidden file .metadata" in run("verify", "-r", "models", status=1)[0]
@@ -71,8 +89,17 @@ def test_a_lost_rank_of_the_hugging_face_writer_is_found(folder, ranks, message)
     write_ranks(folder, ranks)
     (problem,) = ptfile.verify(folder).problems
     assert message in problem.message
-    with pytest.raises(ptfile.Error, match=message):
-        ptfile.convert(folder, "out/")
+    assert message in run("verify", "-r", "models", status=1)[0]
+    for target in ("out/", "out.safetensors"):
+        with pytest.raises(ptfile.Error, match=message):
+            ptfile.convert(folder, target)
+
+
+def test_more_rows_than_the_config_has_are_no_sign_of_a_lost_rank(folder):
+    write_ranks(folder, range(4))
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 7}))
+    ptfile.convert(folder, "out/", config={"vocab_size": 8})
+    assert ptfile.verify("out").ok
 
 
 @pytest.mark.parametrize(
@@ -87,4 +114,5 @@ def test_a_lost_rank_is_refused_unless_the_others_are_replicas(stem, ranks, lost
         ptfile.load(files)
     for file in files:
         torch.save({"weight": EMBEDDING}, file)
-    assert list(ptfile.load(files)) == ["weight"]
+    torch.save({"weight": EMBEDDING, "state": torch.ones(2)}, files[0])
+    assert list(ptfile.load(files)) == ["weight", "state"]

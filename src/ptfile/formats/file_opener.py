@@ -286,7 +286,7 @@ class FileOpener(ABC):
                     advice=f"give the path of one, or {advice}, such as {quoted(next(iter(names)))}",
                     file=file,
                 )
-            if all("rank_" in name for name in names):
+            if any("rank_0" in name for name in names):
                 joined = either(python="as a list", command="as a quoted glob, with --join")
                 advice = f"give the ranks of one run {joined}, or {advice}"
             raise UsageError(f"it holds {len(names)} checkpoints ({held}); {advice}", file=file)

@@ -133,6 +133,11 @@ def describe_lost_metadata(folder: Folder) -> CorruptError:
     return CorruptError(problem, file=folder.name)
 
 
+def is_named_as_rank(name: str) -> bool:
+    """Whether a file is named as DCP's Hugging Face writer names each rank's."""
+    return bool(re.fullmatch(_RANK_SHARD, name))
+
+
 def is_named_as_shard(name: str) -> bool:
     """Whether a numbered file that lies alone is a shard, and not whole as fold-1-of-3.pt is.
 

@@ -70,6 +70,7 @@ class Misfit(NamedTuple):
     subject: str  # the same for the same misfit, whatever its numbers and tensors' names
     problem: str
     advice: str = ""
+    has_too_few: bool = False  # the weights have fewer rows or experts than the config says
 
 
 def check_folder(folder: Folder, checkpoint: Checkpoint) -> list[str]:
@@ -214,13 +215,14 @@ def _check_experts(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> 
     }
     if not stated:
         return
-    counts = _count_experts(tensors)
+    # A vision tower may count its experts under other keys.
+    counts = {p: n for p, n in _count_experts(tensors).items() if "layers." in p and "vis" not in p}
     odd = [path for path, count in counts.items() if count not in stated.values()]
     # A model with its own code may give each layer its own number.
     if odd and ("auto_map" not in config or len({*counts.values()}) == 1):
         key, value = next(iter(stated.items()))
         problem = f"{quoted(key)} is {value:,}, and {quoted(odd[0])} has {counts[odd[0]]:,} experts"
-        yield Misfit("mismatch", "experts", problem)
+        yield Misfit("mismatch", "experts", problem, has_too_few=counts[odd[0]] < value)
 
 
 def _count_experts(tensors: Mapping[str, Tensor]) -> dict[str, int]:
@@ -253,7 +255,8 @@ def _check_embeddings(
     def describe(key: str, name: str) -> Misfit:
         shape = list(tensors[name].shape)
         problem = f"{quoted(path + key)} is {section[key]:,}, and {quoted(name)} is {shape}"
-        return Misfit("mismatch", key, problem)
+        has_too_few = key == "vocab_size" and shape[0] < size
+        return Misfit("mismatch", key, problem, has_too_few=has_too_few)
 
     # A model may pad its vocabulary, or add rows for tokens that it reads and never predicts.
     has_other_size = "auto_map" in config or any(

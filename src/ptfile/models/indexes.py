@@ -3,42 +3,43 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 
 from ptfile.errors import CorruptError
-from ptfile.formats.loader_choice import choose_weights
-from ptfile.formats.table import INDEX
+from ptfile.formats.table import DEFAULT_FILES, INDEX
 from ptfile.models.folders import CONFIG, stem_of
-from ptfile.sources.folders import Folder
 from ptfile.text import quoted
 
-# A variant, such as `.fp16`, comes before the numbers, or in older models after them.
+# A variant, such as `.fp16`, comes before the numbers, or in older models after them. Some shards
+# have a suffix before the numbers too.
 _SHARD = re.compile(
-    r"(?P<stem>[^/.]+)(?P<variant>\.[\w-]+)?-\d+-of-\d+(?P<late_variant>\.[\w-]+)?"
-    r"(?P<suffix>\.safetensors|\.bin)"
+    r"(?P<stem>[^/.]+)(\.safetensors|\.bin|(?P<variant>\.[\w-]+))?-\d+-of-\d+"
+    r"(?P<late_variant>\.[\w-]+)?(?P<suffix>\.safetensors|\.bin)"
 )
 
 
-def list_lost_indexes(folder: Folder) -> list[str]:
-    """Name the indexes that a folder lacks for its shards."""
-    files, lost = set(folder.files()), set()
+def list_lost_indexes(files: Collection[str]) -> list[str]:
+    """Name the indexes that a folder with these files lacks for its shards."""
+    present, lost = set(files), set()
+    unclaimed = {name for name in files if ".index." in name and "/" not in name}
     for found in filter(None, map(_SHARD.fullmatch, files)):
-        whole, variant = found["stem"] + found["suffix"], found["variant"] or found["late_variant"]
-        if variant in (None, found["suffix"]):  # some shards have the suffix before the numbers too
-            variant = ""
-        index, older = f"{whole}.index{variant}.json", f"{whole}{variant}.index.json"
-        if index not in files and older not in files:
+        stem, suffix = found["stem"], found["suffix"]
+        variant = found["variant"] or found["late_variant"] or ""
+        index, older = f"{stem}{suffix}.index{variant}.json", f"{stem}{suffix}{variant}.index.json"
+        unclaimed -= {index, older}
+        # Beside the same weights as one file, shards are what an older save left.
+        if present.isdisjoint((index, older, stem + variant + suffix)):
             lost.add(index)
-    return sorted(lost)
+    return [] if unclaimed else sorted(lost)  # an index may list shards of any name
 
 
-def require_indexes(folder: Folder) -> None:
-    """Refuse a model's folder whose weights, or a variant of them, are shards without an index."""
-    usual = choose_weights(folder)
-    for index in filter(stem_of, list_lost_indexes(folder)):
-        is_left_over = index.endswith(INDEX) and usual  # by an older save
-        if folder.has(CONFIG) and not is_left_over:
-            raise CorruptError(
-                f"loaders do not find its shards, as their index {quoted(index)} is missing",
-                advice="fetch it too, or convert the folder to another",
-                file=folder.name,
-            )
+def find_unloadable(files: Collection[str], folder: str) -> CorruptError | None:
+    """Make the error for a model whose weights, or a variant of them, are shards with no index."""
+    has_usual = any(name in files for name in DEFAULT_FILES)
+    for index in list_lost_indexes(files) if CONFIG in files else ():
+        is_variant = not index.endswith(INDEX)
+        if stem_of(index) and (is_variant or not has_usual):
+            problem = f"loaders do not find its shards, as their index {quoted(index)} is missing"
+            advice = "fetch it too, or convert the folder to another"
+            return CorruptError(problem, advice=advice, file=folder)
+    return None

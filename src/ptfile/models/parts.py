@@ -67,7 +67,7 @@ class Parts(NamedTuple):
         for part in self.listed:
             unread = [name for name in found.other_weights() if parent_of(name) == f"{part}/"]
             if unread and part not in self.weights:
-                if list_lost_indexes(self.folder.subfolder(part)):
+                if list_lost_indexes(self.folder.subfolder(part).files()):
                     advice = f"fetch it too, or convert {quoted(part)} by its path"
                     raise UnsupportedError(
                         self._describe_weightless(part), advice=advice, file=folder.name
@@ -131,7 +131,7 @@ class Parts(NamedTuple):
         return bool(re.search(_MODULE_WITH_WEIGHTS, part))
 
     def _describe_weightless(self, part: str) -> str:
-        if index := next(iter(list_lost_indexes(self.folder.subfolder(part))), ""):
+        if index := next(iter(list_lost_indexes(self.folder.subfolder(part).files())), ""):
             return f"its part {quoted(part or '.')} has shards, and their index {quoted(index)} is missing"
         has_config = self.folder.has(within(part, CONFIG))
         state = "has a config, and no weights" if has_config else "is listed, and has no files"

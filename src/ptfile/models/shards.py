@@ -9,19 +9,19 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from ptfile.checkpoint import Checkpoint
-from ptfile.errors import Error, UnknownNameError
+from ptfile.errors import CorruptError, Error, UnknownNameError
 from ptfile.formats import table
 from ptfile.formats.contract import Contents
 from ptfile.formats.loader_choice import choose_weights
 from ptfile.formats.sharded import hub
-from ptfile.formats.survey import is_named_as_shard
+from ptfile.formats.survey import is_named_as_rank, is_named_as_shard
 from ptfile.losses import Loss
-from ptfile.models.consistency import check_folder
-from ptfile.models.folders import folder_of, stem_of
+from ptfile.models.config import parsed
+from ptfile.models.consistency import find_misfits
+from ptfile.models.folders import CONFIG, folder_of, stem_of
 from ptfile.sources.folders import Directory, Folder
 from ptfile.sources.locations import child, display_name, is_url
 from ptfile.tensors.base import Tensor
-from ptfile.tensors.chunked import ChunkedTensor
 from ptfile.wording import either, option
 
 _SHARD = re.compile(r"-([0-9]{1,9})-of-0*(?!1\b)[1-9][0-9]{0,8}(?=\.|$)")
@@ -43,9 +43,7 @@ def find_missing_shards(checkpoint: Checkpoint) -> Loss | None:
     if contents.is_fragment:
         problem = "it says that it is only one of a model's files"
         return Loss("incomplete", problem, "give the folder that holds them all")
-    if checkpoint.format == "huggingface":
-        return _find_missing_last_rank(checkpoint)
-    if checkpoint.format == "tree" or (format and format.joins):
+    if checkpoint.format in ("huggingface", "tree") or (format and format.joins):
         return None
     model = folder_of(checkpoint)
     if model is None or not model.weights or model.weights in table.MODEL_FILES:
@@ -70,12 +68,21 @@ def find_missing_shards(checkpoint: Checkpoint) -> Loss | None:
     return None
 
 
-def _find_missing_last_rank(checkpoint: Checkpoint) -> Loss | None:
-    """Check joined ranks against their config. Their files record neither their number nor a shape."""
-    is_joined = any(isinstance(tensor, ChunkedTensor) for tensor in checkpoint.values())
-    model = folder_of(checkpoint) if is_joined else None
-    if model and (misfits := check_folder(model.folder, checkpoint)):
-        return Loss("incomplete", misfits[0], "see whether the last rank's file is missing")
+def find_missing_last_rank(checkpoint: Checkpoint) -> Loss | None:
+    """Describe what a folder of DCP's Hugging Face writer lacks, as far as its config shows that.
+
+    The ranks' files record neither their number nor the shape of a whole tensor.
+    """
+    if checkpoint.format != "huggingface" or checkpoint._key is not None:
+        return None
+    files = (os.path.basename(source.name) for source in checkpoint._opener.open_files.sources)
+    model = folder_of(checkpoint) if any(map(is_named_as_rank, files)) else None
+    if model and (record := model.folder.record(CONFIG)):
+        with suppress(CorruptError):  # a broken config shows nothing
+            for misfit in find_misfits(parsed(record, checkpoint._opener), checkpoint, {}):
+                if misfit.kind == "incomplete" or misfit.has_too_few:
+                    advice = "see whether the last rank's file is missing"
+                    return Loss("incomplete", misfit.problem, advice)
     return None
 
 

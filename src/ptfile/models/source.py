@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from ptfile.checkpoint import Checkpoint
 from ptfile.errors import UnknownNameError, UsageError
 from ptfile.formats.opener import Opener
-from ptfile.models.shards import find_missing_shards, is_named_as_model
+from ptfile.models.shards import find_missing_last_rank, find_missing_shards, is_named_as_model
 from ptfile.opening.inputs import Input, name_of, opened
 from ptfile.sources.locations import child, display_name, is_url, list_locations
 from ptfile.trees.patterns import parse_pairs
@@ -87,7 +87,8 @@ class ModelSource:
         self._openers.append(checkpoint._opener)
         self._held.callback(checkpoint._opener.open_files.close)  # a merge lets go of the rest
         original = source if isinstance(source, Checkpoint) else checkpoint
-        if self._passes_for_model() and (loss := find_missing_shards(original)):
+        loss = find_missing_shards(original) if self._passes_for_model() else None
+        if loss := loss or find_missing_last_rank(original):
             options["accept"].require(loss, file=self.file)
         return checkpoint, original
 

@@ -11,6 +11,7 @@ from ptfile.errors import CorruptError, Error, UnsupportedError
 from ptfile.formats import members, sniffing
 from ptfile.formats.contract import Contents, parent_of
 from ptfile.formats.file_opener import several
+from ptfile.formats.loader_choice import choose_weights
 from ptfile.formats.members import Member
 from ptfile.formats.opener import Opener
 from ptfile.formats.survey import FolderSurvey, sharded_model
@@ -23,7 +24,7 @@ from ptfile.models.folders import (
     weights_of,
     within,
 )
-from ptfile.models.indexes import require_indexes
+from ptfile.models.indexes import find_unloadable
 from ptfile.models.parts import Parts, list_parts
 from ptfile.sources.folders import Folder
 from ptfile.tensors.base import Tensor
@@ -53,10 +54,12 @@ class WholeModelOpener(Opener):
         for error in parts.find_lost(self) if parts else ():
             self.damaged(error)
         try:
-            if not parts:
-                require_indexes(folder)
+            choose_weights(folder)  # which raises if the config names weights that are not there
         except Error as error:
             self.damaged(error)
+        for home in map(parts.folder.subfolder, parts.weights) if parts else [folder]:
+            if unloadable := find_unloadable(home.files(), home.name):
+                self.damaged(unloadable)
         if not (unlisted := parts.find_unlisted() if parts else []):
             return super()._read_folder(folder)
         found = {}

@@ -12,7 +12,7 @@ from collections.abc import Collection
 
 from ptfile import lazy
 from ptfile.editing.adapters.base import TIE, Base
-from ptfile.editing.adapters.names import is_embedding, is_head, is_shared
+from ptfile.editing.adapters.names import beside, is_embedding, is_head, is_shared
 from ptfile.editing.draft import Draft
 from ptfile.errors import UnsupportedError
 from ptfile.text import quoted
@@ -49,23 +49,27 @@ def list_left_out(base: Base, stored: str, known: Collection[str], kind: object)
             is_named = any(n.startswith(half) and is_embedding(n) for n in (*known, *base.tensors))
             if not is_named and any(name.startswith(half) for name in base.tensors):
                 names.append(f"{half}embed_tokens.weight")
-    if not base.may_be_tied or any(map(is_head, (*known, *base.unfiltered))):
+    layers = list(filter(base.is_output_layer, known))
+    if layers:  # one of an unusual name may be a second head, beside that of the base's own class
+        kind += f" {base.config.get('architectures')}"
+    has_head = any(map(is_head, (*known, *base.unfiltered))) or any(
+        base.tied(name) or beside(name, "bias") in base.unfiltered for name in layers
+    )
+    if has_head or not (base.may_be_tied and _PREDICTS_TOKENS.search(kind)):
         return names
-    if any(map(base.is_output_layer, known)):  # which may be a second head beside the base's own
-        head = _name_head(base, stored, f"{kind} {base.config.get('architectures')}")
-    elif not (head := _name_head(base, stored, kind)) and _PREDICTS_TOKENS.search(kind):
-        raise _describe_nameless_head(stored)
-    return [*names, head] if head and head not in known else names
+    return [*names, _name_head(base, stored, kind)]
 
 
 def _name_head(base: Base, stored: str, kind: str) -> str:
-    """Name the head that a kind of model ties to its embedding. Empty if that is none, or unknown."""
-    for head in _HEADS_WITH_BIAS if _PREDICTS_TOKENS.search(kind) else ():
+    """Name the head that a kind of model ties to its embedding, or refuse if that is not known."""
+    for head in _HEADS_WITH_BIAS:
         if f"{head}.bias" in base.unfiltered:
             has_parts = sum(name.startswith(f"{head}.") for name in base.unfiltered) > 1
             return f"{head}.decoder.weight" if has_parts else f"{head}.weight"
     is_usual = _TIED_TO_LM_HEAD.fullmatch(stored) or base.config.get("model_type") == "opt"
-    return "lm_head.weight" if is_usual and _GENERATES.search(kind) else ""
+    if not (is_usual and _GENERATES.search(kind)):
+        raise _describe_nameless_head(stored)
+    return "lm_head.weight"
 
 
 def _describe_nameless_head(stored: str) -> UnsupportedError:

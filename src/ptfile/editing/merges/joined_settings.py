@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ptfile.editing.adapters.methods.lora import LowRank
 from ptfile.editing.adapters.settings import describe_ranks
@@ -14,6 +14,15 @@ _IN_MIXTURE = re.compile(
     r"(?P<layer>.*)\.(mlp|block_sparse_moe)\."
     r"(gate|experts\.[0-9]+\.(?P<matrix>(gate|up|down)_proj|w[123]))"
 )
+
+
+class _FusedName(NamedTuple):
+    """What PEFT calls a mixture's module in a model with fused experts."""
+
+    module: str
+    target: str  # in `target_modules`
+    parameter: str  # in `rank_pattern`
+    matrices: int = 1  # how many of an expert's matrices the parameter holds
 
 
 def make_settings(updates: Mapping[str, LowRank], *, keeps_targets: bool) -> dict[str, Any]:
@@ -34,16 +43,13 @@ def make_settings(updates: Mapping[str, LowRank], *, keeps_targets: bool) -> dic
     return {**settings, **narrowing, "target_modules": sorted(targets), "init_lora_weights": True}
 
 
-def _list_fused_names(modules: Iterable[str]) -> Iterator[tuple[str, str, str, int]]:
-    """Yield each module of a mixture, with what PEFT calls it in a fused model.
-
-    That is its name as a target, its parameter, and how many of an expert's matrices that holds.
-    """
+def _list_fused_names(modules: Iterable[str]) -> Iterator[_FusedName]:
     for found in filter(None, map(_IN_MIXTURE.fullmatch, modules)):
         module, block, matrix = found[0], f"{found['layer']}.mlp", found["matrix"]
+        target = f"{block}.experts.{matrix}"
         if matrix is None:
-            yield module, f"{block}.gate", f"{block}.gate.weight", 1
+            yield _FusedName(module, f"{block}.gate", f"{block}.gate.weight")
         elif matrix in ("down_proj", "w2"):
-            yield module, f"{block}.experts.{matrix}", f"{block}.experts.down_proj", 1
+            yield _FusedName(module, target, f"{block}.experts.down_proj")
         else:
-            yield module, f"{block}.experts.{matrix}", f"{block}.experts.gate_up_proj", 2
+            yield _FusedName(module, target, f"{block}.experts.gate_up_proj", matrices=2)

@@ -84,7 +84,7 @@ def _read(draft: Draft, config: Mapping[str, Any]) -> _Source:
         settings = AdapterConfig(config, draft.context.accepted)
         for module, downs in by_module.items():
             names = settings.list_parameters(module) or [module]
-            if f"{module}.weight" in names:  # a router, which a bare `down_proj` does not mean
+            if f"{module}.weight" in names:  # a router, which has none of the experts' parameters
                 names = [f"{module}.weight"]
             stated = [settings.rank_and_scale(name) for name in names]
             source.ranks.update(zip(names, (rank for rank, _ in stated), strict=True))

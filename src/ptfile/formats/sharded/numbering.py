@@ -23,20 +23,34 @@ class Numbering(NamedTuple):
         """Whether the counter is a rank, which starts at 0."""
         return bool(re.search(r"(?<![a-z])rank[_-]?$", self.before))
 
+    def get_total(self) -> int:
+        """Return the number of files that names such as `1-of-4` give, or else 0."""
+        found = re.match(r"[-_]?of[-_]?([0-9]{1,9})", self.after)
+        return int(found[1]) if found else 0
+
     def check_complete(self) -> None:
         """Refuse a set with a gap, or with fewer files than its names say."""
-        total = re.match(r"[-_]?of[-_]?([0-9]{1,9})", self.after)
-        total = total or re.search(r"world_size_([0-9]{1,9})_rank_$", self.before)  # verl's
         present = set(self.numbers)
-        first = 0 if self.counts_ranks() and "of" not in self.after[:3] else min(present)
-        start = min(first, 1) if total else first
-        stop = start + int(total[1]) if total else max(self.numbers)
-        for number in range(start, stop):
+        for number in self._list_expected():
             if number not in present:
-                letters = chr(97 + number // 26 % 26) + chr(97 + number % 26)
-                counter = str(number).zfill(self.width) if self.width else letters
-                name = os.path.basename(self.before + counter + self.after)
-                raise CorruptError(f"the file {quoted(name)} is missing; copy or download it too")
+                advice = "copy or download it too"
+                if self.counts_ranks():
+                    advice += ", or if it is not needed, name the others without `rank`"
+                raise CorruptError(f"the file {quoted(self._spell(number))} is missing; {advice}")
+
+    def _list_expected(self) -> range:
+        if total := self.get_total():
+            start = min(*self.numbers, 1)
+            return range(start, start + total)
+        if world := re.search(r"world_size_([0-9]{1,9})_rank_$", self.before):  # as verl names them
+            return range(int(world[1]))
+        return range(0 if self.counts_ranks() else min(self.numbers), max(self.numbers))
+
+    def _spell(self, number: int) -> str:
+        """Spell a name from the step that has the counter, which may be a folder's."""
+        letters = chr(97 + number // 26 % 26) + chr(97 + number % 26)
+        counter = str(number).zfill(self.width) if self.width else letters
+        return os.path.basename(self.before) + counter + self.after
 
 
 def numbering(names: Sequence[str]) -> Numbering | None:

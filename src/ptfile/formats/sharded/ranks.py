@@ -81,7 +81,7 @@ def in_rank_order(names: Sequence[str], *, needs_all: bool) -> list[int]:
     if counters is None:
         return list(range(len(names)))
     # DTensors say by themselves what is missing, and the replicas among them are not needed.
-    if needs_all or "of" in counters.after[:3]:
+    if needs_all or counters.get_total():
         counters.check_complete()
     return sorted(range(len(names)), key=counters.numbers.__getitem__)
 
@@ -89,14 +89,15 @@ def in_rank_order(names: Sequence[str], *, needs_all: bool) -> list[int]:
 def _require_ranks_with_own_tensors(
     ranks: Sequence[Contents], files: Sequence[str], opening: ReaderContext
 ) -> None:
-    """Refuse a gap among ranks that hold different names, as experts do. Nothing else shows it."""
+    """Refuse a gap among ranks that add names of their own, as experts do. Nothing else shows it."""
     counters = numbering(files)
     if not (counters and counters.counts_ranks()):
         return
     try:
         counters.check_complete()
     except CorruptError:
-        if len({frozenset(_tensors_of(rank, opening)) for rank in ranks}) > 1:
+        first = _tensors_of(ranks[0], opening).keys()
+        if any(_tensors_of(rank, opening).keys() - first for rank in ranks[1:]):
             raise
 
 

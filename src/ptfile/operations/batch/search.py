@@ -24,7 +24,7 @@ from ptfile.formats.sniffing import (
     foreign_by_name,
     is_lost,
 )
-from ptfile.formats.survey import FolderSurvey, describe_lost_metadata
+from ptfile.formats.survey import FolderSurvey, describe_lost_metadata, is_named_as_rank
 from ptfile.operations.batch.model_files import find_parts
 from ptfile.reports import Problem, problem_of
 from ptfile.sources.folders import Folder
@@ -132,6 +132,10 @@ def search(
         lost, linked = _check_parts(location, folder, opener) if with_parts else ([], [])
         lost += _check_indexes(location, folder, taken) if with_parts else ()
         claimed.update(linked)
+        for name in list(filter(is_named_as_rank, taken)) if with_parts else ():
+            claimed.add(parent_of(name).rstrip("/") or ".")  # only all ranks show that one is lost
+            loose.discard(name)
+            del taken[name]
     finally:
         opener.open_files.close()
     links, hidden = _find_unentered_folders(location)
@@ -175,15 +179,16 @@ def _check_parts(
 
 def _check_indexes(location: str, folder: Folder, loose: Collection[str]) -> Iterator[VerifyReport]:
     """Report on each folder whose files were found one by one, because their index is missing."""
-    from ptfile.models.indexes import require_indexes
+    from ptfile.models.indexes import find_unloadable
 
-    chunk_homes = dict.fromkeys(parent_of(name) for name in loose if name.endswith(".distcp"))
-    for home in chunk_homes:
+    for home in dict.fromkeys(parent_of(name) for name in loose if name.endswith(".distcp")):
         yield _report_on_folder(location, home, [describe_lost_metadata(folder.subfolder(home))])
-    for home in dict.fromkeys(parent_of(name) for name in loose if "-of-" in name):
-        try:
-            require_indexes(folder.subfolder(home))
-        except CorruptError as error:
+    with_shards: dict[str, list[str]] = {parent_of(name): [] for name in loose if "-of-" in name}
+    for name in folder.files():
+        if (home := parent_of(name)) in with_shards:
+            with_shards[home].append(name.removeprefix(home))
+    for home, files in with_shards.items():
+        if error := find_unloadable(files, folder.subfolder(home).name):
             yield _report_on_folder(location, home, [error])
 
 

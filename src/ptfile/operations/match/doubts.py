@@ -114,7 +114,7 @@ class DoubtFinder:
         return UNVARIED if self._targets[name].size and any(v.is_unvaried for v in values) else None
 
     def _is_equal(self, name: str, other: str, key: Fingerprint) -> bool:
-        """Whether two sources with one fingerprint are equal. If their shapes differ, in any order."""
+        """Whether two sources with one fingerprint are equal, or are rearrangements in two shapes."""
         pair = [to_dense(self._sources[each]) for each in (name, other)]
         if self._old[name].is_constant:
             return True
