@@ -17,7 +17,6 @@ from ptfile.formats.sharded import hub
 from ptfile.formats.survey import is_named_as_rank, is_named_as_shard
 from ptfile.losses import Loss
 from ptfile.models.config import parsed
-from ptfile.models.consistency import find_misfits
 from ptfile.models.folders import CONFIG, folder_of, stem_of
 from ptfile.sources.folders import Directory, Folder
 from ptfile.sources.locations import child, display_name, is_url
@@ -78,6 +77,8 @@ def find_missing_last_rank(checkpoint: Checkpoint) -> Loss | None:
     files = (os.path.basename(source.name) for source in checkpoint._opener.open_files.sources)
     model = folder_of(checkpoint) if any(map(is_named_as_rank, files)) else None
     if model and (record := model.folder.record(CONFIG)):
+        from ptfile.models.consistency import find_misfits
+
         with suppress(CorruptError):  # a broken config shows nothing
             for misfit in find_misfits(parsed(record, checkpoint._opener), checkpoint, {}):
                 if misfit.kind == "incomplete" or misfit.has_too_few:
