@@ -191,6 +191,16 @@ print([sum(a[0] for a in ptfile.load("hub", mmap=m).values()).item() for m in (F
     assert python(code) == "[499500, 499500] True\n"
 
 
+@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="counts the descriptors")
+@pytest.mark.parametrize(("limit", "held"), [(1024, 48), (6400, 100), (1 << 20, 200)])
+def test_a_checkpoint_holds_a_share_of_the_allowed_descriptors(limit, held, monkeypatch):
+    ptfile.save({str(i): torch.ones(2) for i in range(199)}, "hub/", max_shard_size=8)
+    monkeypatch.setattr(os, "sysconf", lambda name: limit)
+    with ptfile.open("hub"):
+        targets = [os.path.realpath(entry) for entry in Path("/proc/self/fd").iterdir()]
+        assert sum(path.startswith(os.path.realpath("hub")) for path in targets) == held
+
+
 def test_deepspeed_slices_missing_ranks_and_placeholders():
     step = shutil.copytree(FIXTURES / "deepspeed" / "zero3" / "global_step2", "step")
     with ptfile.open(step) as checkpoint:

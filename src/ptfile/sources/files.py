@@ -24,7 +24,8 @@ from ptfile.sources.windows import open_replaceable
 if TYPE_CHECKING:
     from mmap import mmap
 
-MOST_OPEN_FILES = 48  # of one checkpoint; macOS gives a process 256
+# Of one checkpoint. macOS gives a process 256, and `select` takes no descriptor above 1,023.
+FEWEST_OPEN_FILES, MOST_OPEN_FILES = 48, 512
 SPOOL_IN_MEMORY = 1 << 20
 _CHANGED = "the file has changed since it was opened; open it again"
 
@@ -43,6 +44,12 @@ def check_not_rewritten(file: io.FileIO, size: int, modified_ns: int, name: str)
         raise CorruptError(_CHANGED, file=name)
 
 
+def _count_allowed_descriptors() -> int:
+    """Give a checkpoint a 64th of the process's limit, which spares reopening hundreds of ranks."""
+    limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else 0
+    return min(max(limit // 64, FEWEST_OPEN_FILES), MOST_OPEN_FILES)
+
+
 class DescriptorPool:
     """The files of one checkpoint that hold a descriptor, oldest first."""
 
@@ -52,7 +59,7 @@ class DescriptorPool:
 
     def admit(self, source: FileSource) -> None:
         with self.lock:
-            for _ in range(len(self._holders) + 1 - MOST_OPEN_FILES):
+            for _ in range(len(self._holders) + 1 - _count_allowed_descriptors()):
                 oldest = self._holders.popleft()
                 if (holder := oldest()) and holder._readers:
                     self._holders.append(oldest)
