@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
-from ptfile import markup
+from ptfile import collector, markup
 from ptfile.errors import Error, check_choice
 from ptfile.float_mode import in_default_float_mode
 from ptfile.kernels.moments import Moments, measure
@@ -136,15 +136,18 @@ def stats(
     check_choice("fail_on", fail_on, POLICIES)
     if sort is not None:
         check_choice("sort", sort, SORT_FIELDS)
-    with opened(
-        source,
-        key,
-        member=member,
-        all_tensors=all_tensors,
-        limits=limits,
-        storage_options=storage_options,
-        opener_class=WholeModelOpener,
-    )._checked() as checkpoint:
+    with (
+        opened(
+            source,
+            key,
+            member=member,
+            all_tensors=all_tensors,
+            limits=limits,
+            storage_options=storage_options,
+            opener_class=WholeModelOpener,
+        )._checked() as checkpoint,
+        collector.Paused(),
+    ):
         filters = Filters(include, exclude)
         decode(checkpoint).require_understood(filters.passes)
         chosen = checkpoint._filtered(filters)
@@ -154,9 +157,10 @@ def stats(
         reading = Pass(tensors.values(), threads)
         check_amplification([each.data for each in accumulators], checkpoint._limits)
         work = _make_jobs(accumulators, reading)
-        reading.run(work, progress, sum(each.data.nbytes for each in accumulators))
-    by_name = {n: each for names, each in zip(groups, accumulators, strict=True) for n in names}
-    rows = [by_name[name].get_stats(name) for name in tensors]
+        with collector.Resumed(), collector.frozen(len(accumulators)):
+            reading.run(work, progress, sum(each.data.nbytes for each in accumulators))
+        by_name = {n: each for names, each in zip(groups, accumulators, strict=True) for n in names}
+        rows = [by_name[name].get_stats(name) for name in tensors]
     if non_finite:
         rows = [row for row in rows if row.nan or row.inf]
     skipped = tuple(name for name in chosen if name not in tensors)
@@ -218,10 +222,11 @@ class _StatsAccumulator:
         found = self._moments
         if found.sample and found.count:
             least, most = (math.ldexp(end, -found.exponent) for end in (found.least, found.most))
+            width = (most - least) / BINS or math.inf  # equal values share the first bin
             with np.errstate(all="ignore"):
-                sample = np.ldexp(np.concatenate(found.sample), -found.exponent)
-                places = (sample - least) / ((most - least) / BINS)  # NaN if all are equal
-                bins = np.fmin(np.fmax(places, 0), BINS - 1).astype(np.intp)
+                sample = np.concatenate(found.sample)
+                sample = np.ldexp(sample, -found.exponent) if found.exponent else sample
+                bins = np.minimum(((sample - least) / width).astype(np.intp), BINS - 1)
             self._histogram, found.sample = tuple(np.bincount(bins, minlength=BINS).tolist()), []
 
     def get_stats(self, name: str) -> TensorStats:
