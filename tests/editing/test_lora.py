@@ -210,8 +210,45 @@ def test_a_second_head_is_refused_if_the_tied_one_has_no_known_name():
     model.save_pretrained("base")
     model.extra = torch.nn.Linear(16, SIZES["vocab_size"], bias=False)
     trained(model, target_modules=["q_proj"], modules_to_save=["extra"])
-    with pytest.raises(ptfile.UnsupportedError, match="neither file names"):
+    with pytest.raises(ptfile.UnsupportedError, match=r"may or may not be 'extra\.weight'"):
         ptfile.convert("base", "out/", lora="adapter")
+
+
+class DraftForCausalLM(transformers.LlamaForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        self.draft_head = torch.nn.Linear(16, SIZES["vocab_size"], bias=False)
+
+
+@pytest.mark.parametrize("saved", ["draft_head", "embed_tokens"])
+def test_a_stored_copy_of_the_head_does_not_stand_for_the_tied_one(saved):
+    model = DraftForCausalLM(llama(True).config)
+    model.draft_head.load_state_dict(model.lm_head.state_dict())
+    model.save_pretrained("base")
+    trained(model, target_modules=["q_proj"], modules_to_save=[saved])
+    assert_folds_as_loaded(model)
+
+
+TIED = TEXT | {"tie_word_embeddings": True, "pad_token_id": 0}
+MODERN = TIED | {"decoder_bias": False, "cls_token_id": 1, "sep_token_id": 2}
+HALF = TIED | {"num_key_value_heads": 2, "head_dim": 8}
+UNUSUAL_HEADS = {
+    "git": (maker("GitForCausalLM", **TIED, vision_config=VISION), "query", "output"),
+    "modernbert": (maker("ModernBertForMaskedLM", **MODERN), "Wqkv", "decoder"),
+    "modernbert-decoder": (maker("ModernBertDecoderForCausalLM", **MODERN), "q_proj", "decoder"),
+    "rwkv": (maker("RwkvForCausalLM", **TIED | {"num_hidden_layers": 2}, rescale_every=0), "key", "head"),
+    "t5gemma": (maker("T5GemmaForConditionalGeneration", encoder=HALF, decoder=HALF, vocab_size=24), "q_proj", "lm_head"),
+    "ultrabert": (maker("UltrabertForMaskedLM", **TIED), "q_proj", "decoder"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("model_type", UNUSUAL_HEADS)
+def test_a_tied_head_of_an_unusual_name_is_known_by_the_type_of_model(model_type):
+    build, layer, head = UNUSUAL_HEADS[model_type]
+    model = build()
+    model.save_pretrained("base")
+    trained(model, target_modules=[layer], modules_to_save=[head])
+    assert not assert_folds_as_loaded(model).config.tie_word_embeddings
 
 
 def test_an_untied_t5_still_scales_its_logits():

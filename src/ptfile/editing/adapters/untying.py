@@ -15,7 +15,7 @@ from ptfile.editing.adapters.base import TIE, Base
 from ptfile.editing.adapters.names import beside, is_embedding, is_head, is_shared
 from ptfile.editing.draft import Draft
 from ptfile.errors import UnsupportedError
-from ptfile.text import quoted
+from ptfile.text import listing, quoted
 from ptfile.wording import option
 
 _PREDICTS_TOKENS = re.compile(
@@ -31,6 +31,15 @@ _TIED_TO_LM_HEAD = re.compile(
 _HEADS_WITH_BIAS = (
     "cls.predictions", "predictions", "lm_head", "vocab_projector", "generator_lm_head", "decoder",
 )  # fmt: skip
+# Heads without a bias, by the type of model, since in another model the name may mean a second head.
+_UNUSUAL_HEADS = {
+    "git": "output.weight",
+    "modernbert": "decoder.weight",
+    "modernbert-decoder": "decoder.weight",
+    "rwkv": "head.weight",
+    "t5gemma": "lm_head.out_proj.weight",
+    "ultrabert": "head.decoder.weight",
+}
 # These divide their logits by the root of their width, but only while the config ties their head.
 SCALE_IF_TIED = ("t5", "umt5", "longt5", "switch_transformers", "pop2piano")
 _SCALES = "scale_decoder_outputs"
@@ -49,34 +58,42 @@ def list_left_out(base: Base, stored: str, known: Collection[str], kind: object)
             is_named = any(n.startswith(half) and is_embedding(n) for n in (*known, *base.tensors))
             if not is_named and any(name.startswith(half) for name in base.tensors):
                 names.append(f"{half}embed_tokens.weight")
-    layers = list(filter(base.is_output_layer, known))
-    if layers:  # one of an unusual name may be a second head, beside that of the base's own class
-        kind += f" {base.config.get('architectures')}"
-    has_head = any(map(is_head, (*known, *base.unfiltered))) or any(
-        base.tied(name) or beside(name, "bias") in base.unfiltered for name in layers
-    )
-    if has_head or not (base.may_be_tied and _PREDICTS_TOKENS.search(kind)):
+    if not base.may_be_tied or any(map(is_head, (*known, *base.unfiltered))):
         return names
-    return [*names, _name_head(base, stored, kind)]
+    layers = list(filter(base.is_output_layer, known))
+    if layers:  # they may be second heads, so ask whether the base's own class has one too
+        kind += f" {base.config.get('architectures')}"
+    if not _PREDICTS_TOKENS.search(kind):
+        return names
+    if head := _name_head(base, stored, kind):
+        return names if head in known else [*names, head]
+    if not any(_is_own_head(base, name) for name in layers):
+        raise _describe_nameless_head(stored, layers)
+    return names
 
 
 def _name_head(base: Base, stored: str, kind: str) -> str:
-    """Name the head that a kind of model ties to its embedding, or refuse if that is not known."""
+    """Name the head that a kind of model ties to its embedding. Empty if that is not known."""
     for head in _HEADS_WITH_BIAS:
         if f"{head}.bias" in base.unfiltered:
             has_parts = sum(name.startswith(f"{head}.") for name in base.unfiltered) > 1
             return f"{head}.decoder.weight" if has_parts else f"{head}.weight"
     is_usual = _TIED_TO_LM_HEAD.fullmatch(stored) or base.config.get("model_type") == "opt"
-    if not (is_usual and _GENERATES.search(kind)):
-        raise _describe_nameless_head(stored)
-    return "lm_head.weight"
+    return "lm_head.weight" if is_usual and _GENERATES.search(kind) else ""
 
 
-def _describe_nameless_head(stored: str) -> UnsupportedError:
+def _is_own_head(base: Base, name: str) -> bool:
+    """Tell an output layer of the base, which stores it or its bias, from one that an adapter adds."""
+    is_stored = bool(base.tied(name)) or beside(name, "bias") in base.unfiltered
+    return is_stored or name == _UNUSUAL_HEADS.get(str(base.config.get("model_type")))
+
+
+def _describe_nameless_head(stored: str, layers: Collection[str]) -> UnsupportedError:
     entries = [{"to": name, "from": stored} for name in (stored, "NAME.weight")]
+    doubt = f"which may or may not be {listing(layers)}" if layers else "neither file names"
     return UnsupportedError(
         f"it unties {quoted(stored)} from the output layer, which the base leaves out and "
-        f"neither file names. First add what is left out, in a conversion of the base with "
+        f"{doubt}. First add what is left out, in a conversion of the base with "
         f"{option('map')} and an entry for each name in the model's state_dict(): "
         f"{json.dumps({'version': 1, 'tensors': entries})}; then fold into that"
     )
