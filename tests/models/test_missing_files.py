@@ -52,6 +52,22 @@ def test_shards_without_their_index_are_a_finding(folder, command, stem, has_who
     assert (f"'{lost}' is missing" if lost else "ok") in said
 
 
+@pytest.mark.parametrize("command", [["models/m"], ["-r", "models"]])
+@pytest.mark.parametrize("suffix", [".part", ".bak", ".crdownload"])
+def test_an_index_under_a_temporary_name_is_lost(folder, command, suffix):
+    write_shards(folder, "model")
+    (folder / f"model.safetensors.index.json{suffix}").write_text("{}")
+    assert "'model.safetensors.index.json' is missing" in run("verify", *command, status=1)[0]
+
+
+@pytest.mark.parametrize("command", [["models/m"], ["-r", "models"]])
+def test_old_shards_need_no_index_beside_the_weights_that_the_config_names(folder, command):
+    write_shards(folder, "model")
+    save_file({"w": torch.ones(2)}, folder / "mine.safetensors")
+    (folder / "config.json").write_text(json.dumps({"transformers_weights": "mine.safetensors"}))
+    assert "ok" in run("verify", *command)[0]
+
+
 @pytest.mark.parametrize("stem", ["model.fp16", "pytorch_model.bin"])
 def test_an_index_may_list_shards_of_any_name(folder, stem):
     write_shards(folder, stem)

@@ -215,7 +215,7 @@ def _check_experts(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> 
     }
     if not stated:
         return
-    # A vision tower may count its experts under other keys.
+    # Only a language model's layers count. A vision tower may have its numbers under other keys.
     counts = {p: n for p, n in _count_experts(tensors).items() if "layers." in p and "vis" not in p}
     odd = [path for path, count in counts.items() if count not in stated.values()]
     # A model with its own code may give each layer its own number.

@@ -6,8 +6,10 @@ import re
 from collections.abc import Collection
 
 from ptfile.errors import CorruptError
-from ptfile.formats.table import DEFAULT_FILES, INDEX
+from ptfile.formats.loader_choice import choose_weights
+from ptfile.formats.table import INDEX
 from ptfile.models.folders import CONFIG, stem_of
+from ptfile.sources.folders import Folder
 from ptfile.text import quoted
 
 # A variant, such as `.fp16`, comes before the numbers, or in older models after them. Some shards
@@ -16,12 +18,13 @@ _SHARD = re.compile(
     r"(?P<stem>[^/.]+)(\.safetensors|\.bin|(?P<variant>\.[\w-]+))?-\d+-of-\d+"
     r"(?P<late_variant>\.[\w-]+)?(?P<suffix>\.safetensors|\.bin)"
 )
+_ANY_INDEX = re.compile(r"[^/]*\.index\.([\w-]+\.)?json")
 
 
 def list_lost_indexes(files: Collection[str]) -> list[str]:
     """Name the indexes that a folder with these files lacks for its shards."""
     present, lost = set(files), set()
-    unclaimed = {name for name in files if ".index." in name and "/" not in name}
+    unclaimed = set(filter(_ANY_INDEX.fullmatch, files))
     for found in filter(None, map(_SHARD.fullmatch, files)):
         stem, suffix = found["stem"], found["suffix"]
         variant = found["variant"] or found["late_variant"] or ""
@@ -33,13 +36,14 @@ def list_lost_indexes(files: Collection[str]) -> list[str]:
     return [] if unclaimed else sorted(lost)  # an index may list shards of any name
 
 
-def find_unloadable(files: Collection[str], folder: str) -> CorruptError | None:
-    """Make the error for a model whose weights, or a variant of them, are shards with no index."""
-    has_usual = any(name in files for name in DEFAULT_FILES)
+def require_loadable(folder: Folder, files: Collection[str]) -> None:
+    """Refuse a model whose weights, or a variant of them, loaders do not find among its `files`."""
+    chosen = choose_weights(folder)  # which raises if the config names weights that are not there
     for index in list_lost_indexes(files) if CONFIG in files else ():
         is_variant = not index.endswith(INDEX)
-        if stem_of(index) and (is_variant or not has_usual):
-            problem = f"loaders do not find its shards, as their index {quoted(index)} is missing"
-            advice = "fetch it too, or convert the folder to another"
-            return CorruptError(problem, advice=advice, file=folder)
-    return None
+        if stem_of(index) and (is_variant or not chosen):
+            raise CorruptError(
+                f"loaders do not find its shards, as their index {quoted(index)} is missing",
+                advice="fetch it too, or convert the folder to another",
+                file=folder.name,
+            )

@@ -11,7 +11,6 @@ from ptfile.errors import CorruptError, Error, UnsupportedError
 from ptfile.formats import members, sniffing
 from ptfile.formats.contract import Contents, parent_of
 from ptfile.formats.file_opener import several
-from ptfile.formats.loader_choice import choose_weights
 from ptfile.formats.members import Member
 from ptfile.formats.opener import Opener
 from ptfile.formats.survey import FolderSurvey, sharded_model
@@ -24,7 +23,7 @@ from ptfile.models.folders import (
     weights_of,
     within,
 )
-from ptfile.models.indexes import find_unloadable
+from ptfile.models.indexes import require_loadable
 from ptfile.models.parts import Parts, list_parts
 from ptfile.sources.folders import Folder
 from ptfile.tensors.base import Tensor
@@ -53,13 +52,11 @@ class WholeModelOpener(Opener):
         """Read all that a listing shows and the parts that it hides, and note what is missing."""
         for error in parts.find_lost(self) if parts else ():
             self.damaged(error)
-        try:
-            choose_weights(folder)  # which raises if the config names weights that are not there
-        except Error as error:
-            self.damaged(error)
         for home in map(parts.folder.subfolder, parts.weights) if parts else [folder]:
-            if unloadable := find_unloadable(home.files(), home.name):
-                self.damaged(unloadable)
+            try:
+                require_loadable(home, home.files())
+            except Error as error:
+                self.damaged(error)
         if not (unlisted := parts.find_unlisted() if parts else []):
             return super()._read_folder(folder)
         found = {}

@@ -179,7 +179,7 @@ def _check_parts(
 
 def _check_indexes(location: str, folder: Folder, loose: Collection[str]) -> Iterator[VerifyReport]:
     """Report on each folder whose files were found one by one, because their index is missing."""
-    from ptfile.models.indexes import find_unloadable
+    from ptfile.models.indexes import require_loadable
 
     for home in dict.fromkeys(parent_of(name) for name in loose if name.endswith(".distcp")):
         yield _report_on_folder(location, home, [describe_lost_metadata(folder.subfolder(home))])
@@ -188,7 +188,9 @@ def _check_indexes(location: str, folder: Folder, loose: Collection[str]) -> Ite
         if (home := parent_of(name)) in with_shards:
             with_shards[home].append(name.removeprefix(home))
     for home, files in with_shards.items():
-        if error := find_unloadable(files, folder.subfolder(home).name):
+        try:
+            require_loadable(folder.subfolder(home), files)
+        except CorruptError as error:
             yield _report_on_folder(location, home, [error])
 
 
