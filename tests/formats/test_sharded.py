@@ -192,13 +192,16 @@ print([sum(a[0] for a in ptfile.load("hub", mmap=m).values()).item() for m in (F
 
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="counts the descriptors")
-@pytest.mark.parametrize(("limit", "held"), [(1024, 48), (6400, 100), (1 << 20, 200)])
-def test_a_checkpoint_holds_a_share_of_the_allowed_descriptors(limit, held, monkeypatch):
-    ptfile.save({str(i): torch.ones(2) for i in range(199)}, "hub/", max_shard_size=8)
-    monkeypatch.setattr(os, "sysconf", lambda name: limit)
-    with ptfile.open("hub"):
-        targets = [os.path.realpath(entry) for entry in Path("/proc/self/fd").iterdir()]
-        assert sum(path.startswith(os.path.realpath("hub")) for path in targets) == held
+@pytest.mark.parametrize(("limit", "spare"), [(256, 0), (1024, 384), (1 << 20, 512)])
+def test_checkpoints_share_the_descriptors_that_the_process_can_spare(limit, spare):
+    ptfile.save({str(i): torch.ones(2) for i in range(299)}, "hub/", max_shard_size=8)
+    code = f"""
+import os, ptfile
+os.sysconf = lambda name: {limit}
+checkpoints = [ptfile.open("hub") for _ in range(4)]
+print(len(os.listdir("/proc/self/fd")))
+"""
+    assert spare + 48 < int(python(code)) < spare + 4 * 48 + 10
 
 
 def test_deepspeed_slices_missing_ranks_and_placeholders():

@@ -24,8 +24,9 @@ from ptfile.sources.windows import open_replaceable
 if TYPE_CHECKING:
     from mmap import mmap
 
-# Of one checkpoint. macOS gives a process 256, and `select` takes no descriptor above 1,023.
-FEWEST_OPEN_FILES, MOST_OPEN_FILES = 48, 512
+MOST_OPEN_FILES = 48  # in a checkpoint's pool; macOS gives a process 256
+MOST_SPARE_DESCRIPTORS = 512  # `select` takes no descriptor above 1,023
+RESERVED_DESCRIPTORS = 640  # of the process's limit, for the pools and for the caller
 SPOOL_IN_MEMORY = 1 << 20
 _CHANGED = "the file has changed since it was opened; open it again"
 
@@ -44,10 +45,13 @@ def check_not_rewritten(file: io.FileIO, size: int, modified_ns: int, name: str)
         raise CorruptError(_CHANGED, file=name)
 
 
-def _count_allowed_descriptors() -> int:
-    """Give a checkpoint a 64th of the process's limit, which spares reopening hundreds of ranks."""
+def _is_spare(file: io.FileIO) -> bool:
+    """Whether the process has so few files open that this one can stay open, outside any pool.
+
+    A new descriptor gets the lowest free number, so that number counts the ones in use.
+    """
     limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else 0
-    return min(max(limit // 64, FEWEST_OPEN_FILES), MOST_OPEN_FILES)
+    return file.fileno() < min(limit - RESERVED_DESCRIPTORS, MOST_SPARE_DESCRIPTORS)
 
 
 class DescriptorPool:
@@ -59,7 +63,7 @@ class DescriptorPool:
 
     def admit(self, source: FileSource) -> None:
         with self.lock:
-            for _ in range(len(self._holders) + 1 - _count_allowed_descriptors()):
+            for _ in range(len(self._holders) + 1 - MOST_OPEN_FILES):
                 oldest = self._holders.popleft()
                 if (holder := oldest()) and holder._readers:
                     self._holders.append(oldest)
@@ -99,7 +103,7 @@ class FileSource(Source):
         self._lock = pool.lock if pool else threading.RLock()
         self.fingerprint = _fingerprint(file)
         self.size = self.fingerprint[0]
-        if pool:
+        if pool and not _is_spare(file):
             pool.admit(self)
 
     def _acquire(self) -> io.FileIO:
@@ -107,7 +111,7 @@ class FileSource(Source):
             self.require(0)
             if self._file is None:
                 self._file = _open_unchanged(self._path, self.fingerprint)
-                if self._pool:
+                if self._pool and not _is_spare(self._file):
                     self._pool.admit(self)
             self._readers += 1
             return self._file

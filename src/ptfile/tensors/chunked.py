@@ -198,7 +198,7 @@ def _overlap(box: Box, chunk: Chunk) -> tuple[Box, tuple[slice, ...]] | None:
     inner, outer = [], []
     for wanted, start, length in zip(box, chunk.offsets, chunk.tensor.shape, strict=True):
         origin, step = wanted.start, wanted.step
-        if step == 1 and origin <= start < start + length <= wanted.stop:  # most, by far
+        if step == 1 and origin <= start < start + length <= wanted.stop:  # all of it, as is usual
             inner.append(range(length))
             outer.append(slice(start - origin, start - origin + length))
             continue

@@ -88,7 +88,7 @@ def _is_own_head(base: Base, name: str) -> bool:
     return is_stored or name == _UNUSUAL_HEADS.get(str(base.config.get("model_type")))
 
 
-def _describe_nameless_head(stored: str, layers: Collection[str]) -> UnsupportedError:
+def _describe_nameless_head(stored: str, layers: list[str]) -> UnsupportedError:
     entries = [{"to": name, "from": stored} for name in (stored, "NAME.weight")]
     doubt = f"which may or may not be {listing(layers)}" if layers else "neither file names"
     return UnsupportedError(
