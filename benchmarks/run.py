@@ -7,7 +7,6 @@ folder for the next run. mergekit, or a quantization library, is skipped if it i
 """
 
 import argparse
-import compileall
 import json
 import mmap
 import os
@@ -17,8 +16,6 @@ import sys
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
-
-import ptfile
 
 HERE = Path(__file__).parent
 sys.path.append(str(HERE.parent))
@@ -145,6 +142,7 @@ def measure(contender, source, out):
     command = [sys.executable, HERE / "contenders.py", name, source, out, *arguments]
     env = os.environ | ({"PTFILE_KERNELS": "numpy"} if contender.endswith(REFERENCE) else {})
     env["HF_HUB_OFFLINE"] = "1"  # or bitsandbytes looks for kernels there
+    env.pop("PYTHONDONTWRITEBYTECODE", None)  # so that only a first round compiles what it imports
     try:
         with subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env
@@ -225,7 +223,6 @@ def main():
     rows = [row for row in ROWS if any(text in row[0] for text in args.only)]
     inputs.make(args.folder, {name for row in rows for name in list_inputs(row)})
     os.sync()
-    compileall.compile_dir(Path(ptfile.__file__).parent, quiet=1)  # as pip does when it installs
     print("| Work | ptfile | Beside | Its time | Ratio |\n|---|---|---|---|---|")
     results = []
     with WebServer(args.folder, WEB_DELAY) as server:
