@@ -53,10 +53,18 @@ def test_shards_without_their_index_are_a_finding(folder, command, stem, has_who
 
 
 @pytest.mark.parametrize("command", [["models/m"], ["-r", "models"]])
-@pytest.mark.parametrize("suffix", [".part", ".bak", ".crdownload"])
-def test_an_index_under_a_temporary_name_is_lost(folder, command, suffix):
+@pytest.mark.parametrize("name", ["{}.part", "{}.bak", "._{}"])
+def test_a_leftover_is_no_index(folder, command, name):
     write_shards(folder, "model")
-    (folder / f"model.safetensors.index.json{suffix}").write_text("{}")
+    (folder / name.format("model.safetensors.index.json")).write_text("{}")
+    assert "'model.safetensors.index.json' is missing" in run("verify", *command, status=1)[0]
+
+
+@pytest.mark.parametrize("command", [["models/m"], ["-r", "models"]])
+def test_shards_need_their_index_beside_the_weights_of_another_program(folder, command):
+    write_shards(folder, "model")
+    save_file({"w": torch.ones(2)}, folder / "consolidated.safetensors")
+    (folder / "params.json").write_text("{}")
     assert "'model.safetensors.index.json' is missing" in run("verify", *command, status=1)[0]
 
 

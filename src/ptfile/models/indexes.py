@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 from ptfile.errors import CorruptError
 from ptfile.formats.loader_choice import choose_weights
-from ptfile.formats.table import INDEX
+from ptfile.formats.table import INDEX, OWN_WEIGHTS
 from ptfile.models.folders import CONFIG, stem_of
 from ptfile.sources.folders import Folder
 from ptfile.text import quoted
@@ -18,7 +18,7 @@ _SHARD = re.compile(
     r"(?P<stem>[^/.]+)(\.safetensors|\.bin|(?P<variant>\.[\w-]+))?-\d+-of-\d+"
     r"(?P<late_variant>\.[\w-]+)?(?P<suffix>\.safetensors|\.bin)"
 )
-_ANY_INDEX = re.compile(r"[^/]*\.index\.([\w-]+\.)?json")
+_ANY_INDEX = re.compile(r"[^/.][^/]*\.index\.([\w-]+\.)?json")
 
 
 def list_lost_indexes(files: Collection[str]) -> list[str]:
@@ -39,9 +39,10 @@ def list_lost_indexes(files: Collection[str]) -> list[str]:
 def require_loadable(folder: Folder, files: Collection[str]) -> None:
     """Refuse a model whose weights, or a variant of them, loaders do not find among its `files`."""
     chosen = choose_weights(folder)  # which raises if the config names weights that are not there
+    has_usual = chosen and chosen not in OWN_WEIGHTS  # those are for other programs
     for index in list_lost_indexes(files) if CONFIG in files else ():
         is_variant = not index.endswith(INDEX)
-        if stem_of(index) and (is_variant or not chosen):
+        if stem_of(index) and (is_variant or not has_usual):
             raise CorruptError(
                 f"loaders do not find its shards, as their index {quoted(index)} is missing",
                 advice="fetch it too, or convert the folder to another",
