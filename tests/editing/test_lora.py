@@ -233,6 +233,7 @@ TIED = TEXT | {"tie_word_embeddings": True, "pad_token_id": 0}
 MODERN = TIED | {"decoder_bias": False, "cls_token_id": 1, "sep_token_id": 2}
 HALF = TIED | {"num_key_value_heads": 2, "head_dim": 8}
 UNUSUAL_HEADS = {
+    "bert-generation": (maker("BertGenerationDecoder", **TIED, is_decoder=True), "query", "lm_head"),
     "git": (maker("GitForCausalLM", **TIED, vision_config=VISION), "query", "output"),
     "modernbert": (maker("ModernBertForMaskedLM", **MODERN), "Wqkv", "decoder"),
     "modernbert-decoder": (maker("ModernBertDecoderForCausalLM", **MODERN), "q_proj", "decoder"),
@@ -242,13 +243,63 @@ UNUSUAL_HEADS = {
 }  # fmt: skip
 
 
+@pytest.mark.parametrize("saves_head", [False, True])
 @pytest.mark.parametrize("model_type", UNUSUAL_HEADS)
-def test_a_tied_head_of_an_unusual_name_is_known_by_the_type_of_model(model_type):
+def test_a_tied_head_of_an_unusual_name_is_known_by_the_type_of_model(model_type, saves_head):
     build, layer, head = UNUSUAL_HEADS[model_type]
     model = build()
     model.save_pretrained("base")
-    trained(model, target_modules=[layer], modules_to_save=[head])
+    matrix = model.get_output_embeddings().weight
+    embedding = next(name for name, each in model.named_parameters() if each is matrix)
+    saved = head if saves_head else embedding.removesuffix(".weight")
+    trained(model, target_modules=[layer], modules_to_save=[saved])
     assert not assert_folds_as_loaded(model).config.tie_word_embeddings
+
+
+def test_a_stored_head_with_a_bias_is_written_once():
+    model = electra()
+    store_every_name(model)
+    trained(model, target_modules=["word_embeddings"])
+    assert_folds_as_loaded(model, "whole")
+
+
+@pytest.mark.parametrize("name", ["ElectraForMaskedLM", "ModernBertForMaskedLM"])
+def test_a_stored_head_of_its_own_stays_if_the_config_is_silent_on_ties(name):
+    model = maker(name, **MODERN | {"tie_word_embeddings": False})()
+    model.save_pretrained("base")
+    config = json.loads(Path("base/config.json").read_text())
+    del config["tie_word_embeddings"]
+    Path("base/config.json").write_text(json.dumps(config))
+    trained(model, target_modules=["word_embeddings", "tok_embeddings"])
+    assert_folds_as_loaded(model)
+
+
+def store_every_name(model):
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained("whole")
+    torch.save(model.state_dict(), "whole/pytorch_model.bin")
+
+
+HALVES = {"vocab_size": 24, "hidden_size": 16, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+HYBRID = TIED | {"use_mamba_kernels": False, "use_cache": False}
+TYING_MORE = {
+    "prophetnet": maker("ProphetNetForConditionalGeneration", **HALVES, num_encoder_layers=1, num_decoder_layers=1),
+    "seamless_m4t": maker("SeamlessM4TForTextToText", **HALVES, encoder_layers=1, decoder_layers=1),
+    "seamless_m4t_v2": maker("SeamlessM4Tv2ForTextToText", **HALVES, encoder_layers=1, decoder_layers=1),
+    "zamba": maker("ZambaForCausalLM", **HYBRID | {"num_hidden_layers": 6}, num_key_value_heads=2, attn_layer_period=2, attn_layer_offset=1),
+    "zamba2": maker("Zamba2ForCausalLM", **HYBRID | {"num_hidden_layers": 3}, layers_block_type=["hybrid", "mamba", "hybrid"], n_mamba_heads=2),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("model_type", TYING_MORE)
+def test_a_model_that_ties_more_is_untied_only_if_its_base_stores_every_name(model_type):
+    model = TYING_MORE[model_type]()
+    model.save_pretrained("base")
+    trained(model, target_modules=["lm_head"])
+    with pytest.raises(ptfile.UnsupportedError, match="also needs other tied tensors"):
+        ptfile.convert("base", "out/", lora="adapter")
+    store_every_name(model)
+    assert_folds_as_loaded(model, "whole")
 
 
 def test_an_untied_t5_still_scales_its_logits():

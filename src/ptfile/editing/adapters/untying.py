@@ -31,8 +31,9 @@ _TIED_TO_LM_HEAD = re.compile(
 _HEADS_WITH_BIAS = (
     "cls.predictions", "predictions", "lm_head", "vocab_projector", "generator_lm_head", "decoder",
 )  # fmt: skip
-# Heads without a bias, by the type of model, since in another model the name may mean a second head.
+# By the type of model, since in another model such a name may mean a second head.
 _UNUSUAL_HEADS = {
+    "bert-generation": "lm_head.decoder.weight",
     "git": "output.weight",
     "modernbert": "decoder.weight",
     "modernbert-decoder": "decoder.weight",
@@ -40,6 +41,11 @@ _UNUSUAL_HEADS = {
     "t5gemma": "lm_head.out_proj.weight",
     "ultrabert": "head.decoder.weight",
 }
+# The setting that ties the head of these models also ties other tensors, which their files leave out.
+_TIE_MORE = (
+    "diffusion_gemma", "neomme", "prophetnet", "seamless_m4t", "seamless_m4t_v2", "t5gemma2", "udop",
+    "zamba", "zamba2",
+)  # fmt: skip
 # These divide their logits by the root of their width, but only while the config ties their head.
 SCALE_IF_TIED = ("t5", "umt5", "longt5", "switch_transformers", "pop2piano")
 _SCALES = "scale_decoder_outputs"
@@ -66,7 +72,7 @@ def list_left_out(base: Base, stored: str, known: Collection[str], kind: object)
     if not _PREDICTS_TOKENS.search(kind):
         return names
     if head := _name_head(base, stored, kind):
-        return names if head in known else [*names, head]
+        return names if head in known or head in base.unfiltered else [*names, head]
     if not any(_is_own_head(base, name) for name in layers):
         raise _describe_nameless_head(stored, layers)
     return names
@@ -74,9 +80,12 @@ def list_left_out(base: Base, stored: str, known: Collection[str], kind: object)
 
 def _name_head(base: Base, stored: str, kind: str) -> str:
     """Name the head that a kind of model ties to its embedding. Empty if that is not known."""
+    if unusual := _UNUSUAL_HEADS.get(str(base.config.get("model_type"))):
+        return "" if ".encoder." in stored else unusual  # T5Gemma's encoder has its own embedding
     for head in _HEADS_WITH_BIAS:
         if f"{head}.bias" in base.unfiltered:
-            has_parts = sum(name.startswith(f"{head}.") for name in base.unfiltered) > 1
+            inner = {name for name in base.unfiltered if name.startswith(f"{head}.")}
+            has_parts = inner - {f"{head}.bias", f"{head}.weight"}
             return f"{head}.decoder.weight" if has_parts else f"{head}.weight"
     is_usual = _TIED_TO_LM_HEAD.fullmatch(stored) or base.config.get("model_type") == "opt"
     return "lm_head.weight" if is_usual and _GENERATES.search(kind) else ""
@@ -84,8 +93,7 @@ def _name_head(base: Base, stored: str, kind: str) -> str:
 
 def _is_own_head(base: Base, name: str) -> bool:
     """Tell an output layer of the base, which stores it or its bias, from one that an adapter adds."""
-    is_stored = bool(base.tied(name)) or beside(name, "bias") in base.unfiltered
-    return is_stored or name == _UNUSUAL_HEADS.get(str(base.config.get("model_type")))
+    return bool(base.tied(name)) or beside(name, "bias") in base.unfiltered
 
 
 def _describe_nameless_head(stored: str, layers: list[str]) -> UnsupportedError:
@@ -104,6 +112,14 @@ def untie_in_config(draft: Draft, base: Base) -> None:
     config = base.config
     if not (config and base.may_be_tied):
         return
+    stores_ties = any(base.tied(name)[1:] for name in base.embeddings)
+    if config.get("model_type") in _TIE_MORE and not stores_ties:
+        raise UnsupportedError(
+            "the adapter unties the embedding from the output layer, and a model of this type then "
+            "also needs other tied tensors, which the base leaves out",
+            advice="replace the base's weights with a pytorch_model.bin that torch.save makes of the "
+            "model's state_dict(), and fold into that",
+        )
     draft.config_changes |= {prefix + TIE: False for prefix in base.sections()}
     head = draft.entries.get("lm_head.weight")
     if head and config.get("model_type") in SCALE_IF_TIED and config.get(_SCALES, True):
