@@ -43,8 +43,8 @@ _UNUSUAL_HEADS = {
 }
 # The setting that ties the head of these models also ties other tensors, which their files leave out.
 _TIE_MORE = (
-    "diffusion_gemma", "neomme", "prophetnet", "seamless_m4t", "seamless_m4t_v2", "t5gemma2", "udop",
-    "zamba", "zamba2",
+    "diffusion_gemma", "neomme", "prophetnet", "seamless_m4t", "seamless_m4t_v2", "t5gemma2", "zamba",
+    "zamba2",
 )  # fmt: skip
 # These divide their logits by the root of their width, but only while the config ties their head.
 SCALE_IF_TIED = ("t5", "umt5", "longt5", "switch_transformers", "pop2piano")
