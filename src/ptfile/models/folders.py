@@ -23,9 +23,10 @@ from ptfile.sources.locations import display_name
 
 CONFIG, ADAPTER_CONFIG = table.CONFIG, table.ADAPTER_CONFIG
 PIPELINE, MODULES, ROUTER = table.PIPELINE, table.MODULES, "router_config.json"
+INDEX_ENDING = r"\.index(\.[\w-]+)?\.json"  # a pattern, since a variant's index has its name inside
 _STEMS = "|".join(sorted({name.partition(".")[0] for name in table.MODEL_FILES}))
 # With a variant such as fp16, which libraries put before or after a shard's number.
-_WEIGHTS = re.compile(rf"({_STEMS})([.-].*)?\.(safetensors|bin|npz)(\.index(\.[\w-]+)?\.json)?")
+_WEIGHTS = re.compile(rf"({_STEMS})([.-].*)?\.(safetensors|bin|npz)({INDEX_ENDING})?")
 _MODEL_KEYS = ("model_type", "architectures", "_class_name")
 _ARCHIVES = ("zip archive", "tar archive")
 MOST_LINKED_PARTS = 16

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from ptfile.errors import CorruptError
 from ptfile.formats.loader_choice import choose_weights
 from ptfile.formats.table import INDEX, OWN_WEIGHTS
-from ptfile.models.folders import CONFIG, stem_of
+from ptfile.models.folders import CONFIG, INDEX_ENDING, stem_of
 from ptfile.sources.folders import Folder
 from ptfile.text import quoted
 
@@ -18,7 +18,7 @@ _SHARD = re.compile(
     r"(?P<stem>[^/.]+)(\.safetensors|\.bin|(?P<variant>\.[\w-]+))?-\d+-of-\d+"
     r"(?P<late_variant>\.[\w-]+)?(?P<suffix>\.safetensors|\.bin)"
 )
-_ANY_INDEX = re.compile(r"[^/.][^/]*\.index\.([\w-]+\.)?json")
+_ANY_INDEX = re.compile(rf"[^/.][^/]*{INDEX_ENDING}")
 
 
 def list_lost_indexes(files: Collection[str]) -> list[str]:

@@ -17,7 +17,7 @@ from ptfile.formats.sharded import hub
 from ptfile.formats.survey import is_named_as_rank, is_named_as_shard
 from ptfile.losses import Loss
 from ptfile.models.config import parsed
-from ptfile.models.folders import CONFIG, folder_of, stem_of
+from ptfile.models.folders import CONFIG, INDEX_ENDING, folder_of, stem_of
 from ptfile.sources.folders import Directory, Folder
 from ptfile.sources.locations import child, display_name, is_url
 from ptfile.tensors.base import Tensor
@@ -105,7 +105,7 @@ def list_names_in_other_shards(checkpoint: Checkpoint) -> list[str]:
 def _find_index(checkpoint: Checkpoint, folder: Folder, name: str) -> str:
     """Find the index that lists this file and others. A remote folder is not listed for that."""
     if isinstance(folder, Directory) or folder.is_archive:
-        indexes = [n for n in folder.top_files() if re.search(r"\.index\.([\w-]+\.)?json$", n)]
+        indexes = [n for n in folder.top_files() if re.search(f"{INDEX_ENDING}$", n)]
     else:
         suffix = os.path.splitext(name)[1]
         indexes = [n + table.INDEX for n in table.MODEL_FILES if n.endswith(suffix)]

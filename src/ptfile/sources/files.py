@@ -45,13 +45,21 @@ def check_not_rewritten(file: io.FileIO, size: int, modified_ns: int, name: str)
         raise CorruptError(_CHANGED, file=name)
 
 
+def _get_descriptor_limit() -> int:
+    """Return how many files the process may open, or 0 if there is no such limit, as on Windows."""
+    try:
+        return max(os.sysconf("SC_OPEN_MAX"), 0)
+    except (AttributeError, ValueError):
+        return 0
+
+
 def _is_spare(file: io.FileIO) -> bool:
     """Whether the process has so few files open that this one can stay open, outside any pool.
 
     A new descriptor gets the lowest free number, so that number counts the ones in use.
     """
-    limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else 0
-    return file.fileno() < min(limit - RESERVED_DESCRIPTORS, MOST_SPARE_DESCRIPTORS)
+    unreserved = _get_descriptor_limit() - RESERVED_DESCRIPTORS
+    return file.fileno() < min(unreserved, MOST_SPARE_DESCRIPTORS)
 
 
 class DescriptorPool:
@@ -271,10 +279,7 @@ def spool(pieces: Iterable[bytes], name: str) -> Source:
 
 def most_mappings() -> int:
     """Each mapping holds a descriptor for as long as its arrays live."""
-    try:
-        return max(os.sysconf("SC_OPEN_MAX"), 0) // 4 or 1024
-    except (AttributeError, ValueError):  # Windows, whose handles are plentiful
-        return 1024
+    return _get_descriptor_limit() // 4 or 1024
 
 
 def _fingerprint(file: io.FileIO) -> tuple[int, int, int]:

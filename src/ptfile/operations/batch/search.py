@@ -129,13 +129,17 @@ def search(
                 claimed.remove(member.name)
                 foreign.update(member.fellows if is_shared else [member.name])
         gaps = held.gaps(sorted(taken, key=natural_order)) if whole else {}
-        lost, linked = _check_parts(location, folder, opener) if with_parts else ([], [])
-        lost += _check_indexes(location, folder, taken) if with_parts else ()
-        claimed.update(linked)
-        for name in list(filter(is_named_as_rank, taken)) if with_parts else ():
-            claimed.add(parent_of(name).rstrip("/") or ".")  # only all ranks show that one is lost
-            loose.discard(name)
-            del taken[name]
+        lost: list[VerifyReport] = []
+        linked: list[str] = []
+        if with_parts:
+            lost, linked = _check_parts(location, folder, opener)
+            lost += _check_indexes(location, folder, taken)
+            claimed.update(linked)
+            # Ranks are checked as their folder, since only all of them show that one is lost.
+            for name in list(filter(is_named_as_rank, taken)):
+                claimed.add(parent_of(name).rstrip("/") or ".")
+                loose.discard(name)
+                del taken[name]
     finally:
         opener.open_files.close()
     links, hidden = _find_unentered_folders(location)
